@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(Spillway VERSION 0.0.0 LANGUAGES CXX
+        DESCRIPTION "Host and NVMe offload storage engine for training")
+
+option(SPILLWAY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(SPILLWAY_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SPILLWAY_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(SPILLWAY_LIBTORCH "Build the LibTorch layer if LibTorch is found" ON)
+option(SPILLWAY_WERROR "Treat warnings as errors" OFF)
+set(SPILLWAY_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(GNUInstallDirs)
+include(SpillwayTargets)
+include(SpillwayDependencies)
+if(SPILLWAY_LIBTORCH)
+  find_package(LibTorch 2.11)
+endif()
+
+foreach(folder core io tier optim checkpoint engine)
+  add_subdirectory(${folder})
+endforeach()
+
+add_library(spillway INTERFACE)
+add_library(spillway::spillway ALIAS spillway)
+target_link_libraries(spillway INTERFACE spillway_engine spillway_checkpoint)
+
+if(LibTorch_FOUND)
+  add_subdirectory(libtorch)
+endif()
+if(SPILLWAY_EXAMPLES OR SPILLWAY_BENCHMARKS)
+  add_subdirectory(examples)
+endif()
+if(SPILLWAY_BENCHMARKS)
+  add_subdirectory(bench)
+endif()
+if(SPILLWAY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(SpillwayInstall)

@@ -1,0 +1,41 @@
+# Finds LibTorch and defines LibTorch::cpu, LibTorch_ROOT_DIR and LibTorch_VERSION.
+#
+# LibTorch's own TorchConfig.cmake fails on a CUDA build when the machine has no CUDA toolkit, so
+# this looks for the headers and libraries itself: under LibTorch_ROOT or CMAKE_PREFIX_PATH (an
+# unpacked LibTorch, the `torch` folder of a wheel, or its share/cmake), or beside Torch_DIR.
+
+set(_libtorch_hints ${LibTorch_HINT})
+if(Torch_DIR)
+  list(PREPEND _libtorch_hints ${Torch_DIR}/../../..)
+endif()
+foreach(_libtorch_prefix IN LISTS CMAKE_PREFIX_PATH)
+  list(PREPEND _libtorch_hints ${_libtorch_prefix}/../..)
+endforeach()
+find_path(LibTorch_ROOT_DIR include/torch/csrc/api/include/torch/version.h HINTS ${_libtorch_hints})
+
+if(LibTorch_ROOT_DIR)
+  find_library(LibTorch_CPU_LIBRARY torch_cpu HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
+  find_library(LibTorch_C10_LIBRARY c10 HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
+  set(_libtorch_include ${LibTorch_ROOT_DIR}/include)
+  set(LibTorch_VERSION "")
+  foreach(_libtorch_header torch/headeronly/version.h torch/csrc/api/include/torch/version.h)
+    if(NOT LibTorch_VERSION AND EXISTS ${_libtorch_include}/${_libtorch_header})
+      file(STRINGS ${_libtorch_include}/${_libtorch_header} _libtorch_parts
+           REGEX "^#define TORCH_VERSION_(MAJOR|MINOR|PATCH) [0-9]+")
+      list(TRANSFORM _libtorch_parts REPLACE "[^0-9]" "")
+      list(JOIN _libtorch_parts . LibTorch_VERSION)
+    endif()
+  endforeach()
+endif()
+
+include(FindPackageHandleStandardArgs)
+find_package_handle_standard_args(LibTorch
+  REQUIRED_VARS LibTorch_ROOT_DIR LibTorch_CPU_LIBRARY LibTorch_C10_LIBRARY
+  VERSION_VAR LibTorch_VERSION)
+
+if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
+  add_library(LibTorch::cpu INTERFACE IMPORTED)
+  target_include_directories(LibTorch::cpu INTERFACE
+    ${_libtorch_include} ${_libtorch_include}/torch/csrc/api/include)
+  target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+endif()

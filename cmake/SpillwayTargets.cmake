@@ -1,0 +1,45 @@
+# How Spillway's own libraries and programs are built.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# Fused multiply-adds round differently from separate ones, and results must not depend on the CPU.
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off
+                    $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>
+                    $<$<CXX_COMPILER_ID:GNU>:-Wno-missing-field-initializers>
+                    $<$<CXX_COMPILER_ID:Clang>:-Wno-missing-field-initializers>)
+if(SPILLWAY_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(SPILLWAY_SANITIZE)
+  add_compile_options(-fsanitize=${SPILLWAY_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${SPILLWAY_SANITIZE})
+endif()
+
+# spillway_library(<folder> SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes spillway_<folder>.
+function(spillway_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  set(target spillway_${folder})
+  add_library(${target} STATIC ${arg_SOURCES})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${folder})
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+    PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${target} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  set_property(GLOBAL APPEND PROPERTY SPILLWAY_LIBRARIES ${target})
+endfunction()
+
+# spillway_program(<name> SOURCES ... LINK ...) makes bin/<name>.
+function(spillway_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE ${arg_LINK})
+endfunction()

@@ -1,0 +1,3 @@
+spillway_library(core
+  SOURCES notice.cc types.cc
+  PUBLIC absl::status absl::statusor absl::strings absl::str_format Threads::Threads)

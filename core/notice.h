@@ -1,0 +1,11 @@
+// Tells the user that Spillway goes on in a way they may not expect.
+#pragma once
+
+#include <string>
+
+namespace spillway {
+
+// Prints "spillway: <message>" to stderr, once in a process for each distinct message.
+void notice(const std::string& message);
+
+}  // namespace spillway

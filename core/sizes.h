@@ -1,0 +1,24 @@
+// Arithmetic on sizes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "spillway/types.h"
+
+namespace spillway {
+
+constexpr uint64_t divide_up(uint64_t value, uint64_t unit) {
+  return value / unit + (value % unit != 0 ? 1 : 0);
+}
+constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return divide_up(value, unit) * unit; }
+
+inline std::string format_bytes(uint64_t bytes) { return to_string(Bytes(bytes)); }
+
+// For "set the budget to ...": a whole number of KiB or MiB that is never below `bytes`.
+inline std::string format_at_least(uint64_t bytes) {
+  if (bytes < Bytes::mib(8).count()) return std::to_string(divide_up(bytes, 1 << 10)) + " KiB";
+  return std::to_string(divide_up(bytes, 1 << 20)) + " MiB";
+}
+
+}  // namespace spillway

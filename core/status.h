@@ -1,0 +1,37 @@
+// Early returns for absl::Status.
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <utility>
+
+#define SPILLWAY_RETURN_IF_ERROR(expression)                           \
+  do {                                                                 \
+    if (absl::Status failure_ = (expression); !failure_.ok()) return failure_; \
+  } while (false)
+
+// SPILLWAY_ASSIGN_OR_RETURN(auto file, open(path));
+#define SPILLWAY_ASSIGN_OR_RETURN(target, expression) \
+  SPILLWAY_ASSIGN_OR_RETURN_AS(SPILLWAY_JOIN(result_, __LINE__), target, expression)
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` is a declaration.
+#define SPILLWAY_ASSIGN_OR_RETURN_AS(result, target, expression) \
+  auto result = (expression);                                    \
+  if (!result.ok()) return std::move(result).status();           \
+  target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
+
+#define SPILLWAY_JOIN(a, b) SPILLWAY_JOIN_EXPANDED(a, b)
+#define SPILLWAY_JOIN_EXPANDED(a, b) a##b
+
+namespace spillway {
+
+// The same error, with "<context>: " in front of its message.
+inline absl::Status annotate(const absl::Status& status, const std::string& context) {
+  if (status.ok()) return status;
+  return {status.code(), context + ": " + std::string(status.message())};
+}
+
+}  // namespace spillway

@@ -1,0 +1,66 @@
+// Budgets, spill folders and the spill policy. Every field has a default taken from the machine.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "spillway/types.h"
+
+namespace spillway {
+
+// Shares of a tier's budget. Once more than `high` is in use, what is needed last leaves in the
+// background until `low` is reached. Nothing leaves while the tier can hold every tensor.
+struct Watermarks {
+  double low = 0.92;
+  double high = 0.94;
+};
+
+// The spill policy. It changes speed and never results.
+struct Thresholds {
+  Watermarks host;
+  // A smaller tensor stays in host memory, unless nothing else can make room for a lease.
+  Bytes min_spill_size = Bytes::kib(16);
+  // How far ahead of use to read. Default: an eighth of the host budget, at most 512 MiB.
+  std::optional<Bytes> prefetch_depth;
+  // kHost keeps a role off the disk. If it then outgrows the host budget, it is refused.
+  PerRole<Tier> lowest_tier = {Tier::kDisk, Tier::kDisk, Tier::kDisk, Tier::kDisk};
+};
+
+enum class IoBackend {
+  kAuto,     // io_uring, or kThreads with one notice where the kernel refuses it
+  kIoUring,  // io_uring, or an error
+  kThreads,  // pread and pwrite on a few threads
+};
+
+enum class StateFormat {
+  kExact,  // an fp32 master weight and fp32 moments
+};
+
+struct Config {
+  // The most host memory that holds tensors, those in use included.
+  // Default: half of what the machine and the cgroup have free.
+  std::optional<Bytes> host_budget;
+  // The most device memory. Unused while there is no device.
+  std::optional<Bytes> device_budget;
+  // The most spill space over all folders. Default: what the drives have free.
+  std::optional<Bytes> disk_budget;
+  // Existing folders, best one for each drive. Default: $TMPDIR, or /var/tmp if that is in RAM.
+  std::vector<std::filesystem::path> spill_dirs;
+
+  StateFormat state = StateFormat::kExact;
+  // Sums the micro-batches of a bf16 or fp16 gradient in fp32, for two more bytes an element.
+  bool accumulate_in_fp32 = false;
+  Thresholds thresholds;
+
+  // The unit of placement and of I/O: a power of two from 4 KiB to 1 GiB.
+  // Default: 1/256 of the host budget, at most 4 MiB.
+  std::optional<Bytes> chunk_size;
+  IoBackend io_backend = IoBackend::kAuto;
+  // Requests in flight to the drives. Default: 16 for each folder.
+  std::optional<int> queue_depth;
+  // Threads that run Adam. Default: the CPUs on offer, at most 16.
+  std::optional<int> threads;
+};
+
+}  // namespace spillway

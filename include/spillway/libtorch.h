@@ -1,0 +1,141 @@
+// Offloading for unmodified LibTorch modules. Failures throw c10::Error, as in LibTorch.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "spillway/config.h"
+#include "spillway/stats.h"
+
+namespace spillway {
+
+namespace libtorch {
+struct Runtime;
+class Trainer;
+}  // namespace libtorch
+
+// Holds managed tensors in place, so that their data pointers are valid, until it is destroyed.
+class [[nodiscard]] TensorLease {
+ private:
+  friend class Offload;
+  struct Impl;
+  struct Deleter {
+    void operator()(Impl* impl) const;
+  };
+  std::unique_ptr<Impl, Deleter> impl_;
+};
+
+// A shared handle to one set of budgets. Copies refer to the same one, and the tensors that it
+// manages keep it alive. Safe to use from several threads.
+//
+// A managed tensor works in every LibTorch operation, and its bytes are brought to memory for just
+// that operation. Raw access (`data_ptr`, `accessor`, `torch::save`) throws outside a `lease`.
+class Offload {
+ public:
+  explicit Offload(const Config& config = {});
+  // The one that optimizers use when given none. It has the default Config.
+  static Offload process_default();
+
+  // Moves parameters and buffers that no optimizer owns into the store: a frozen base, a teacher,
+  // an EMA copy. Given a module, it also takes their names for messages and statistics.
+  void manage(const torch::nn::Module& module) const;
+  void manage(const std::vector<torch::Tensor>& tensors) const;
+  void manage(const torch::Tensor& tensor) const { manage(std::vector{tensor}); }
+  // A std::shared_ptr to a module, or a holder such as torch::nn::Linear.
+  template <typename Holder>
+    requires std::derived_from<std::remove_cvref_t<decltype(*std::declval<const Holder&>())>,
+                               torch::nn::Module>
+  void manage(const Holder& module) const {
+    manage(*module);
+  }
+
+  // Returns `make()`, moving tensors into the store as they are made, so that the model is never
+  // whole in RAM. Their values are those of an ordinary construction. `make` may convert dtypes.
+  template <std::invocable Make>
+  auto build(Make&& make) const {
+    std::optional<std::invoke_result_t<Make>> made;
+    run_building([&] { made.emplace(std::forward<Make>(make)()); });
+    if constexpr (requires { manage(*made); }) manage(*made);
+    return *std::move(made);
+  }
+
+  // For kernels that use raw pointers. Pass kRead if they only read, which saves a write-back.
+  TensorLease lease(const std::vector<torch::Tensor>& tensors,
+                    Access access = Access::kWrite) const;
+  TensorLease lease(const torch::Tensor& tensor, Access access = Access::kWrite) const {
+    return lease(std::vector{tensor}, access);
+  }
+
+  // Waits for the updates in flight, and throws if one failed.
+  void synchronize() const;
+  Stats stats() const;
+  Thresholds thresholds() const;
+  // Takes effect at once. If it throws, the old thresholds stay.
+  void set_thresholds(const Thresholds& thresholds) const;
+
+ private:
+  friend class Optimizer;
+  void run_building(const std::function<void()>& make) const;
+  std::shared_ptr<libtorch::Runtime> runtime_;
+};
+
+// What AdamW and Adam share. Constructing one moves its parameters into the store and reserves the
+// disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors on the CPU.
+// One thread at a time uses an optimizer.
+class Optimizer : public torch::optim::Optimizer {
+ public:
+  ~Optimizer() override;
+
+  // Starts the update and returns. Any later use of a parameter waits for that parameter's update.
+  // If a gradient holds an infinity or a NaN, the whole step is skipped.
+  torch::Tensor step(LossClosure closure = nullptr) override;
+  bool last_step_skipped() const;
+
+  // As torch::nn::utils::clip_grad_norm_ over this optimizer's parameters, without a pass over the
+  // gradients. Returns their L2 norm before clipping.
+  double clip_grad_norm(double max_norm);
+
+  // These throw: the state is in the store, where an archive cannot reach it.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ protected:
+  Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+            std::unique_ptr<torch::optim::OptimizerOptions> defaults, const Offload& offload);
+  Optimizer(Optimizer&&) noexcept;
+
+ private:
+  std::unique_ptr<libtorch::Trainer> trainer_;
+};
+
+// Takes the place of the LibTorch optimizer whose options are `Options`.
+template <typename Options>
+class BasicAdam : public Optimizer {
+ public:
+  explicit BasicAdam(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                     const Options& defaults = {},
+                     const Offload& offload = Offload::process_default())
+      : Optimizer(groups, std::make_unique<Options>(defaults), offload) {}
+  explicit BasicAdam(std::vector<torch::Tensor> parameters, const Options& defaults = {},
+                     const Offload& offload = Offload::process_default())
+      : BasicAdam({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults, offload) {}
+};
+
+using AdamW = BasicAdam<torch::optim::AdamWOptions>;
+using Adam = BasicAdam<torch::optim::AdamOptions>;
+
+// Streams weights from a safetensors file, an index of shards or a folder into the parameters and
+// buffers of the same names, converting between floating-point dtypes. A tied weight may be stored
+// under any one of its names, and tensors that the module lacks are ignored. A damaged header, a
+// missing parameter or a wrong shape throws before any weight changes.
+void load_safetensors(const std::filesystem::path& path, torch::nn::Module& module);
+
+}  // namespace spillway

@@ -1,0 +1,53 @@
+// Reads weights in the safetensors format, a piece at a time.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "spillway/types.h"
+
+namespace spillway {
+
+// One tensor in a weights file.
+struct StoredTensor {
+  std::string name;
+  std::string dtype;  // as the file spells it: "F32", "BF16", "I64", "F8_E4M3"
+  std::vector<uint64_t> shape;
+  uint64_t elements = 0;
+  uint64_t bytes = 0;
+};
+
+// The tensors of one file, or of the shards of one model. Safe to read from several threads.
+class SafetensorsReader {
+ public:
+  // `path` is a file, a `*.safetensors.index.json`, or a folder that holds one of them. Every
+  // header is checked here, against the size of its file too; the error names the file and fault.
+  static absl::StatusOr<SafetensorsReader> open(const std::filesystem::path& path);
+
+  SafetensorsReader(SafetensorsReader&&) noexcept;
+  SafetensorsReader& operator=(SafetensorsReader&&) noexcept;
+  ~SafetensorsReader();
+
+  // Sorted by name. These and the result of `find` live as long as the reader.
+  std::span<const StoredTensor> tensors() const;
+  // Null if there is no such tensor.
+  const StoredTensor* find(const std::string& name) const;
+
+  // Fills `out` with the elements from `offset_elements` on, rounded to nearest even into `dtype`.
+  // The tensor must be F64, F32, F16 or BF16. With kByte, the offset counts bytes and any tensor
+  // is copied as it is stored.
+  absl::Status read(const StoredTensor& tensor, DType dtype, uint64_t offset_elements,
+                    std::span<std::byte> out) const;
+
+ private:
+  struct Impl;
+  explicit SafetensorsReader(std::unique_ptr<Impl> impl);
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace spillway

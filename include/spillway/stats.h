@@ -1,0 +1,63 @@
+// What Spillway holds, what it has moved, and what callers have waited for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "spillway/types.h"
+
+namespace spillway {
+
+struct TierStats {
+  // Zero for a tier that is absent, and for a disk with no budget set.
+  uint64_t budget_bytes = 0;
+  // Counted in whole chunks. For the disk it is the space reserved.
+  uint64_t used_bytes = 0;
+  uint64_t peak_bytes = 0;
+  // Chunks with a valid copy in this tier. One can be on the host and the disk at once.
+  PerRole<uint64_t> bytes_by_role;
+};
+
+// Time that callers spent waiting, by what they waited for.
+struct Stalls {
+  uint64_t count = 0;
+  double disk_seconds = 0;    // a read
+  double host_seconds = 0;    // room in host memory
+  double update_seconds = 0;  // an optimizer update
+
+  double seconds() const { return disk_seconds + host_seconds + update_seconds; }
+};
+
+struct TensorStalls {
+  std::string name;
+  Stalls stalls;
+};
+
+// Counters run from the creation of the store.
+struct Stats {
+  TierStats device;
+  TierStats host;
+  TierStats disk;
+  uint64_t disk_read_bytes = 0;
+  uint64_t disk_written_bytes = 0;
+  // Part of disk_read_bytes that no prefetch had asked for by the time it was needed.
+  uint64_t demand_read_bytes = 0;
+  // Copied within host memory to make leases contiguous.
+  uint64_t relocated_bytes = 0;
+
+  Stalls stalls;
+  // Every name that was waited for, the longest wait first. These add up to `stalls`.
+  std::vector<TensorStalls> stalls_by_tensor;
+
+  uint64_t steps = 0;
+  uint64_t skipped_steps = 0;
+
+  uint64_t chunk_bytes = 0;
+  // Host memory that is locked against swapping, or will be once touched.
+  uint64_t pinned_bytes = 0;
+  std::string io_backend;  // "io_uring" or "threads"
+  bool direct_io = false;  // whether every spill folder bypasses the page cache
+  std::string simd;        // the instruction set of the Adam kernel, such as "AVX2"
+};
+
+}  // namespace spillway

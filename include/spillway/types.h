@@ -1,0 +1,84 @@
+// The vocabulary that the other headers share.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace spillway {
+
+// A size in bytes.
+class Bytes {
+ public:
+  constexpr Bytes() = default;
+  constexpr explicit Bytes(uint64_t count) : count_(count) {}
+  static constexpr Bytes kib(uint64_t count) { return Bytes(count << 10); }
+  static constexpr Bytes mib(uint64_t count) { return Bytes(count << 20); }
+  static constexpr Bytes gib(uint64_t count) { return Bytes(count << 30); }
+
+  constexpr uint64_t count() const { return count_; }
+  constexpr auto operator<=>(const Bytes&) const = default;
+
+ private:
+  uint64_t count_ = 0;
+};
+
+// For people to read: "768 MiB", "1.25 GiB".
+std::string to_string(Bytes bytes);
+
+// The three floating-point types can be trained. Anything else is stored as kByte.
+enum class DType { kFloat32, kBFloat16, kFloat16, kByte };
+
+constexpr size_t size_of(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kByte ? 1 : 2;
+}
+std::string to_string(DType dtype);
+
+// Where bytes live, fastest first.
+enum class Tier { kDevice, kHost, kDisk };
+
+// What a tensor is for. Thresholds and statistics go by role.
+enum class Role { kParameter, kGradient, kOptimizerState, kActivation };
+inline constexpr size_t kRoleCount = 4;
+std::string to_string(Role role);
+
+// One value for each role.
+template <typename T>
+struct PerRole {
+  T parameter{};
+  T gradient{};
+  T optimizer_state{};
+  T activation{};
+
+  constexpr T& operator[](Role role) { return pick(*this, role); }
+  constexpr const T& operator[](Role role) const { return pick(*this, role); }
+
+ private:
+  static constexpr auto& pick(auto& self, Role role) {
+    if (role == Role::kParameter) return self.parameter;
+    if (role == Role::kGradient) return self.gradient;
+    return role == Role::kOptimizerState ? self.optimizer_state : self.activation;
+  }
+};
+
+// What the holder of a lease may do with the bytes.
+enum class Access {
+  kRead,
+  kWrite,      // read and change them
+  kOverwrite,  // write every one of them: the old values are not fetched
+};
+
+// The hyperparameters of one step. The defaults are those of LibTorch's AdamW.
+struct AdamOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  // True for AdamW, which decays the weight. False for Adam, which adds the decay to the gradient.
+  bool decoupled_weight_decay = true;
+  bool amsgrad = false;
+};
+
+}  // namespace spillway

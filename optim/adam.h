@@ -1,0 +1,48 @@
+// The fused Adam and AdamW update, as a pure function over arrays.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "spillway/types.h"
+
+namespace spillway::optim {
+
+// What one step needs of its hyperparameters.
+struct AdamCoefficients {
+  // `step` counts from 1.
+  static AdamCoefficients make(const AdamOptions& options, uint64_t step, float gradient_scale);
+};
+
+// Bytes for each element that a weight of `dtype` needs beside it to make an fp32 master.
+// fp32 needs none, bf16 the bottom half of the master, and fp16 a whole master.
+constexpr size_t master_bytes(DType dtype) {
+  return dtype == DType::kBFloat16 ? 2 : dtype == DType::kFloat16 ? 4 : 0;
+}
+
+// The arrays of `elements` values that an update reads and writes. They need only the alignment
+// of their element type. All-zero state is that of a parameter before its first step.
+struct AdamArrays {
+  size_t elements = 0;
+  DType weight_dtype = DType::kFloat32;
+  DType gradient_dtype = DType::kFloat32;  // the weight's, or kFloat32
+  void* weight = nullptr;
+  void* master = nullptr;  // null for fp32
+  const void* gradient = nullptr;
+  float* m = nullptr;
+  float* v = nullptr;
+  float* v_max = nullptr;  // null without amsgrad
+};
+
+// Each element's result depends on that element alone, and is the same on every CPU.
+void adam_update(const AdamCoefficients& coefficients, const AdamArrays& arrays);
+
+// Clears the bottom half of each bf16 master whose weight differs from what it was `before`.
+void forget_changed(const uint16_t* before, const uint16_t* weight, uint16_t* master,
+                    size_t elements);
+
+// The instruction set that the kernels run on.
+std::string simd_target();
+
+}  // namespace spillway::optim
