@@ -1,0 +1,20 @@
+// What the machine offers this process, which in a container is less than what it has.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace spillway {
+
+// Both functions read proc/ and the cgroup (v1 or v2) file systems under `root`, which only tests
+// change. The limits of a cgroup's ancestors count too. A file that cannot be read sets no limit.
+
+// The lesser of the CPUs in the calling thread's affinity mask and the cgroup's quota, rounded up.
+// At least 1.
+int available_cpus(const std::filesystem::path& root = "/");
+
+// The lesser of the kernel's MemAvailable and what the cgroup's limit leaves. Page cache that the
+// kernel can reclaim counts as available.
+uint64_t available_memory_bytes(const std::filesystem::path& root = "/");
+
+}  // namespace spillway
