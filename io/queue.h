@@ -43,6 +43,7 @@ struct Completion {
 
 // One thread at a time drives a queue. Only `wake` may be called from others.
 // The destructor waits until the kernel has let go of every buffer.
+// A forked child must neither use nor destroy its parent's queue.
 class Queue {
  public:
   virtual ~Queue() = default;

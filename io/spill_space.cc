@@ -1,0 +1,157 @@
+#include "io/spill_space.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "core/sizes.h"
+#include "core/status.h"
+
+namespace spillway::io {
+namespace {
+
+constexpr uint64_t kUnlimited = std::numeric_limits<uint64_t>::max();
+
+uint64_t saturating_product(uint64_t a, uint64_t b) {
+  return a > kUnlimited / b ? kUnlimited : a * b;
+}
+
+// A drive is known by the first file on it.
+size_t drive_of(const std::vector<SpillFile>& files, size_t file) {
+  return std::ranges::find(files, files[file].device(), &SpillFile::device) - files.begin();
+}
+
+// Each drive's speed, shared among its files. Equal weights where that cannot be measured.
+std::vector<double> measure_weights(std::vector<SpillFile>& files, uint64_t limit_bytes) {
+  std::vector<double> equal(files.size(), 1);
+  const auto sharers = [&](size_t file) {
+    return std::ranges::count(files, files[file].device(), &SpillFile::device);
+  };
+  if (sharers(0) == std::ssize(files)) return equal;
+
+  std::vector<double> weights(files.size());
+  for (size_t file = 0; file < files.size(); ++file) {
+    const size_t drive = drive_of(files, file);
+    weights[file] =
+        drive == file ? files[file].measure_speed(limit_bytes) / static_cast<double>(sharers(file))
+                      : weights[drive];
+    if (weights[file] == 0) return equal;
+  }
+  return weights;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<SpillSpace>> SpillSpace::open(
+    std::vector<std::filesystem::path> folders, uint64_t slot_bytes,
+    std::optional<uint64_t> budget_bytes) {
+  if (slot_bytes == 0 || slot_bytes % kAlignment != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a spill slot of %d bytes is not a positive multiple of %d", slot_bytes, kAlignment));
+  }
+  if (folders.empty()) folders.push_back(default_spill_folder());
+  std::vector<SpillFile> files;
+  for (const std::filesystem::path& folder : folders) {
+    SPILLWAY_ASSIGN_OR_RETURN(SpillFile file, SpillFile::create(folder));
+    files.push_back(std::move(file));
+  }
+  return std::unique_ptr<SpillSpace>(new SpillSpace(std::move(files), slot_bytes, budget_bytes));
+}
+
+SpillSpace::SpillSpace(std::vector<SpillFile> files, uint64_t slot_bytes,
+                       std::optional<uint64_t> budget_bytes)
+    : files_(std::move(files)),
+      slot_bytes_(slot_bytes),
+      budget_bytes_(budget_bytes),
+      stripes_(measure_weights(files_, budget_bytes.value_or(kUnlimited))) {}
+
+absl::Status SpillSpace::reserve(uint64_t slots) {
+  const uint64_t reserved = reserved_slots();
+  if (slots <= reserved) return absl::OkStatus();
+
+  const uint64_t budget_slots = budget_bytes_ ? *budget_bytes_ / slot_bytes_ : kUnlimited;
+  if (slots > budget_slots) {
+    const uint64_t bytes = saturating_product(slots, slot_bytes_);
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "spilling needs %s and the disk budget is %s; set disk_budget to %s or more",
+        format_bytes(bytes), format_bytes(*budget_bytes_), format_at_least(bytes)));
+  }
+
+  // Growing a file waits for its direct I/O in flight, so it should happen seldom.
+  const uint64_t step = std::min(reserved / 8, Bytes::gib(1).count() / slot_bytes_);
+  const uint64_t ahead = std::min(reserved + step, budget_slots);
+  if (ahead > slots && grow_to(ahead).ok()) return absl::OkStatus();
+  return grow_to(slots);
+}
+
+absl::Status SpillSpace::grow_to(uint64_t slots) {
+  // A quota or another writer can refuse space that looked free. The plan is then made again
+  // without that file.
+  std::vector<absl::Status> refusals(files_.size());
+  while (const auto plan = stripes_.plan(slots, find_room(refusals))) {
+    size_t grown = 0;
+    for (; grown < files_.size(); ++grown) {
+      absl::Status status = files_[grown].grow_to((*plan)[grown] * slot_bytes_);
+      if (!status.ok()) {
+        refusals[grown] = std::move(status);
+        break;
+      }
+    }
+    if (grown == files_.size()) {
+      stripes_.adopt(*plan);
+      return absl::OkStatus();
+    }
+    for (size_t file = 0; file < grown; ++file) {
+      files_[file].shrink_to(stripes_.slots_in(file) * slot_bytes_);
+    }
+  }
+  return no_room_error(slots, refusals);
+}
+
+Room SpillSpace::find_room(const std::vector<absl::Status>& refusals) const {
+  const uint64_t largest_file_slots = std::min<uint64_t>(file_size_limit_bytes() / slot_bytes_,
+                                                         std::numeric_limits<uint32_t>::max());
+  Room room;
+  for (size_t file = 0; file < files_.size(); ++file) {
+    const uint64_t held = stripes_.slots_in(file);
+    const bool can_grow = refusals[file].ok() && held < largest_file_slots;
+    room.files.push_back({can_grow ? largest_file_slots - held : 0, drive_of(files_, file)});
+    room.drive_slots.push_back(files_[file].free_bytes() / slot_bytes_);
+  }
+  return room;
+}
+
+absl::Status SpillSpace::no_room_error(uint64_t slots,
+                                       const std::vector<absl::Status>& refusals) const {
+  const uint64_t more_bytes = saturating_product(slots - reserved_slots(), slot_bytes_);
+  const uint64_t limit_bytes = file_size_limit_bytes();
+  bool limited = false;
+  std::vector<std::string> causes;
+  for (size_t file = 0; file < files_.size(); ++file) {
+    const uint64_t free_bytes = files_[file].free_bytes();
+    std::string cause = "has " + format_bytes(free_bytes) + " free";
+    if (!refusals[file].ok()) {
+      cause = "refused it (" + std::string(refusals[file].message()) + ")";
+    } else if (limit_bytes < stripes_.slots_in(file) * slot_bytes_ + free_bytes) {
+      cause += ", but this process may write no file over " + format_bytes(limit_bytes);
+      limited = true;
+    }
+    causes.push_back("spill folder '" + folder(file).string() + "' " + cause);
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("%sspilling needs %s more and %s; %s, or add a folder on another drive "
+                      "to spill_dirs",
+                      limited ? "" : "the disk is too full: ", format_bytes(more_bytes),
+                      absl::StrJoin(causes, ", and "),
+                      limited ? "raise that limit (ulimit -f)" : "free some space there"));
+}
+
+std::vector<FileRef> SpillSpace::files() const {
+  std::vector<FileRef> refs(files_.size());
+  std::ranges::transform(files_, refs.begin(), &SpillFile::ref);
+  return refs;
+}
+
+}  // namespace spillway::io
