@@ -13,6 +13,17 @@ namespace spillway::optim {
 struct AdamCoefficients {
   // `step` counts from 1.
   static AdamCoefficients make(const AdamOptions& options, uint64_t step, float gradient_scale);
+
+  float gradient_scale = 1;
+  float gradient_decay = 0;  // Adam's weight decay: this much of the weight joins the gradient
+  float weight_factor = 1;   // AdamW's: 1 - lr * weight_decay
+  float beta1 = 0;
+  float one_minus_beta1 = 1;
+  float beta2 = 0;
+  float one_minus_beta2 = 1;
+  float step_size = 0;        // lr / (1 - beta1^step)
+  float root_correction = 1;  // 1 / sqrt(1 - beta2^step)
+  float eps = 0;
 };
 
 // Bytes for each element that a weight of `dtype` needs beside it to make an fp32 master.
@@ -35,10 +46,13 @@ struct AdamArrays {
   float* v_max = nullptr;  // null without amsgrad
 };
 
-// Each element's result depends on that element alone, and is the same on every CPU.
+// Each element's result depends on that element alone, and is the same on every CPU: bit for bit
+// that of optim/adam_reference.h, given the default rounding mode and no flushing of subnormals.
+// Dtypes other than those above end the process, so the caller must have refused them.
 void adam_update(const AdamCoefficients& coefficients, const AdamArrays& arrays);
 
 // Clears the bottom half of each bf16 master whose weight differs from what it was `before`.
+// An fp16 weight needs no such call, as the update itself sees that the master is out of date.
 void forget_changed(const uint16_t* before, const uint16_t* weight, uint16_t* master,
                     size_t elements);
 

@@ -1,4 +1,7 @@
 // Arithmetic on gradients. Values are computed in fp32 and stored rounded to nearest even.
+//
+// Results are the same on every CPU, except for the sign and payload of a NaN. Dtypes that a
+// function does not take end the process, so the caller must have refused them.
 #pragma once
 
 #include <cstddef>
