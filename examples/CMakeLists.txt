@@ -1,0 +1,6 @@
+if(LibTorch_FOUND)
+  add_subdirectory(common)
+endif()
+if(TARGET spillway_libtorch)
+  add_subdirectory(gpt2)
+endif()

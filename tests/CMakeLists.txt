@@ -16,3 +16,8 @@ endforeach()
 if(TARGET spillway_libtorch)
   add_subdirectory(libtorch)
 endif()
+add_subdirectory(examples)
+# A sanitized library links only into a sanitized program, which a user's is not.
+if(NOT SPILLWAY_SANITIZE)
+  add_subdirectory(package)
+endif()

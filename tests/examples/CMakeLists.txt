@@ -1,0 +1,16 @@
+if(TARGET wide_matmul)
+  spillway_test(wide_matmul_test SOURCES wide_matmul_test.cc LINK wide_matmul)
+endif()
+
+if(TARGET gpt2_finetune)
+  find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+  set(environment
+      GPT2_FINETUNE=$<TARGET_FILE:gpt2_finetune>
+      SPILLWAY_SCRATCH_DIR=${PROJECT_BINARY_DIR}
+      LIBTORCH_PARENT_DIR=${LibTorch_ROOT_DIR}/..)
+  foreach(name gpt2_demo gpt2_transformers)
+    add_test(NAME ${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
+    set_tests_properties(${name} PROPERTIES
+      ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 PROCESSORS 2)
+  endforeach()
+endif()
