@@ -9,7 +9,6 @@
 #include <cstring>
 #include <memory>
 #include <new>
-#include <optional>
 #include <random>
 
 #include "core/machine.h"
@@ -80,7 +79,8 @@ class Parameter {
         gradient_(state, dtype, -0.01f, 0.01f),
         m_(state, kFp32, 0, 0),
         v_(state, kFp32, 0, 0) {
-    if (dtype != kFp32) master_.emplace(state, dtype == kBf16 ? kBf16 : kFp32, 0, 0);
+    if (dtype != kFp32)
+      master_ = std::make_unique<Array>(state, dtype == kBf16 ? kBf16 : kFp32, 0, 0);
   }
 
   AdamArrays piece(size_t index) const {
@@ -101,7 +101,7 @@ class Parameter {
  private:
   DType dtype_;
   Array weight_, gradient_, m_, v_;
-  std::optional<Array> master_;
+  std::unique_ptr<Array> master_;
 };
 
 void adam(benchmark::State& state, DType dtype) {
