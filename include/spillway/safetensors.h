@@ -27,6 +27,8 @@ class SafetensorsReader {
  public:
   // `path` is a file, a `*.safetensors.index.json`, or a folder that holds one of them. Every
   // header is checked here, against the size of its file too; the error names the file and fault.
+  // In a folder, model.safetensors.index.json comes first, then model.safetensors, then the only
+  // index, then the only .safetensors file. With an index, the tensors are those that it lists.
   static absl::StatusOr<SafetensorsReader> open(const std::filesystem::path& path);
 
   SafetensorsReader(SafetensorsReader&&) noexcept;
@@ -40,7 +42,8 @@ class SafetensorsReader {
 
   // Fills `out` with the elements from `offset_elements` on, rounded to nearest even into `dtype`.
   // The tensor must be F64, F32, F16 or BF16. With kByte, the offset counts bytes and any tensor
-  // is copied as it is stored.
+  // is copied as it is stored. Values are those of LibTorch's `to(dtype)`, but for a NaN's sign and
+  // payload. A call takes at most 256 KiB of memory, and `out` need not be aligned.
   absl::Status read(const StoredTensor& tensor, DType dtype, uint64_t offset_elements,
                     std::span<std::byte> out) const;
 

@@ -1,0 +1,1 @@
+spillway_test(checkpoint_test SOURCES safetensors_test.cc LINK spillway_checkpoint)

@@ -1,0 +1,30 @@
+// Finds and opens the files of a model, and says what a file is when it is not what it should be.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+
+#include "checkpoint/safetensors_header.h"
+#include "io/unique_fd.h"
+
+namespace spillway::checkpoint {
+
+// The index or the single weights file in `folder`.
+absl::StatusOr<std::filesystem::path> find_weights(const std::filesystem::path& folder);
+
+// An open safetensors file, exactly as long as its header says.
+struct Shard {
+  std::filesystem::path path;
+  io::UniqueFd fd;
+  uint64_t data_start_bytes = 0;
+  std::vector<HeaderEntry> entries;
+};
+
+absl::StatusOr<Shard> open_shard(const std::filesystem::path& path);
+absl::StatusOr<ShardIndex> read_index(const std::filesystem::path& path);
+
+// Puts the file's name on an error, and the remedy on one that says the file is damaged.
+absl::Status blame(const std::filesystem::path& path, const absl::Status& error);
+
+}  // namespace spillway::checkpoint
