@@ -111,7 +111,7 @@ class UringQueue final : public Queue {
     if (try_to_register(memory)) return memory.size();
 
     // All of a user's processes share the limit, and only trying shows what is left of it.
-    // The last eighth is never taken, as new rings are charged to it too.
+    // Trying starts an eighth below it, as new rings are charged to it too.
     rlimit limit{};
     getrlimit(RLIMIT_MEMLOCK, &limit);
     for (uint64_t eighths = 7; eighths > 0; --eighths) {
