@@ -47,7 +47,8 @@ def example_evaluation(*options: str) -> dict[str, Any]:
             "--steps=0",
             *options,
         ]
-        events = map(json.loads, subprocess.check_output(command, text=True).splitlines())
+        output = subprocess.check_output(command, text=True)
+    events: list[dict[str, Any]] = [json.loads(line) for line in output.splitlines()]
     return next(event for event in events if event["event"] == "evaluation")
 
 
