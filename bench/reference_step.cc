@@ -1,0 +1,155 @@
+// Times Spillway on the reference workload and prints one JSON line. peers.py does the same for the
+// other sides, and `compare` runs them all.
+//
+// `step()` returns before its update is done, so a step is timed from one return to the next. Each
+// such span holds one whole update, the previous step's, because the forward pass waits for every
+// parameter. The warm-up leaves one update in flight as the clock and the byte count start, just as
+// the last step does as they stop.
+
+#include <spillway/libtorch.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "bench/reference_model.h"
+#include "examples/common/process.h"
+#include "examples/common/wide_matmul.h"
+
+namespace reference {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kWarmUpSteps = 2;
+
+struct Options {
+  int64_t layers = 24;
+  int64_t width = 1024;
+  int64_t tokens = 256;
+  int steps = 5;
+  uint64_t budget_mib = 768;
+  std::vector<std::string> spill_dirs;
+  bool stock_matmul = false;
+};
+
+double seconds_between(Clock::time_point start, Clock::time_point end) {
+  return std::chrono::duration<double>(end - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+// What Spillway's own counters gained in each of `steps` steps.
+nlohmann::json per_step(const spillway::Stats& before, const spillway::Stats& after, int steps) {
+  const auto rate = [&](auto from, auto to) { return static_cast<double>(to - from) / steps; };
+  return {{"stalls", rate(before.stalls.count, after.stalls.count)},
+          {"disk_stall_seconds", rate(before.stalls.disk_seconds, after.stalls.disk_seconds)},
+          {"host_stall_seconds", rate(before.stalls.host_seconds, after.stalls.host_seconds)},
+          {"update_stall_seconds", rate(before.stalls.update_seconds, after.stalls.update_seconds)},
+          {"disk_read_bytes", rate(before.disk_read_bytes, after.disk_read_bytes)},
+          {"disk_written_bytes", rate(before.disk_written_bytes, after.disk_written_bytes)},
+          {"demand_read_bytes", rate(before.demand_read_bytes, after.demand_read_bytes)},
+          {"relocated_bytes", rate(before.relocated_bytes, after.relocated_bytes)}};
+}
+
+nlohmann::json run(const Options& options) {
+  TORCH_CHECK(options.width % kHeadWidth == 0, "--width must be a multiple of ", kHeadWidth);
+  TORCH_CHECK(options.tokens % kSequenceTokens == 0, "--tokens must be a multiple of ",
+              kSequenceTokens);
+  const bool wide = !options.stock_matmul && wide_matmul::enable_if_faster();
+
+  spillway::Config config;
+  config.host_budget = spillway::Bytes::mib(options.budget_mib);
+  config.spill_dirs.assign(options.spill_dirs.begin(), options.spill_dirs.end());
+  const spillway::Offload offload(config);
+
+  torch::manual_seed(0);
+  const auto model = offload.build([&] {
+    auto made = std::make_shared<Model>(options.layers, options.width);
+    made->to(torch::kBFloat16);
+    return made;
+  });
+  const torch::Tensor batch = torch::randint(
+      kVocabulary, {options.tokens / kSequenceTokens, kSequenceTokens + 1}, torch::kInt64);
+  spillway::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-4), offload);
+  int64_t parameters = 0;
+  for (const torch::Tensor& parameter : model->parameters()) parameters += parameter.numel();
+
+  std::vector<double> losses;
+  const auto step = [&] {
+    optimizer.zero_grad();
+    const torch::Tensor loss = model->forward(batch);
+    loss.backward();
+    optimizer.clip_grad_norm(1.0);
+    optimizer.step();
+    losses.push_back(loss.item<double>());
+  };
+  for (int i = 0; i < kWarmUpSteps; ++i) step();
+
+  Clock::time_point mark = Clock::now();
+  const uint64_t disk_bytes_before = process::disk_bytes();
+  const spillway::Stats before = offload.stats();
+  const uint64_t setup_peak_rss_bytes = process::peak_rss_bytes();
+  process::reset_peak_rss();
+  std::vector<double> seconds;
+  for (int i = 0; i < options.steps; ++i) {
+    step();
+    const Clock::time_point start = std::exchange(mark, Clock::now());
+    seconds.push_back(seconds_between(start, mark));
+  }
+  const uint64_t disk_bytes = process::disk_bytes() - disk_bytes_before;
+  const spillway::Stats after = offload.stats();
+
+  offload.synchronize();
+  const uint64_t skipped_steps = offload.stats().skipped_steps;
+  TORCH_CHECK(skipped_steps == 0, skipped_steps, " steps were skipped, so the times mean nothing");
+  return {{"side", "spillway"},
+          {"parameters", parameters},
+          {"wide_matmul", wide},
+          {"step_seconds", median(seconds)},
+          {"each_step_seconds", seconds},
+          {"last_update_seconds", seconds_between(mark, Clock::now())},
+          {"losses", losses},
+          {"peak_rss_bytes", process::peak_rss_bytes()},
+          {"setup_peak_rss_bytes", setup_peak_rss_bytes},
+          {"disk_bytes_per_parameter",
+           static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
+          {"per_step", per_step(before, after, options.steps)},
+          {"io_backend", after.io_backend},
+          {"direct_io", after.direct_io},
+          {"simd", after.simd}};
+}
+
+}  // namespace
+}  // namespace reference
+
+int main(int argc, char** argv) {
+  CLI::App app("Times Spillway's training step on the reference workload.");
+  reference::Options options;
+  app.add_option("--spill-dir", options.spill_dirs, "A folder on each drive to spill to");
+  app.add_flag("--no-wide-matmul", options.stock_matmul,
+               "Use LibTorch's own bf16 products even where they are slow");
+  app.option_defaults()->always_capture_default();
+  const CLI::Range positive(1, 1 << 30, "POSITIVE");
+  app.add_option("--layers", options.layers)->check(positive);
+  app.add_option("--width", options.width, "A multiple of 64")->check(positive);
+  app.add_option("--tokens", options.tokens, "In a step: a multiple of 256")->check(positive);
+  app.add_option("--steps", options.steps, "Timed after two that warm up")->check(positive);
+  app.add_option("--budget-mib", options.budget_mib, "The host budget")->check(positive);
+  CLI11_PARSE(app, argc, argv);
+  try {
+    std::cout << reference::run(options) << '\n';
+    return 0;
+  } catch (const c10::Error& error) {
+    std::cerr << "error: " << error.what_without_backtrace() << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+  }
+  return 1;
+}
