@@ -1,3 +1,3 @@
 spillway_library(core
-  SOURCES machine.cc notice.cc types.cc
+  SOURCES machine.cc notice.cc settings.cc threads.cc types.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format Threads::Threads)

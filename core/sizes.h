@@ -15,6 +15,11 @@ constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return divide_up(va
 
 inline std::string format_bytes(uint64_t bytes) { return to_string(Bytes(bytes)); }
 
+// Rounds up to whole KiB, or from 8 MiB on to whole MiB.
+constexpr uint64_t round_for_people(uint64_t bytes) {
+  return round_up(bytes, (bytes < Bytes::mib(8).count() ? Bytes::kib(1) : Bytes::mib(1)).count());
+}
+
 // For "set the budget to ...": a whole number of KiB or MiB that is never below `bytes`.
 inline std::string format_at_least(uint64_t bytes) {
   if (bytes < Bytes::mib(8).count()) return std::to_string(divide_up(bytes, 1 << 10)) + " KiB";

@@ -1,6 +1,7 @@
 // The vocabulary that the other headers share.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
@@ -40,7 +41,8 @@ enum class Tier { kDevice, kHost, kDisk };
 
 // What a tensor is for. Thresholds and statistics go by role.
 enum class Role { kParameter, kGradient, kOptimizerState, kActivation };
-inline constexpr size_t kRoleCount = 4;
+inline constexpr std::array kRoles = {Role::kParameter, Role::kGradient, Role::kOptimizerState,
+                                      Role::kActivation};
 std::string to_string(Role role);
 
 // One value for each role.

@@ -1,0 +1,81 @@
+#include "core/settings.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/machine.h"
+#include "core/sizes.h"
+#include "core/status.h"
+
+namespace spillway {
+namespace {
+
+constexpr uint64_t kMinChunkBytes = Bytes::kib(4).count();
+constexpr uint64_t kMaxChunkBytes = Bytes::gib(1).count();
+constexpr int kMaxCount = 1024;
+
+absl::Status check_count(const char* name, int value) {
+  if (value >= 1 && value <= kMaxCount) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", value, "; set it from 1 to ", kMaxCount, ", or leave it unset"));
+}
+
+}  // namespace
+
+absl::StatusOr<Settings> Settings::resolve(const Config& config) {
+  Settings settings{.config = config};
+  settings.host_budget_bytes =
+      config.host_budget ? config.host_budget->count() : available_memory_bytes() / 2;
+  settings.chunk_bytes = settings.chunk_bytes_under(settings.host_budget_bytes);
+  const int folders = std::clamp(static_cast<int>(config.spill_dirs.size()), 1, kMaxCount / 16);
+  settings.queue_depth = config.queue_depth.value_or(16 * folders);
+  settings.threads = config.threads.value_or(std::min(available_cpus(), 16));
+
+  SPILLWAY_RETURN_IF_ERROR(check_count("queue_depth", settings.queue_depth));
+  SPILLWAY_RETURN_IF_ERROR(check_count("threads", settings.threads));
+  SPILLWAY_RETURN_IF_ERROR(validate(config.thresholds));
+  const uint64_t chunk = settings.chunk_bytes;
+  if (!std::has_single_bit(chunk) || chunk < kMinChunkBytes || chunk > kMaxChunkBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("chunk_size is ", chunk,
+                     " bytes; set it to a power of two from 4 KiB to 1 GiB, or leave it unset"));
+  }
+  if (settings.frames() <= kWorkingChunks) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the host budget is ", format_bytes(settings.host_budget_bytes), " and Spillway needs ",
+        kWorkingChunks + 1, " chunks of ", format_bytes(chunk), " to work; set host_budget to ",
+        format_at_least((kWorkingChunks + 1) * chunk), " or more",
+        chunk > kMinChunkBytes ? ", or lower chunk_size" : ""));
+  }
+  return settings;
+}
+
+uint64_t Settings::chunk_bytes_under(uint64_t budget_bytes) const {
+  if (config.chunk_size) return config.chunk_size->count();
+  return std::clamp(std::bit_floor(budget_bytes / 256), kMinChunkBytes, Bytes::mib(4).count());
+}
+
+uint64_t Settings::prefetch_bytes(const Thresholds& thresholds) const {
+  const Bytes standard = std::min(Bytes(host_budget_bytes / 8), Bytes::mib(512));
+  return thresholds.prefetch_depth.value_or(standard).count();
+}
+
+absl::Status validate(const Thresholds& thresholds) {
+  const auto [low, high] = thresholds.host;
+  if (!(low >= 0 && low <= high && high <= 1)) {
+    return absl::InvalidArgumentError(absl::StrCat("the host watermarks are low ", low, " and high ",
+                                                   high, "; set 0 <= low <= high <= 1"));
+  }
+  for (const Role role : kRoles) {
+    if (thresholds.lowest_tier[role] == Tier::kDevice) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the lowest tier for the role ", to_string(role),
+                       " is the device, and there is none; set it to kHost or kDisk"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace spillway

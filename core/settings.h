@@ -1,0 +1,35 @@
+// A Config that has been checked, with the machine's defaults filled in.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <chrono>
+
+#include "spillway/config.h"
+
+namespace spillway {
+
+// Chunks of the host budget that callers' leases may never hold. It is what one piece of an update
+// needs at most, so updates and streamed copies always finish, whatever is leased.
+inline constexpr uint64_t kWorkingChunks = 14;
+
+struct Settings {
+  static absl::StatusOr<Settings> resolve(const Config& config);
+
+  uint64_t frames() const { return host_budget_bytes / chunk_bytes; }
+  // The chunk size that this Config would have under another host budget.
+  uint64_t chunk_bytes_under(uint64_t budget_bytes) const;
+  uint64_t prefetch_bytes(const Thresholds& thresholds) const;
+
+  Config config;
+  uint64_t host_budget_bytes = 0;
+  uint64_t chunk_bytes = 0;
+  int queue_depth = 0;
+  int threads = 0;
+  // How long a lease waits for other threads to end theirs before it is refused.
+  std::chrono::milliseconds lease_patience = std::chrono::seconds(30);
+};
+
+absl::Status validate(const Thresholds& thresholds);
+
+}  // namespace spillway

@@ -1,0 +1,154 @@
+#include "engine/access.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/status.h"
+#include "engine/gradients.h"
+#include "optim/adam.h"
+#include "tier/refusal.h"
+
+namespace spillway::engine {
+namespace {
+
+absl::Status make_current(Core& core, Tensor& tensor, Access access)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  // An update only reads its gradient, so others may read along.
+  if (!tensor.is_gradient() || access != Access::kRead) {
+    SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
+  }
+  return tensor.is_gradient() ? reveal_gradient(core, tensor) : absl::OkStatus();
+}
+
+// The bottom half of a bf16 master means nothing beside another top half, so it has to be cleared
+// where a caller changes the weight. An fp16 master is whole, and the kernel sees the mismatch.
+bool has_split_master(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  return tensor.trained && tensor.dtype == DType::kBFloat16;
+}
+
+Stream master_of(const Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  return {tensor.master, sizeof(uint16_t), Access::kWrite,
+          core.prefetcher.now() + core.prefetcher.cycle()};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Borrowing>> Borrowing::begin(std::shared_ptr<Core> shared_core,
+                                                            std::span<const Range> ranges) {
+  Core& core = *shared_core;
+  SPILLWAY_RETURN_IF_ERROR(core.health());
+  auto borrowing = std::make_unique<Borrowing>(std::move(shared_core));
+  absl::InlinedVector<tier::Extent, 2> extents;
+  for (const Range& range : ranges) {
+    SPILLWAY_ASSIGN_OR_RETURN(extents.emplace_back(), borrowing->open(range));
+  }
+
+  Stalls stall;
+  auto pin = core.store->pin(extents, tier::Tenure::kHeld, stall);
+  if (!extents.empty()) {
+    const auto largest = std::ranges::max_element(extents, {}, &tier::Extent::bytes);
+    core.charge(*borrowing->loans_[largest - extents.begin()].tensor, stall);
+  }
+  if (!pin.ok()) return borrowing->explain(pin.status());
+  borrowing->pin_.emplace(*std::move(pin));
+
+  // Only whole tensors are followed. Parts, and the gradients that users look at, age from now.
+  for (size_t i = 0; i < extents.size(); ++i) {
+    const Tensor& tensor = *borrowing->loans_[i].tensor;
+    if (tensor.subject.gradient) continue;
+    if (extents[i].bytes == tensor.bytes()) {
+      core.prefetcher.use(tensor.subject, extents[i].buffer);
+    } else {
+      core.store->expect(extents[i], core.prefetcher.now());
+    }
+  }
+  return borrowing;
+}
+
+absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(range.tensor));
+  Tensor& tensor = *found;
+  SPILLWAY_ASSIGN_OR_RETURN(const Segment segment,
+                            check_range(tensor, range.offset_elements, range.elements));
+  const size_t width = size_of(tensor.dtype);
+  const uint64_t elements = segment.end - segment.begin;
+
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, range.access));
+  BufferPtr before;
+  if (range.access != Access::kRead && has_split_master(tensor)) {
+    before = core_->store->make_buffer(Role::kOptimizerState, elements * width);
+    const Tick now = core_->prefetcher.now();
+    SPILLWAY_RETURN_IF_ERROR(core_->sweep(
+        tensor,
+        {Stream{before, width, Access::kOverwrite, now},
+         Stream{tensor.values, width, Access::kRead, now, segment.begin}},
+        {0, elements},
+        [&](const Piece& piece) { std::memcpy(piece.data[0], piece.data[1], piece.elements * width); }));
+  }
+  ++tensor.leases;
+  loans_.push_back({found, segment, range.access, std::move(before)});
+  return tier::Extent{tensor.values, segment.begin * width, elements * width, range.access};
+}
+
+absl::Status Borrowing::explain(const absl::Status& status) const {
+  std::string names = loans_.front().tensor->name();
+  if (loans_.size() > 1) absl::StrAppend(&names, ", with ", loans_[1].tensor->name());
+  if (loans_.size() > 2) absl::StrAppend(&names, " and ", loans_.size() - 2, " more");
+  if (!tier::is_refusal(status)) return annotate(status, names);
+  return {status.code(), absl::StrCat(names, loans_.size() > 1 ? ", " : " ", status.message())};
+}
+
+Borrowing::~Borrowing() {
+  for (const Loan& loan : loans_) close(loan);
+}
+
+void Borrowing::close(const Loan& loan) {
+  Tensor& tensor = *loan.tensor;
+  const MutexLock lock(tensor.mutex);
+  --tensor.leases;
+  if (!pin_ || loan.access == Access::kRead) return;
+  if (tensor.is_gradient()) note_gradient_written(tensor);
+  if (!loan.before) return;
+
+  Streams streams = {Stream{loan.before, sizeof(uint16_t), Access::kRead, core_->prefetcher.now()},
+                     core_->stream_of(tensor, Access::kRead), master_of(*core_, tensor)};
+  streams[1].offset_elements = streams[2].offset_elements = loan.range.begin;
+  core_->pipeline.fail(
+      core_->sweep(tensor, streams, {0, loan.range.end - loan.range.begin}, [](const Piece& piece) {
+        optim::forget_changed(piece.as<uint16_t>(0), piece.as<uint16_t>(1), piece.as<uint16_t>(2),
+                              piece.elements);
+      }));
+}
+
+absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes) {
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kWrite));
+  if (tensor.is_gradient()) note_gradient_written(tensor);
+  const bool split = has_split_master(tensor);
+  const size_t width = size_of(tensor.dtype);
+  const Streams streams = {core.stream_of(tensor, split ? Access::kWrite : Access::kOverwrite),
+                           split ? master_of(core, tensor) : Stream{}};
+  std::vector<uint16_t> before;  // the caller's bytes need not be aligned
+  return core.sweep(tensor, streams, range, [&](const Piece& piece) {
+    if (split) before.assign(piece.as<uint16_t>(0), piece.as<uint16_t>(0) + piece.elements);
+    std::memcpy(piece.data[0], bytes + (piece.first - range.begin) * width, piece.elements * width);
+    if (split) {
+      optim::forget_changed(before.data(), piece.as<uint16_t>(0), piece.as<uint16_t>(1),
+                            piece.elements);
+    }
+  });
+}
+
+absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
+  const size_t width = size_of(tensor.dtype);
+  return core.sweep(tensor, {core.stream_of(tensor, Access::kRead)}, range, [&](const Piece& piece) {
+    std::memcpy(bytes + (piece.first - range.begin) * width, piece.data[0], piece.elements * width);
+  });
+}
+
+}  // namespace spillway::engine

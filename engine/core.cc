@@ -1,0 +1,134 @@
+#include "engine/core.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "core/sizes.h"
+#include "core/status.h"
+
+namespace spillway::engine {
+namespace {
+
+// Bookkeeping grows with the number of chunks. Beyond this, the size is taken for a mistake.
+constexpr uint64_t kMaxChunksPerTensor = uint64_t{1} << 26;
+
+template <typename Map>
+absl::StatusOr<typename Map::mapped_type> look_up(const Map& map, typename Map::key_type id,
+                                                  const char* kind) {
+  const auto found = map.find(id);
+  if (found != map.end()) return found->second;
+  return absl::NotFoundError(absl::StrCat("there is no ", kind, " with the id ",
+                                          static_cast<uint64_t>(id),
+                                          "; it was removed, or never added to this store"));
+}
+
+template <typename Map>
+typename Map::mapped_type take_out(Map& map, typename Map::key_type id) {
+  auto node = map.extract(id);
+  return node ? std::move(node.mapped()) : nullptr;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Core>> Core::create(const Settings& settings,
+                                                   const tier::Seams& seams) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto store, tier::TensorStore::create(settings, seams));
+  return std::shared_ptr<Core>(new Core(std::move(store)), [](Core* core) {
+    if (!core->forked()) delete core;
+  });
+}
+
+Core::Core(std::unique_ptr<tier::TensorStore> tensor_store)
+    : store(std::move(tensor_store)), prefetcher(*store), pipeline(*store, prefetcher) {}
+
+absl::Status Core::health() const {
+  if (!forked()) return pipeline.failure();
+  return absl::FailedPreconditionError(
+      "a forked child cannot use its parent's tensors; copy them out before the fork");
+}
+
+absl::StatusOr<TensorId> Core::add(const TensorSpec& spec, TensorId weights) {
+  SPILLWAY_RETURN_IF_ERROR(health());
+  const uint64_t chunk_bytes = store->settings().chunk_bytes;
+  if (spec.elements > kMaxChunksPerTensor * (chunk_bytes / sizeof(float))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(spec.name, " has ", spec.elements, " elements, too many for chunks of ",
+                     format_bytes(chunk_bytes), "; check its size, or raise chunk_size"));
+  }
+  // A gradient gets its buffer when it gets its values.
+  BufferPtr values = spec.role == Role::kGradient
+                         ? nullptr
+                         : store->make_buffer(spec.role, spec.elements * size_of(spec.dtype));
+  const MutexLock lock(mutex_);
+  const auto id = static_cast<TensorId>(++last_id_);
+  tensors_.emplace(id, std::make_shared<Tensor>(id, spec, weights, std::move(values)));
+  return id;
+}
+
+StateId Core::add(std::shared_ptr<State> state) {
+  const MutexLock lock(mutex_);
+  return states_.emplace(static_cast<StateId>(++last_id_), std::move(state)).first->first;
+}
+
+absl::StatusOr<std::shared_ptr<Tensor>> Core::find(TensorId id) const {
+  SPILLWAY_RETURN_IF_ERROR(health());
+  const MutexLock lock(mutex_);
+  return look_up(tensors_, id, "tensor");
+}
+
+absl::StatusOr<std::shared_ptr<State>> Core::find(StateId id) const {
+  SPILLWAY_RETURN_IF_ERROR(health());
+  const MutexLock lock(mutex_);
+  return look_up(states_, id, "optimizer state");
+}
+
+std::shared_ptr<Tensor> Core::remove(TensorId id) {
+  if (forked()) return nullptr;
+  prefetcher.forget(id);
+  const MutexLock lock(mutex_);
+  return take_out(tensors_, id);
+}
+
+std::shared_ptr<State> Core::remove(StateId id) {
+  if (forked()) return nullptr;
+  const MutexLock lock(mutex_);
+  return take_out(states_, id);
+}
+
+absl::Status Core::await_updates(Tensor& tensor) {
+  Stalls stall;
+  for (const Ticket& ticket : tensor.updates) {
+    SPILLWAY_RETURN_IF_ERROR(pipeline.wait(ticket, stall));
+  }
+  tensor.updates.clear();
+  charge(tensor, stall);
+  return absl::OkStatus();
+}
+
+absl::Status Core::sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit) {
+  Stalls stall;
+  const absl::Status status = engine::sweep(*store, prefetcher, streams, range, stall, visit);
+  charge(tensor, stall);
+  return status.ok() ? status : annotate(status, tensor.name());
+}
+
+void Core::charge(const Tensor& tensor, const Stalls& stall) {
+  if (stall.seconds() > 0) stall_log.add(tensor.name(), stall);
+}
+
+Stream Core::stream_of(Tensor& tensor, Access access) const {
+  return {tensor.values, size_of(tensor.dtype), access, prefetcher.next_use(tensor.subject)};
+}
+
+absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
+                                    uint64_t elements) {
+  if (offset_elements <= tensor.elements) {
+    const uint64_t rest = tensor.elements - offset_elements;
+    if (elements == Range::kToEnd) elements = rest;
+    if (elements <= rest) return Segment{offset_elements, offset_elements + elements};
+  }
+  return absl::OutOfRangeError(absl::StrCat(
+      tensor.name(), " has ", tensor.elements, " elements, and the range from ", offset_elements,
+      elements == Range::kToEnd ? "" : absl::StrCat(" with ", elements), " goes beyond them"));
+}
+
+}  // namespace spillway::engine

@@ -1,0 +1,136 @@
+#include "spillway/engine.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <cmath>
+
+#include "core/status.h"
+#include "engine/gradients.h"
+#include "engine/step.h"
+
+namespace spillway {
+namespace {
+
+absl::StatusOr<std::shared_ptr<engine::Tensor>> find_weights(engine::Core& core, TensorId id,
+                                                             uint64_t elements) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto weights, core.find(id));
+  if (elements > weights->elements) {
+    return absl::OutOfRangeError(absl::StrCat(weights->name(), " has ", weights->elements,
+                                              " elements, fewer than ", elements));
+  }
+  SPILLWAY_RETURN_IF_ERROR(engine::make_trainable(core, *weights));
+  return weights;
+}
+
+absl::Status reset(engine::Core& core, TensorId id, bool present) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(core, id));
+  engine::Tensor& gradient = *found;
+  const MutexLock lock(gradient.mutex);
+  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(gradient));
+  engine::reset_gradient(gradient, present);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status validate(const AdamOptions& options) {
+  const auto check = [](const char* name, double value, double limit) {
+    if (value >= 0 && value < limit) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(name, " is ", value, "; it must be at least 0 and ",
+                                                   limit == 1 ? "below 1" : "finite"));
+  };
+  SPILLWAY_RETURN_IF_ERROR(check("lr", options.lr, HUGE_VAL));
+  SPILLWAY_RETURN_IF_ERROR(check("beta1", options.beta1, 1));
+  SPILLWAY_RETURN_IF_ERROR(check("beta2", options.beta2, 1));
+  SPILLWAY_RETURN_IF_ERROR(check("eps", options.eps, HUGE_VAL));
+  return check("weight_decay", options.weight_decay, HUGE_VAL);
+}
+
+absl::StatusOr<Engine> Engine::create(const Config& config) {
+  SPILLWAY_ASSIGN_OR_RETURN(Store store, Store::create(config));
+  return Engine(std::move(store));
+}
+
+absl::StatusOr<Parameter> Engine::add_parameter(const TensorSpec& spec, bool amsgrad) {
+  Parameter parameter;
+  SPILLWAY_ASSIGN_OR_RETURN(parameter.weights, add(spec));
+  const absl::StatusOr<TensorId> gradient = add_gradient(parameter.weights, spec.elements);
+  if (!gradient.ok()) {
+    remove(parameter.weights);
+    return gradient.status();
+  }
+  parameter.gradient = *gradient;
+  SPILLWAY_ASSIGN_OR_RETURN(parameter.state, add_state(parameter.weights, spec.elements, amsgrad));
+  return parameter;
+}
+
+absl::StatusOr<TensorId> Engine::add_gradient(TensorId weights, uint64_t elements) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
+  return core_->add({owner->name() + ".grad", owner->dtype, elements, Role::kGradient}, weights);
+}
+
+absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, bool amsgrad) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
+  tier::TensorStore& store = *core_->store;
+  const auto moment = [&] {
+    return store.make_buffer(Role::kOptimizerState, elements * sizeof(float));
+  };
+  auto state = std::make_shared<engine::State>();
+  *state = {.elements = elements, .m = moment(), .v = moment(), .v_max = amsgrad ? moment() : nullptr};
+  state->announced_bytes.push_back(elements * size_of(owner->dtype));
+  if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32) {
+    state->announced_bytes.push_back(elements * sizeof(float));
+  }
+  for (const uint64_t bytes : state->announced_bytes) store.announce(Role::kGradient, bytes, 1);
+  return core_->add(std::move(state));
+}
+
+void Engine::remove(StateId state) {
+  const auto removed = core_->remove(state);
+  if (!removed) return;
+  for (const uint64_t bytes : removed->announced_bytes) {
+    core_->store->announce(Role::kGradient, bytes, -1);
+  }
+}
+
+absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(*core_, gradient));
+  engine::Tensor& tensor = *found;
+  if (values.size() != tensor.bytes()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(tensor.name(), " takes ", tensor.bytes(), " bytes of ",
+                     to_string(tensor.dtype), ", and was given ", values.size()));
+  }
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(tensor));
+  return engine::accumulate(*core_, tensor, values.data());
+}
+
+absl::Status Engine::clear(TensorId gradient) { return reset(*core_, gradient, false); }
+
+absl::Status Engine::zero(TensorId gradient) { return reset(*core_, gradient, true); }
+
+absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> parameters,
+                                                double max_norm) {
+  return engine::clip_grad_norm(*core_, parameters, max_norm);
+}
+
+absl::StatusOr<bool> Engine::step(std::span<const ParameterGroup> groups) {
+  return engine::step(*core_, groups);
+}
+
+absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
+                                  const AdamOptions& options) {
+  const ParameterGroup group{parameters, options};
+  return step({&group, 1});
+}
+
+absl::Status Engine::synchronize() {
+  SPILLWAY_RETURN_IF_ERROR(core_->health());
+  Stalls stall;
+  absl::Status status = core_->pipeline.wait_for_all(stall);
+  if (stall.seconds() > 0) core_->stall_log.add("(synchronize)", stall);
+  return status;
+}
+
+}  // namespace spillway

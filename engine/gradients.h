@@ -1,0 +1,36 @@
+// Accumulating, measuring and scaling gradients. Each function needs the tensor's mutex.
+#pragma once
+
+#include "engine/core.h"
+
+namespace spillway::engine {
+
+absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+// Lets go of the buffers. An update that reads them keeps them until it is done.
+void reset_gradient(Tensor& tensor, bool present) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+// Multiplies the stored values by a scale that was only noted so far.
+absl::Status apply_scale(Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+// Of the stored values, without a scale that is still to be applied.
+absl::StatusOr<double> sum_of_squares(Core& core, Tensor& tensor)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+// Makes `tensor.values` hold the true values, in the tensor's dtype.
+absl::Status reveal_gradient(Core& core, Tensor& tensor)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+// After `tensor.values` were written by someone else.
+void note_gradient_written(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+// The most exact form of the stored values.
+struct StoredGradient {
+  DType dtype;
+  Stream stream;
+};
+StoredGradient stored_gradient(Core& core, Tensor& tensor, Access access)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+}  // namespace spillway::engine

@@ -1,0 +1,149 @@
+#include "engine/pipeline.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/status.h"
+#include "core/stopwatch.h"
+#include "core/threads.h"
+
+namespace spillway::engine {
+
+Pipeline::Pipeline(tier::TensorStore& store, const Prefetcher& prefetcher)
+    : store_(store), prefetcher_(prefetcher) {}
+
+Pipeline::~Pipeline() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  has_work_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
+  std::vector<size_t> order(updates.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t i) { return updates[i].due; });
+
+  // A gradient that outlives its update is kept only in case somebody looks at it.
+  const auto retire = [&store = store_](const Update* update) {
+    const auto& gradient = update->streams[Update::kGradient].buffer;
+    if (gradient.use_count() > 1) store.expect(tier::whole(gradient), tier::kNever);
+    delete update;
+  };
+
+  std::vector<Ticket> tickets(updates.size());
+  const MutexLock lock(mutex_);
+  for (const size_t i : order) {
+    const std::shared_ptr<const Update> update(new Update(std::move(updates[i])), retire);
+    const Ticket ticket = tickets[i] = std::make_shared<Progress>();
+    for (uint64_t at = 0; at < update->elements; at = waiting_.back().segment.end) {
+      waiting_.push_back({update, ticket, segment_at(store_, update->streams, at, update->elements)});
+      ticket->segments_unfetched = ++ticket->segments_left;
+      ++segments_left_;
+    }
+  }
+  while (std::ssize(workers_) < store_.settings().threads) {
+    workers_.push_back(start_thread("spillway-adam", [this] { work(); }));
+  }
+  has_work_.notify_all();
+  return tickets;
+}
+
+void Pipeline::work() {
+  while (std::optional<Task> task = take()) {
+    fail(run(*task));
+    task->update.reset();  // frees the gradient before anyone hears that the update is done
+
+    const MutexLock lock(mutex_);
+    --segments_left_;
+    if (--task->ticket->segments_left == 0) progressed_.notify_all();
+  }
+}
+
+std::optional<Pipeline::Task> Pipeline::take() {
+  const MutexLock lock(mutex_);
+  while (!stopping_ && waiting_.empty() && fetched_.empty()) has_work_.wait(mutex_);
+  if (stopping_ || failed_) return std::nullopt;
+  read_ahead();
+  Task task = std::move(fetched_.front());
+  fetched_.pop_front();
+  fetched_bytes_ -= bytes_of(task.update->streams, task.segment);
+  return task;
+}
+
+void Pipeline::read_ahead() {
+  const uint64_t depth_bytes = prefetcher_.depth_bytes();
+  while (!waiting_.empty() && (fetched_.empty() || fetched_bytes_ < depth_bytes)) {
+    const Task& task = fetched_.emplace_back(std::move(waiting_.front()));
+    waiting_.pop_front();
+    --task.ticket->segments_unfetched;
+    fetched_bytes_ += bytes_of(task.update->streams, task.segment);
+    if (depth_bytes > 0) {
+      prefetch_segment(store_, task.update->streams, task.segment,
+                       std::min(task.update->due, prefetcher_.now() + 1));
+    }
+  }
+}
+
+absl::Status Pipeline::run(const Task& task) {
+  const Update& update = *task.update;
+  Stalls unseen;  // nobody is held up by these until they wait for the update
+  const absl::Status status =
+      visit_segment(store_, update.streams, task.segment, unseen, [&](const Piece& piece) {
+        optim::adam_update(update.coefficients, {.elements = piece.elements,
+                                                 .weight_dtype = update.weight_dtype,
+                                                 .gradient_dtype = update.gradient_dtype,
+                                                 .weight = piece.data[Update::kWeights],
+                                                 .master = piece.data[Update::kMaster],
+                                                 .gradient = piece.data[Update::kGradient],
+                                                 .m = piece.as<float>(Update::kM),
+                                                 .v = piece.as<float>(Update::kV),
+                                                 .v_max = piece.as<float>(Update::kVMax)});
+      });
+  return status.ok() ? status : annotate(status, "the update of " + update.name + " failed");
+}
+
+absl::Status Pipeline::wait(const Ticket& ticket, Stalls& stalls) {
+  const MutexLock lock(mutex_);
+  hurry(ticket);
+  return wait_until_zero(ticket->segments_left, stalls);
+}
+
+// An update's waiting tasks are adjacent.
+void Pipeline::hurry(const Ticket& ticket) {
+  if (ticket->segments_unfetched == 0) return;
+  const auto first = std::ranges::find(waiting_, ticket, &Task::ticket);
+  std::rotate(waiting_.begin(), first, first + static_cast<ptrdiff_t>(ticket->segments_unfetched));
+}
+
+absl::Status Pipeline::wait_for_all(Stalls& stalls) {
+  const MutexLock lock(mutex_);
+  return wait_until_zero(segments_left_, stalls);
+}
+
+absl::Status Pipeline::wait_until_zero(const uint64_t& count, Stalls& stalls) {
+  if (count > 0) {
+    const Stopwatch waited;
+    while (count > 0 && !failed_) progressed_.wait(mutex_);
+    stalls.update_seconds += waited.seconds();
+  }
+  return failure_;
+}
+
+void Pipeline::fail(absl::Status status) {
+  if (status.ok()) return;
+  const MutexLock lock(mutex_);
+  failure_.Update(std::move(status));
+  failed_ = true;
+  progressed_.notify_all();
+}
+
+absl::Status Pipeline::failure() const {
+  if (!failed_) return absl::OkStatus();
+  const MutexLock lock(mutex_);
+  return failure_;
+}
+
+}  // namespace spillway::engine

@@ -1,0 +1,82 @@
+// Runs Adam updates in the background: read state, update, and leave it to be written back.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "engine/sweep.h"
+#include "optim/adam.h"
+
+namespace spillway::engine {
+
+// What one parameter's update needs. It shares the gradient's buffer, so nothing is copied.
+struct Update {
+  enum Array : size_t { kWeights, kMaster, kGradient, kM, kV, kVMax };
+
+  std::string name;
+  Streams streams;
+  uint64_t elements = 0;
+  DType weight_dtype = DType::kFloat32;
+  DType gradient_dtype = DType::kFloat32;
+  optim::AdamCoefficients coefficients;
+  Tick due = 0;
+};
+
+// How much of an update is left. The pipeline's mutex guards it.
+struct Progress {
+  uint64_t segments_left = 0;
+  uint64_t segments_unfetched = 0;
+};
+using Ticket = std::shared_ptr<Progress>;
+
+// Safe from several threads.
+class Pipeline {
+ public:
+  Pipeline(tier::TensorStore& store, const Prefetcher& prefetcher);
+  // Finishes the segments in hand and forgets the rest.
+  ~Pipeline();
+
+  // The updates must touch different elements. Returns a ticket for each, in the order given.
+  std::vector<Ticket> submit(std::vector<Update> updates);
+  // Moves that update to the front if it is not there yet. Adds the time waited to `stalls`.
+  absl::Status wait(const Ticket& ticket, Stalls& stalls);
+  absl::Status wait_for_all(Stalls& stalls);
+  // The first error. A half-applied step cannot be undone, so it is final.
+  absl::Status failure() const;
+  // Makes an error final that has no caller to go to. An OK status is ignored.
+  void fail(absl::Status status);
+
+ private:
+  struct Task {
+    std::shared_ptr<const Update> update;
+    Ticket ticket;
+    Segment segment;
+  };
+
+  void work();
+  std::optional<Task> take();
+  absl::Status run(const Task& task);
+  void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void hurry(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status wait_until_zero(const uint64_t& count, Stalls& stalls)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  tier::TensorStore& store_;
+  const Prefetcher& prefetcher_;
+
+  mutable Mutex mutex_;  // taken before the prefetcher's
+  CondVar has_work_;
+  CondVar progressed_;
+  // Tasks go from `waiting_` to `fetched_` when their reads are asked for, and then to a worker.
+  std::deque<Task> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Task> fetched_ ABSL_GUARDED_BY(mutex_);
+  uint64_t fetched_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t segments_left_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> failed_ = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace spillway::engine

@@ -1,0 +1,40 @@
+// Adds up the time that callers wait, by tensor. Safe from several threads.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <algorithm>
+
+#include "core/mutex.h"
+#include "spillway/stats.h"
+
+namespace spillway::engine {
+
+class StallLog {
+ public:
+  // Counts one stall.
+  void add(const std::string& name, const Stalls& stall) {
+    const MutexLock lock(mutex_);
+    for (Stalls* sum : {&total_, &by_name_[name]}) {
+      ++sum->count;
+      sum->disk_seconds += stall.disk_seconds;
+      sum->host_seconds += stall.host_seconds;
+      sum->update_seconds += stall.update_seconds;
+    }
+  }
+
+  void report(Stats& stats) const {
+    const MutexLock lock(mutex_);
+    stats.stalls = total_;
+    for (const auto& [name, stalls] : by_name_) stats.stalls_by_tensor.push_back({name, stalls});
+    std::ranges::sort(stats.stalls_by_tensor, std::greater{},
+                      [](const TensorStalls& tensor) { return tensor.stalls.seconds(); });
+  }
+
+ private:
+  mutable Mutex mutex_;
+  Stalls total_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, Stalls> by_name_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace spillway::engine

@@ -1,0 +1,238 @@
+#include "engine/step.h"
+
+#include <absl/container/btree_map.h>
+#include <absl/container/flat_hash_set.h>
+#include <absl/strings/str_cat.h>
+
+#include <cmath>
+
+#include "core/status.h"
+#include "engine/gradients.h"
+
+namespace spillway::engine {
+namespace {
+
+// A parameter that has a gradient in this step.
+struct Participant {
+  std::shared_ptr<Tensor> weights;
+  std::shared_ptr<Tensor> gradient;
+  std::shared_ptr<State> state;
+  Segment range;
+  const AdamOptions* options;
+};
+
+// Null if the parameter has no gradient in this step.
+absl::StatusOr<std::shared_ptr<Tensor>> present_gradient(Core& core, const Parameter& parameter) {
+  if (parameter.gradient == TensorId::kNone) return nullptr;
+  SPILLWAY_ASSIGN_OR_RETURN(auto found, find_gradient(core, parameter.gradient));
+  Tensor& gradient = *found;
+  const MutexLock lock(gradient.mutex);
+  SPILLWAY_RETURN_IF_ERROR(check_unleased(gradient));
+  return gradient.gradient.present ? found : nullptr;
+}
+
+absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
+                                   std::shared_ptr<Tensor> gradient, const AdamOptions& options) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto found, core.find(parameter.weights));
+  SPILLWAY_ASSIGN_OR_RETURN(auto state, core.find(parameter.state));
+  Tensor& weights = *found;
+  SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
+                            check_range(weights, parameter.offset_elements, state->elements));
+  if (gradient->dtype != weights.dtype || gradient->elements != state->elements) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        weights.name(), " is trained as ", state->elements, " elements of ",
+        to_string(weights.dtype), ", but its gradient has ", gradient->elements, " of ",
+        to_string(gradient->dtype)));
+  }
+  SPILLWAY_RETURN_IF_ERROR(make_trainable(core, weights));
+  if (options.amsgrad && !state->v_max) {
+    state->v_max = core.store->make_buffer(Role::kOptimizerState, state->v->bytes());
+  }
+  const MutexLock lock(weights.mutex);
+  SPILLWAY_RETURN_IF_ERROR(check_unleased(weights));
+  return Participant{found, std::move(gradient), std::move(state), range, &options};
+}
+
+// Also gives a gradient of zeros its buffer, so that the reservation before the step counts it.
+absl::StatusOr<bool> is_finite(Core& core, Tensor& gradient) {
+  const MutexLock lock(gradient.mutex);
+  stored_gradient(core, gradient, Access::kRead);
+  SPILLWAY_ASSIGN_OR_RETURN(const double squares, sum_of_squares(core, gradient));
+  return std::isfinite(squares) && std::isfinite(gradient.gradient.scale);
+}
+
+absl::Status await_earlier_updates(Core& core, const Participant& participant) {
+  for (Tensor* tensor : {participant.weights.get(), participant.gradient.get()}) {
+    const MutexLock lock(tensor->mutex);
+    SPILLWAY_RETURN_IF_ERROR(core.await_updates(*tensor));
+  }
+  if (!participant.state->update) return absl::OkStatus();
+  Stalls stall;
+  const absl::Status status = core.pipeline.wait(participant.state->update, stall);
+  core.charge(*participant.weights, stall);
+  return status;
+}
+
+Update make_update(Core& core, const Participant& participant, Tick cycle) {
+  Tensor& weights = *participant.weights;
+  Tensor& gradient = *participant.gradient;
+  State& state = *participant.state;
+  Update update{.name = weights.name(),
+                .elements = state.elements,
+                .weight_dtype = weights.dtype,
+                .due = core.prefetcher.first_use(weights.id)};
+  const Tick next_step = update.due + cycle;
+  {
+    const MutexLock lock(weights.mutex);
+    const uint64_t offset = participant.range.begin;
+    weights.trained = true;
+    update.streams[Update::kWeights] = {weights.values, size_of(weights.dtype), Access::kWrite,
+                                        update.due, offset};
+    update.streams[Update::kMaster] = {weights.master, optim::master_bytes(weights.dtype),
+                                       Access::kWrite, next_step, offset};
+  }
+  {
+    const MutexLock lock(gradient.mutex);
+    StoredGradient stored = stored_gradient(core, gradient, Access::kRead);
+    stored.stream.next_use = update.due;
+    update.gradient_dtype = stored.dtype;
+    update.streams[Update::kGradient] = std::move(stored.stream);
+    update.coefficients =
+        optim::AdamCoefficients::make(*participant.options, ++state.steps, gradient.gradient.scale);
+  }
+  const auto moment = [&](BufferPtr buffer) {
+    return Stream{std::move(buffer), sizeof(float), Access::kWrite, next_step};
+  };
+  update.streams[Update::kM] = moment(state.m);
+  update.streams[Update::kV] = moment(state.v);
+  if (participant.options->amsgrad) update.streams[Update::kVMax] = moment(state.v_max);
+  return update;
+}
+
+absl::Status launch(Core& core, std::span<const Participant> participants) {
+  for (const Participant& participant : participants) {
+    SPILLWAY_RETURN_IF_ERROR(await_earlier_updates(core, participant));
+  }
+  const Tick cycle = core.prefetcher.cycle();
+  std::vector<Update> updates;
+  updates.reserve(participants.size());
+  for (const Participant& participant : participants) {
+    updates.push_back(make_update(core, participant, cycle));
+  }
+  const std::vector<Ticket> tickets = core.pipeline.submit(std::move(updates));
+  for (size_t i = 0; i < tickets.size(); ++i) {
+    participants[i].state->update = tickets[i];
+    for (Tensor* tensor : {participants[i].weights.get(), participants[i].gradient.get()}) {
+      const MutexLock lock(tensor->mutex);
+      tensor->updates.push_back(tickets[i]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// How many of the first participants share neither weights nor state, and so may run together.
+size_t count_independent(std::span<const Participant> participants) {
+  absl::btree_map<std::pair<TensorId, uint64_t>, uint64_t> begin_by_end;
+  absl::flat_hash_set<const State*> states;
+  for (size_t i = 0; i < participants.size(); ++i) {
+    const auto& [weights, gradient, state, range, options] = participants[i];
+    const auto next = begin_by_end.upper_bound({weights->id, range.begin});
+    const bool overlaps =
+        next != begin_by_end.end() && next->first.first == weights->id && next->second < range.end;
+    if (overlaps || !states.insert(state.get()).second) return i;
+    if (range.begin < range.end) begin_by_end[{weights->id, range.end}] = range.begin;
+  }
+  return participants.size();
+}
+
+}  // namespace
+
+absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
+                                        double max_norm) {
+  SPILLWAY_RETURN_IF_ERROR(core.health());
+  if (!(max_norm >= 0)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("max_norm is ", max_norm, "; it must be at least 0"));
+  }
+  std::vector<std::shared_ptr<Tensor>> gradients;
+  double total = 0;
+  for (const Parameter& parameter : parameters) {
+    SPILLWAY_ASSIGN_OR_RETURN(auto found, present_gradient(core, parameter));
+    if (!found) continue;
+    Tensor& gradient = *gradients.emplace_back(std::move(found));
+    const MutexLock lock(gradient.mutex);
+    SPILLWAY_RETURN_IF_ERROR(apply_scale(core, gradient));
+    SPILLWAY_ASSIGN_OR_RETURN(const double squares, sum_of_squares(core, gradient));
+    total += squares;
+  }
+
+  // LibTorch's formula.
+  const double norm = std::sqrt(total);
+  const double scale = max_norm / (norm + 1e-6);
+  const Clipping clipping{norm, scale >= 1 ? 1.0F : static_cast<float>(scale)};
+  for (const auto& gradient : gradients) {
+    const MutexLock lock(gradient->mutex);
+    gradient->gradient.scale *= clipping.scale;
+  }
+  return clipping;
+}
+
+absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
+  SPILLWAY_RETURN_IF_ERROR(core.health());
+  const MutexLock lock(core.step_mutex);
+  std::vector<Participant> participants;
+  TensorId optimizer = TensorId::kNone;  // known by its first weights
+  bool finite = true;
+  for (const auto& [parameters, options] : groups) {
+    SPILLWAY_RETURN_IF_ERROR(validate(options));
+    for (const Parameter& parameter : parameters) {
+      if (optimizer == TensorId::kNone) optimizer = parameter.weights;
+      SPILLWAY_ASSIGN_OR_RETURN(auto gradient, present_gradient(core, parameter));
+      if (!gradient) continue;
+      SPILLWAY_ASSIGN_OR_RETURN(const bool this_finite, is_finite(core, *gradient));
+      finite &= this_finite;
+      SPILLWAY_ASSIGN_OR_RETURN(participants.emplace_back(),
+                                enlist(core, parameter, std::move(gradient), options));
+    }
+  }
+  // Every refusal comes before this line, while nothing has changed.
+  SPILLWAY_RETURN_IF_ERROR(core.store->reserve());
+
+  core.prefetcher.end_phase(optimizer);
+  ++(finite ? core.steps : core.skipped_steps);
+  if (!finite) return false;
+  for (std::span<const Participant> rest = participants; !rest.empty();) {
+    const size_t count = count_independent(rest);
+    SPILLWAY_RETURN_IF_ERROR(launch(core, rest.first(count)));
+    rest = rest.subspan(count);
+  }
+  return true;
+}
+
+absl::Status make_trainable(Core& core, Tensor& weights) {
+  if (weights.dtype == DType::kByte || weights.is_gradient()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        weights.name(), " is a ", to_string(weights.role), " of dtype ", to_string(weights.dtype),
+        "; only weights of fp32, bf16 or fp16 can be trained"));
+  }
+  const MutexLock lock(weights.mutex);
+  if (const size_t width = optim::master_bytes(weights.dtype); width > 0 && !weights.master) {
+    weights.master = core.store->make_buffer(Role::kOptimizerState, weights.elements * width);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status check_unleased(Tensor& tensor) {
+  if (tensor.leases == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      tensor.name(), " is leased; end the lease before accumulating, clipping, stepping or clearing"));
+}
+
+absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto tensor, core.find(id));
+  if (tensor->is_gradient() && tensor->dtype != DType::kByte) return tensor;
+  return absl::InvalidArgumentError(
+      absl::StrCat(tensor->name(), " is not a gradient; use the id that add_gradient returned"));
+}
+
+}  // namespace spillway::engine

@@ -1,0 +1,56 @@
+// Walks several buffers in step, a segment at a time, so that size is never a reason to refuse.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <array>
+
+#include "engine/prefetcher.h"
+#include "tier/tensor_store.h"
+
+namespace spillway::engine {
+
+struct Stream {
+  std::shared_ptr<tier::Buffer> buffer;  // if null, its pointer is null
+  size_t element_bytes = 0;
+  Access access = Access::kRead;
+  Tick next_use = tier::kNever;  // after the sweep
+  uint64_t offset_elements = 0;  // where the sweep's element 0 is
+};
+
+inline constexpr size_t kMaxStreams = 6;
+using Streams = std::array<Stream, kMaxStreams>;
+
+// Elements that are adjacent in every stream. Unless a stream has an offset or the sweep starts
+// elsewhere, `first` is a multiple of optim::kSumBlockElements.
+struct Piece {
+  uint64_t first = 0;
+  size_t elements = 0;
+  std::array<std::byte*, kMaxStreams> data{};
+
+  template <typename T>
+  T* as(size_t stream) const {
+    return reinterpret_cast<T*>(data[stream]);
+  }
+};
+using Visit = absl::FunctionRef<void(const Piece&)>;
+
+// Elements that are pinned together: one chunk of the narrowest stream.
+struct Segment {
+  uint64_t begin = 0;
+  uint64_t end = 0;
+};
+
+// The first segment of [begin, end).
+Segment segment_at(const tier::TensorStore& store, const Streams& streams, uint64_t begin,
+                   uint64_t end);
+uint64_t bytes_of(const Streams& streams, Segment segment);
+void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment, Tick due);
+absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
+                           Stalls& stalls, Visit visit);
+
+// Visits [begin, end) in order on this thread, reading ahead.
+absl::Status sweep(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,
+                   Segment range, Stalls& stalls, Visit visit);
+
+}  // namespace spillway::engine

@@ -1,0 +1,80 @@
+// What the engine knows of a tensor and of a parameter's optimizer state.
+#pragma once
+
+#include <optional>
+
+#include "core/mutex.h"
+#include "engine/pipeline.h"
+#include "spillway/store.h"
+
+namespace spillway::engine {
+
+using BufferPtr = std::shared_ptr<tier::Buffer>;
+
+// A gradient's true values are `scale` times its fp32 `sum` if it has one, else times its `values`,
+// and zeros if it has neither. `values` beside a `sum` are a rounded copy for those who look.
+struct Gradient {
+  bool present = false;
+  BufferPtr sum;
+  float scale = 1;
+  std::optional<double> squares;  // before scaling
+  absl::Status damage;
+};
+
+class Tensor {
+ public:
+  Tensor(TensorId own_id, const TensorSpec& spec, TensorId weights, BufferPtr buffer)
+      : id(own_id),
+        dtype(spec.dtype),
+        elements(spec.elements),
+        role(spec.role),
+        subject(weights == TensorId::kNone ? Subject{own_id} : Subject{weights, true}),
+        values(std::move(buffer)),
+        name_(spec.name) {}
+
+  uint64_t bytes() const { return elements * size_of(dtype); }
+  bool is_gradient() const { return role == Role::kGradient; }
+  std::string name() const {
+    const MutexLock lock(name_mutex_);
+    return name_;
+  }
+  void rename(const std::string& name) {
+    const MutexLock lock(name_mutex_);
+    name_ = name;
+  }
+
+  const TensorId id;
+  const DType dtype;
+  const uint64_t elements;
+  const Role role;
+  const Subject subject;
+
+  // Held across waits and sweeps. Nothing else is locked before it, and never two at once.
+  Mutex mutex;
+  BufferPtr values ABSL_GUARDED_BY(mutex);
+  // What makes fp32 masters of 16-bit weights. It is all zeros until `trained`.
+  BufferPtr master ABSL_GUARDED_BY(mutex);
+  bool trained ABSL_GUARDED_BY(mutex) = false;
+  Gradient gradient ABSL_GUARDED_BY(mutex);
+  // Updates that write these weights, or read this gradient.
+  std::vector<Ticket> updates ABSL_GUARDED_BY(mutex);
+  int leases ABSL_GUARDED_BY(mutex) = 0;
+
+ private:
+  mutable Mutex name_mutex_;
+  std::string name_ ABSL_GUARDED_BY(name_mutex_);
+};
+
+// Only steps use it, and they run one at a time.
+struct State {
+  uint64_t elements = 0;
+  BufferPtr m;
+  BufferPtr v;
+  BufferPtr v_max;
+  uint64_t steps = 0;
+  Ticket update;
+  // The buffers of its gradient, for which room is reserved.
+  std::vector<uint64_t> announced_bytes;
+};
+
+}  // namespace spillway::engine

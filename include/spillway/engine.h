@@ -1,0 +1,75 @@
+// Training on a store: gradients, clipping, and Adam pipelined behind the next forward pass.
+#pragma once
+
+#include "spillway/store.h"
+
+namespace spillway {
+
+// The moments and the step count of one parameter.
+enum class StateId : uint64_t { kNone };
+
+struct Parameter {
+  TensorId weights = TensorId::kNone;
+  TensorId gradient = TensorId::kNone;
+  StateId state = StateId::kNone;
+  // Where it starts in `weights`, when several parameters share one flat tensor.
+  uint64_t offset_elements = 0;
+};
+
+struct ParameterGroup {
+  std::span<const Parameter> parameters;
+  AdamOptions options;
+};
+
+// Names the first hyperparameter that is out of range. `step` checks this too.
+absl::Status validate(const AdamOptions& options);
+
+struct Clipping {
+  double norm = 0;  // before clipping
+  float scale = 1;
+};
+
+// One step of training is: lease weights for the forward and backward passes, `accumulate` each
+// gradient, `clip_grad_norm` if wanted, `step`, and `clear` the gradients.
+//
+// Work that is put off is never observable. Leasing, reading or writing a tensor first waits for
+// its update, and a gradient shows its clipped values. If an update fails in the background, that
+// error is the result of every later call.
+class Engine : public Store {
+ public:
+  static absl::StatusOr<Engine> create(const Config& config = {});
+
+  // Adds weights of zeros with their gradient and state. The dtype is fp32, bf16 or fp16.
+  absl::StatusOr<Parameter> add_parameter(const TensorSpec& spec, bool amsgrad = false);
+  // The parts of that, for `elements` of the weights. Several optimizers may each have a state.
+  absl::StatusOr<TensorId> add_gradient(TensorId weights, uint64_t elements);
+  absl::StatusOr<StateId> add_state(TensorId weights, uint64_t elements, bool amsgrad = false);
+  void remove(StateId state);
+  using Store::remove;
+
+  // Adds one micro-batch's values, in the weights' dtype, to a gradient. If it fails, the gradient
+  // reports that error until it is cleared.
+  absl::Status accumulate(TensorId gradient, std::span<const std::byte> values);
+  // Frees a gradient's bytes without waiting for its update. After `clear`, steps pass its
+  // parameter over, as they do with a new gradient. After `zero`, they update it with zeros.
+  absl::Status clear(TensorId gradient);
+  absl::Status zero(TensorId gradient);
+
+  // Scales the gradients so that their joint L2 norm is at most `max_norm`. It costs no pass over
+  // them: their squares were summed on the way in, and the update applies the scale.
+  absl::StatusOr<Clipping> clip_grad_norm(std::span<const Parameter> parameters, double max_norm);
+
+  // Starts the updates, in the order in which the weights will be needed, and returns true. If a
+  // gradient holds an infinity or a NaN, it changes nothing and returns false. No lease of these
+  // weights or gradients may be open.
+  absl::StatusOr<bool> step(std::span<const ParameterGroup> groups);
+  absl::StatusOr<bool> step(std::span<const Parameter> parameters, const AdamOptions& options);
+
+  // Waits for every update in flight.
+  absl::Status synchronize();
+
+ protected:
+  explicit Engine(Store store) : Store(std::move(store)) {}
+};
+
+}  // namespace spillway

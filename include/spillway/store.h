@@ -1,0 +1,112 @@
+// Named tensors that live in host memory or on disk, within hard budgets.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <limits>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "spillway/config.h"
+#include "spillway/stats.h"
+
+namespace spillway {
+
+namespace engine {
+class Core;
+class Borrowing;
+}  // namespace engine
+
+// Never reused within a store.
+enum class TensorId : uint64_t { kNone };
+
+struct TensorSpec {
+  std::string name;  // for messages and statistics; it need not be unique
+  DType dtype = DType::kFloat32;
+  uint64_t elements = 0;
+  Role role = Role::kParameter;
+};
+
+struct Range {
+  static constexpr uint64_t kToEnd = std::numeric_limits<uint64_t>::max();
+
+  TensorId tensor = TensorId::kNone;
+  Access access = Access::kRead;
+  uint64_t offset_elements = 0;
+  uint64_t elements = kToEnd;
+};
+
+// Holds ranges in host memory, each contiguous, until it is destroyed. It may move between threads
+// and outlive its tensors and its store. It excludes nobody: as with any memory, two threads that
+// use the same bytes must order their accesses.
+class [[nodiscard]] Lease {
+ public:
+  Lease(Lease&&) noexcept;
+  Lease& operator=(Lease&&) noexcept;
+  ~Lease();
+
+  // `range` counts in the order asked for. A whole tensor is aligned to 64 bytes.
+  std::span<std::byte> bytes(size_t range = 0) const;
+  template <typename T>
+  std::span<T> as(size_t range = 0) const {
+    const std::span<std::byte> all = bytes(range);
+    return {reinterpret_cast<T*>(all.data()), all.size() / sizeof(T)};
+  }
+
+ private:
+  friend class Store;
+  explicit Lease(std::unique_ptr<engine::Borrowing> borrowing);
+  std::unique_ptr<engine::Borrowing> borrowing_;
+};
+
+// Learns the order in which its tensors are leased, evicts what will be needed last, and reads
+// ahead along that order. Every function is safe to call from several threads. In a forked child
+// they all fail or do nothing.
+//
+// kResourceExhausted means that a budget or a drive is too small. Its message says what would do.
+// kDataLoss means that a drive returned other bytes than were written to it.
+class Store {
+ public:
+  // Checks the config, and each spill folder with a real write.
+  static absl::StatusOr<Store> create(const Config& config = {});
+
+  Store(Store&&) noexcept = default;
+  Store& operator=(Store&&) noexcept = default;
+
+  // A tensor of zeros, of any size. It costs no memory until it is used.
+  absl::StatusOr<TensorId> add(const TensorSpec& spec);
+  // Its bytes go once no lease or update uses them. An unknown id is ignored.
+  void remove(TensorId tensor);
+  void rename(TensorId tensor, const std::string& name);
+
+  // Reserves the disk for everything added so far. The first use of a new tensor implies it.
+  absl::Status reserve();
+  // Whether the host budget allows a lease of the whole tensor, with nothing else leased.
+  absl::Status check_fits(TensorId tensor) const;
+
+  // All or nothing. If other threads' leases are in the way it waits for them, 30 seconds at most.
+  // Lease in one call what is needed together: an earlier lease cannot be moved to make room.
+  // If a drive fails during the call, ranges asked for with kOverwrite may have lost their values.
+  absl::StatusOr<Lease> lease(std::span<const Range> ranges);
+  absl::StatusOr<Lease> lease(TensorId tensor, Access access = Access::kRead);
+
+  // Copy a piece at a time, so they work on tensors larger than the budget.
+  absl::Status write(TensorId tensor, std::span<const std::byte> bytes,
+                     uint64_t offset_elements = 0);
+  absl::Status read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements = 0);
+
+  // Starts to read a tensor that is needed soon, as far as there is room. It does not wait.
+  void prefetch(TensorId tensor);
+
+  Stats stats() const;
+  Thresholds thresholds() const;
+  // Takes effect at once. On failure the old thresholds stay.
+  absl::Status set_thresholds(const Thresholds& thresholds);
+
+ protected:
+  explicit Store(std::shared_ptr<engine::Core> core) : core_(std::move(core)) {}
+  std::shared_ptr<engine::Core> core_;
+};
+
+}  // namespace spillway

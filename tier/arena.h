@@ -1,0 +1,34 @@
+// The host tier's memory: one mapping of huge pages, made once.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <span>
+
+#include "tier/device.h"
+
+namespace spillway::tier {
+
+class Arena {
+ public:
+  // `bytes` is a multiple of 4 KiB. Pages cost nothing until touched. `device` outlives the arena.
+  static absl::StatusOr<std::unique_ptr<Arena>> create(uint64_t bytes, Device& device);
+  ~Arena();
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+
+  // Aligned to 2 MiB. A forked child does not have it.
+  std::span<std::byte> memory() const { return memory_; }
+  uint64_t pinned_bytes() const { return pinned_bytes_; }
+
+ private:
+  explicit Arena(Device& device) : device_(device) {}
+
+  Device& device_;
+  std::span<std::byte> mapping_;
+  std::span<std::byte> memory_;
+  uint64_t pinned_bytes_ = 0;
+};
+
+}  // namespace spillway::tier

@@ -1,0 +1,97 @@
+// The unit of placement, and its life cycle.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "io/spill_space.h"
+#include "spillway/types.h"
+
+namespace spillway::tier {
+
+// A moment on the clock of whoever predicts uses. Only distances from the present matter.
+using Tick = uint64_t;
+inline constexpr Tick kNever = std::numeric_limits<Tick>::max();
+
+// An index of a chunk-sized place in the arena.
+using Frame = int64_t;
+inline constexpr Frame kNoFrame = -1;
+
+enum class ChunkState : uint8_t {
+  kEmpty,    // all zeros, and stored nowhere
+  kBlank,    // all zeros, in a frame
+  kDirty,    // the only current copy is in a frame
+  kWriting,  // on its way to disk; the frame may be read
+  kClean,    // in a frame and on disk
+  kOnDisk,   // on disk alone
+  kReading,  // on its way to a frame
+  kFailed,   // its read failed; it keeps the frame until those who waited have seen that
+};
+
+enum class ChunkEvent : uint8_t { kZero, kModify, kTransfer, kSucceed, kFail, kDrop };
+
+// Every transition there is. Nothing for an event that cannot happen in that state.
+constexpr std::optional<ChunkState> after(ChunkState state, ChunkEvent event) {
+  using enum ChunkState;
+  switch (event) {
+    case ChunkEvent::kZero:
+      if (state == kEmpty) return kBlank;
+      break;
+    case ChunkEvent::kModify:
+      if (state != kWriting && state != kReading && state != kFailed) return kDirty;
+      break;
+    case ChunkEvent::kTransfer:
+      if (state == kDirty) return kWriting;
+      if (state == kOnDisk) return kReading;
+      break;
+    case ChunkEvent::kSucceed:
+      if (state == kWriting || state == kReading) return kClean;
+      break;
+    case ChunkEvent::kFail:
+      if (state == kWriting) return kDirty;
+      if (state == kReading) return kFailed;
+      break;
+    case ChunkEvent::kDrop:
+      if (state == kBlank) return kEmpty;
+      if (state == kClean || state == kFailed) return kOnDisk;
+      break;
+  }
+  return std::nullopt;
+}
+
+constexpr bool in_flight(ChunkState state) {
+  return state == ChunkState::kReading || state == ChunkState::kWriting;
+}
+constexpr bool valid_on_host(ChunkState state) {
+  using enum ChunkState;
+  return state == kBlank || state == kDirty || state == kWriting || state == kClean;
+}
+constexpr bool valid_on_disk(ChunkState state) {
+  return state == ChunkState::kClean || state == ChunkState::kOnDisk ||
+         state == ChunkState::kReading;
+}
+
+// The chunks of one tensor are adjacent in an array. After ChunkCache::add, its mutex guards them.
+struct Chunk {
+  Role role = Role::kParameter;
+  uint32_t bytes = 0;  // what a transfer moves: a multiple of io::kAlignment
+  // Of a tensor that is leased whole: how many of its chunks come before and after this one.
+  uint32_t before = 0;
+  uint32_t behind = 0;
+  uint64_t smallest_tensor_bytes = 0;
+
+  ChunkState state = ChunkState::kEmpty;
+  bool wished = false;      // in the prefetch queue
+  bool prefetched = false;  // read ahead, and not used since
+  bool claimed = false;     // wanted by the lease that is being placed: it may move but not leave
+  uint32_t pins = 0;        // it may neither move nor leave
+  uint32_t held_pins = 0;   // those of `pins` that callers hold for as long as they like
+  Frame frame = kNoFrame;
+  Tick next_use = kNever;
+  uint64_t serial = 0;  // the order of adding
+  std::optional<io::Slot> slot;
+  uint64_t checksum = 0;
+};
+
+}  // namespace spillway::tier

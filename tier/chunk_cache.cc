@@ -1,0 +1,320 @@
+#include "tier/chunk_cache.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "core/sizes.h"
+#include "core/status.h"
+#include "core/stopwatch.h"
+
+namespace spillway::tier {
+
+ChunkCache::ChunkCache(const Settings& settings, std::span<std::byte> arena,
+                       std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue)
+    : settings_(settings),
+      disk_(std::move(disk)),
+      frames_(arena, settings.chunk_bytes),
+      residency_(frames_, *disk_, settings.queue_depth,
+                 [this](Transfer transfer) { mover_.start(std::move(transfer)); }),
+      mover_(std::move(queue), settings.queue_depth, arena, settings.chunk_bytes,
+             [this](std::span<const Transfer> transfers) {
+               const MutexLock lock(mutex_);
+               for (const Transfer& transfer : transfers) residency_.finish(transfer);
+               settle();
+             }) {
+  residency_.set_thresholds(settings.config.thresholds);
+}
+
+void ChunkCache::add(std::span<Chunk> chunks) {
+  const MutexLock lock(mutex_);
+  ++last_serial_;
+  for (Chunk& chunk : chunks) {
+    chunk.serial = last_serial_;
+    ++ledger_.existing[chunk.role];
+  }
+}
+
+void ChunkCache::remove(std::span<Chunk> chunks) {
+  const MutexLock lock(mutex_);
+  // The claim stops new transfers, and the count tells whoever needs room that some is coming.
+  for (Chunk& chunk : chunks) residency_.change(chunk, [&] { chunk.claimed = true; });
+  ++brief_requests_;
+  for (Chunk& chunk : chunks) {
+    while (in_flight(chunk.state)) changed_.wait(mutex_);
+    --ledger_.existing[chunk.role];
+    residency_.forget(chunk);
+  }
+  --brief_requests_;
+  settle();
+}
+
+void ChunkCache::announce(Role role, uint64_t chunks) {
+  const MutexLock lock(mutex_);
+  ledger_.announced[role] = chunks;
+}
+
+absl::Status ChunkCache::reserve() {
+  const MutexLock lock(mutex_);
+  return reserve_under(residency_.thresholds());
+}
+
+absl::Status ChunkCache::reserve_under(const Thresholds& thresholds) {
+  const uint64_t host_only = ledger_.bound_for(Tier::kHost, thresholds);
+  uint64_t fixed = host_only + kWorkingChunks;
+  for (const Role role : kRoles) {
+    if (thresholds.lowest_tier[role] == Tier::kDisk) fixed += held_chunks_[role];
+  }
+  if (fixed > frames_.size()) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "lowest_tier keeps ", format_bytes(host_only * settings_.chunk_bytes),
+        " off the disk and the host budget is ", format_bytes(settings_.host_budget_bytes),
+        "; let those roles spill, or set host_budget to ",
+        format_at_least(fixed * settings_.chunk_bytes), " or more with chunk_size at ",
+        format_bytes(settings_.chunk_bytes)));
+  }
+  // A role that has been taken off the disk keeps the slots that it already had.
+  uint64_t slots = ledger_.slots_needed(frames_.size(), thresholds);
+  for (const Role role : kRoles) {
+    if (thresholds.lowest_tier[role] != Tier::kDisk) slots += residency_.slots_taken(role);
+  }
+  SPILLWAY_RETURN_IF_ERROR(disk_->reserve(slots));
+  reserved_serial_ = last_serial_;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Refusal>> ChunkCache::pin(const PinRequest& request, Stalls& stalls) {
+  const MutexLock lock(mutex_);
+  if (std::ranges::any_of(request.needs, [reserved = reserved_serial_](const auto& need) {
+        return need.chunk->serial > reserved;
+      })) {
+    SPILLWAY_RETURN_IF_ERROR(reserve_under(residency_.thresholds()));
+  }
+  auto refusal = admit(request, stalls);
+  if (!refusal.ok() || *refusal) return refusal;
+
+  for (const auto& [chunk, access] : request.needs) {
+    while (chunk->state == ChunkState::kReading ||
+           (chunk->state == ChunkState::kWriting && access != Access::kRead)) {
+      wait(stalls.disk_seconds);
+    }
+    if (chunk->state == ChunkState::kFailed) {
+      absl::Status error = residency_.read_error(*chunk);
+      release_pins(request);
+      return error;
+    }
+  }
+  for (const auto& [chunk, access] : request.needs) {
+    if (access != Access::kRead) residency_.apply(*chunk, ChunkEvent::kModify);
+  }
+  return std::nullopt;
+}
+
+// Gives every chunk its frame and pins it, or says why not.
+absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& request,
+                                                         Stalls& stalls) {
+  std::optional<std::chrono::steady_clock::time_point> deadline;
+  while (true) {
+    Verdict verdict = try_place(request, /*has_turn=*/false);
+    const bool queued = verdict == Verdict::kNeedsTurn;
+    if (queued) {
+      for (const uint64_t ticket = next_ticket_++; turn_ != ticket;) wait(stalls.host_seconds);
+      claim(request, true);
+      while ((verdict = try_place(request, /*has_turn=*/true)) == Verdict::kWait) {
+        wait(stalls.host_seconds);
+      }
+    }
+    if (verdict == Verdict::kPlaced) take_pins(request);
+    if (queued) {
+      claim(request, false);
+      draining_ = false;
+      ++turn_;
+      settle();
+    }
+    if (verdict == Verdict::kPlaced) return std::nullopt;
+    if (verdict == Verdict::kCannotWrite) return residency_.write_error();
+
+    if (!deadline) deadline = std::chrono::steady_clock::now() + settings_.lease_patience;
+    const Stopwatch waited;
+    if (!wait_for_other_leases(request, *deadline)) return demand_of(request);
+    stalls.host_seconds += waited.seconds();
+  }
+}
+
+ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_turn) {
+  const bool held = request.tenure == Tenure::kHeld;
+  if (held) {
+    const auto [wanted, by_others, host_only] = demand_of(request);
+    if (wanted + by_others + host_only + kWorkingChunks > frames_.size()) {
+      return Verdict::kBlockedByLeases;
+    }
+  }
+  const uint64_t absent = std::ranges::count_if(
+      request.needs, [](const auto& need) { return need.chunk->frame == kNoFrame; });
+  if (!has_turn) {
+    const bool in_place = absent == 0 && std::ranges::all_of(request.runs, FrameTable::adjacent);
+    return in_place && (held || !draining_) ? Verdict::kPlaced : Verdict::kNeedsTurn;
+  }
+
+  if (!residency_.make_room(absent)) {
+    if (residency_.transferring() || brief_requests_ > 0) return Verdict::kWait;
+    return residency_.write_error().ok() ? Verdict::kBlockedByLeases : Verdict::kCannotWrite;
+  }
+  const FrameUse obstacle = frames_.arrange(request.runs);
+  if (obstacle == FrameUse::kHeld) return Verdict::kBlockedByLeases;
+  if (obstacle == FrameUse::kBusy) {
+    draining_ = true;
+    return Verdict::kWait;
+  }
+  for (const auto& [chunk, access] : request.needs) {
+    if (chunk->frame == kNoFrame) frames_.assign(*chunk);
+    if (chunk->state == ChunkState::kEmpty || chunk->state == ChunkState::kOnDisk) {
+      residency_.fill(*chunk, access);
+    }
+  }
+  return Verdict::kPlaced;
+}
+
+Refusal ChunkCache::demand_of(const PinRequest& request) const {
+  const Thresholds& thresholds = residency_.thresholds();
+  Refusal demand{.host_only_chunks = ledger_.bound_for(Tier::kHost, thresholds)};
+  for (const Role role : kRoles) {
+    if (thresholds.lowest_tier[role] == Tier::kDisk) demand.held_chunks += held_chunks_[role];
+  }
+  for (const auto& need : request.needs) {
+    if (thresholds.lowest_tier[need.chunk->role] != Tier::kDisk) continue;
+    ++demand.wanted_chunks;
+    if (need.chunk->held_pins > 0) --demand.held_chunks;
+  }
+  return demand;
+}
+
+void ChunkCache::claim(const PinRequest& request, bool claimed) {
+  for (const auto& need : request.needs) {
+    residency_.change(*need.chunk, [&] { need.chunk->claimed = claimed; });
+  }
+}
+
+// False if waiting cannot help, or has not helped in time.
+bool ChunkCache::wait_for_other_leases(const PinRequest& request,
+                                       std::chrono::steady_clock::time_point deadline) {
+  const Refusal demand = demand_of(request);
+  if (demand.wanted_chunks + demand.host_only_chunks + kWorkingChunks > frames_.size()) {
+    return false;
+  }
+  blocked_.insert(request.thread);
+  bool someone_runs = false;
+  for (const auto& [thread, leases] : holders_) someone_runs |= !blocked_.contains(thread);
+  bool in_time = someone_runs;
+  while (in_time && blocked_.contains(request.thread)) {
+    in_time = changed_.wait_until(mutex_, deadline);
+  }
+  blocked_.erase(request.thread);
+  return in_time;
+}
+
+void ChunkCache::take_pins(const PinRequest& request) {
+  const bool held = request.tenure == Tenure::kHeld;
+  ++(held ? holders_[request.thread] : brief_requests_);
+  for (const auto& need : request.needs) {
+    Chunk& chunk = *need.chunk;
+    residency_.change(chunk, [&] { ++chunk.pins; });
+    chunk.prefetched = false;
+    if (held && chunk.held_pins++ == 0) ++held_chunks_[chunk.role];
+  }
+}
+
+void ChunkCache::unpin(const PinRequest& request) {
+  const MutexLock lock(mutex_);
+  release_pins(request);
+}
+
+void ChunkCache::release_pins(const PinRequest& request) {
+  const bool held = request.tenure == Tenure::kHeld;
+  if (held) {
+    if (--holders_[request.thread] == 0) holders_.erase(request.thread);
+    blocked_.clear();
+  } else {
+    --brief_requests_;
+  }
+  for (const auto& need : request.needs) {
+    Chunk& chunk = *need.chunk;
+    residency_.change(chunk, [&] { --chunk.pins; });
+    if (held && --chunk.held_pins == 0) --held_chunks_[chunk.role];
+    if (chunk.pins == 0 && chunk.state == ChunkState::kFailed) residency_.drop(chunk);
+  }
+  settle();
+}
+
+void ChunkCache::wait(double& seconds) {
+  const Stopwatch waited;
+  changed_.wait(mutex_);
+  seconds += waited.seconds();
+}
+
+// Called after anything that may let background work or a waiter go on.
+void ChunkCache::settle() {
+  if (!draining_) {
+    uint64_t existing = 0;
+    for (const Role role : kRoles) existing += ledger_.existing[role];
+    residency_.pump(/*may_prefetch=*/turn_ == next_ticket_,
+                    /*crowded=*/existing > frames_.size() && disk_->reserved_slots() > 0);
+  }
+  changed_.notify_all();
+}
+
+void ChunkCache::set_now(Tick now) {
+  const MutexLock lock(mutex_);
+  residency_.set_now(now);
+}
+
+void ChunkCache::expect(std::span<Chunk> chunks, Tick next_use) {
+  const MutexLock lock(mutex_);
+  for (Chunk& chunk : chunks) {
+    if (chunk.next_use == next_use) continue;
+    residency_.change(chunk, [&] { chunk.next_use = next_use; });
+    chunk.prefetched = false;
+  }
+}
+
+void ChunkCache::prefetch(std::span<Chunk> chunks) {
+  const MutexLock lock(mutex_);
+  bool wished = false;
+  for (Chunk& chunk : chunks) {
+    residency_.wish(chunk);
+    wished |= chunk.wished;
+  }
+  if (wished) settle();
+}
+
+void ChunkCache::note_tenant(Chunk& chunk, uint64_t tensor_bytes) {
+  const MutexLock lock(mutex_);
+  if (tensor_bytes >= chunk.smallest_tensor_bytes) return;
+  residency_.change(chunk, [&] { chunk.smallest_tensor_bytes = tensor_bytes; });
+}
+
+Thresholds ChunkCache::thresholds() const {
+  const MutexLock lock(mutex_);
+  return residency_.thresholds();
+}
+
+absl::Status ChunkCache::set_thresholds(const Thresholds& thresholds) {
+  SPILLWAY_RETURN_IF_ERROR(validate(thresholds));
+  const MutexLock lock(mutex_);
+  SPILLWAY_RETURN_IF_ERROR(reserve_under(thresholds));
+  residency_.set_thresholds(thresholds);
+  blocked_.clear();
+  settle();
+  return absl::OkStatus();
+}
+
+void ChunkCache::report(Stats& stats) const {
+  const MutexLock lock(mutex_);
+  residency_.report(stats);
+  stats.host.used_bytes = (frames_.size() - frames_.free()) * settings_.chunk_bytes;
+  stats.host.peak_bytes = frames_.peak_used() * settings_.chunk_bytes;
+  stats.disk.used_bytes = stats.disk.peak_bytes = disk_->reserved_slots() * settings_.chunk_bytes;
+  stats.relocated_bytes = frames_.relocated_bytes();
+}
+
+}  // namespace spillway::tier

@@ -1,0 +1,116 @@
+// Lets many threads pin chunks in host memory: who goes first, who waits and who is refused.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+#include <absl/container/inlined_vector.h>
+
+#include <thread>
+
+#include "core/mutex.h"
+#include "core/settings.h"
+#include "tier/ledger.h"
+#include "tier/residency.h"
+
+namespace spillway::tier {
+
+enum class Tenure {
+  // At most kWorkingChunks, ended without waiting for anything else. Never refused for room.
+  kBrief,
+  // For as long as a caller likes.
+  kHeld,
+};
+
+struct PinRequest {
+  struct Need {
+    Chunk* chunk;
+    Access access;
+  };
+
+  Tenure tenure = Tenure::kBrief;
+  absl::InlinedVector<Need, kWorkingChunks> needs;  // each chunk once
+  absl::InlinedVector<std::span<Chunk>, 2> runs;    // disjoint; these must be adjacent
+  std::thread::id thread = std::this_thread::get_id();
+};
+
+// Why a held request found no room.
+struct Refusal {
+  uint64_t wanted_chunks = 0;
+  uint64_t held_chunks = 0;       // by other leases
+  uint64_t host_only_chunks = 0;  // by Thresholds::lowest_tier
+};
+
+class ChunkCache {
+ public:
+  ChunkCache(const Settings& settings, std::span<std::byte> arena,
+             std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue);
+
+  // The chunks stay where they are in memory until `remove`, which needs them unpinned.
+  void add(std::span<Chunk> chunks);
+  void remove(std::span<Chunk> chunks);
+  void announce(Role role, uint64_t chunks);
+  // Makes sure that the tiers can hold every chunk added or announced so far.
+  absl::Status reserve();
+
+  // All or nothing. Adds the time that it waited to `stalls`.
+  absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
+  void unpin(const PinRequest& request);
+  std::byte* memory_of(const Chunk& pinned) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return frames_.memory_of(pinned).data();
+  }
+
+  void set_now(Tick now);
+  void expect(std::span<Chunk> chunks, Tick next_use);
+  void prefetch(std::span<Chunk> chunks);
+  void note_tenant(Chunk& chunk, uint64_t tensor_bytes);
+
+  Thresholds thresholds() const;
+  absl::Status set_thresholds(const Thresholds& thresholds);
+  void report(Stats& stats) const;
+
+ private:
+  enum class Verdict { kPlaced, kNeedsTurn, kWait, kBlockedByLeases, kCannotWrite };
+
+  absl::Status reserve_under(const Thresholds& thresholds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<std::optional<Refusal>> admit(const PinRequest& request, Stalls& stalls)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Verdict try_place(const PinRequest& request, bool has_turn) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Refusal demand_of(const PinRequest& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void claim(const PinRequest& request, bool claimed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool wait_for_other_leases(const PinRequest& request,
+                             std::chrono::steady_clock::time_point deadline)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void take_pins(const PinRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void release_pins(const PinRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void wait(double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Settings settings_;
+  mutable Mutex mutex_;
+  CondVar changed_;
+
+  std::unique_ptr<io::SpillSpace> disk_ ABSL_GUARDED_BY(mutex_);
+  FrameTable frames_ ABSL_GUARDED_BY(mutex_);
+  Residency residency_ ABSL_GUARDED_BY(mutex_);
+  Ledger ledger_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t reserved_serial_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // Requests that need frames are placed one at a time, in order of arrival. The one whose turn it
+  // is waits only for things that end by themselves: transfers and brief pins.
+  uint64_t next_ticket_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t turn_ ABSL_GUARDED_BY(mutex_) = 0;
+  // It needs busy frames, so nothing new may make frames busy.
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
+
+  uint64_t brief_requests_ ABSL_GUARDED_BY(mutex_) = 0;
+  PerRole<uint64_t> held_chunks_ ABSL_GUARDED_BY(mutex_);
+  using ThreadHash = std::hash<std::thread::id>;
+  absl::flat_hash_map<std::thread::id, uint64_t, ThreadHash> holders_ ABSL_GUARDED_BY(mutex_);
+  // Threads that have found no room since a lease last ended.
+  absl::flat_hash_set<std::thread::id, ThreadHash> blocked_ ABSL_GUARDED_BY(mutex_);
+
+  Mover mover_;  // last: its thread uses everything above
+};
+
+}  // namespace spillway::tier

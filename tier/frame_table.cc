@@ -1,0 +1,128 @@
+#include "tier/frame_table.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace spillway::tier {
+namespace {
+
+// `bytes` is a multiple of io::kAlignment.
+void swap_bytes(std::byte* a, std::byte* b, size_t bytes) {
+  std::array<std::byte, io::kAlignment> page;
+  for (size_t at = 0; at < bytes; at += page.size()) {
+    std::memcpy(page.data(), a + at, page.size());
+    std::memcpy(a + at, b + at, page.size());
+    std::memcpy(b + at, page.data(), page.size());
+  }
+}
+
+}  // namespace
+
+FrameTable::FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes)
+    : memory_(memory), chunk_bytes_(chunk_bytes), owners_(memory.size() / chunk_bytes) {
+  for (Frame frame = 0; frame < std::ssize(owners_); ++frame) free_.insert(free_.end(), frame);
+}
+
+void FrameTable::assign(Chunk& chunk) { put(chunk, free_frame_for(chunk)); }
+
+void FrameTable::release(Chunk& chunk) {
+  owners_[chunk.frame] = nullptr;
+  free_.insert(chunk.frame);
+  chunk.frame = kNoFrame;
+}
+
+// Chunks that are used one at a time fill the arena from the top, which leaves the long gaps at the
+// bottom to tensors that are leased whole. A good guess here saves a copy in `arrange`.
+Frame FrameTable::free_frame_for(const Chunk& chunk) const {
+  if (chunk.before + chunk.behind == 0) return *free_.rbegin();
+  if (chunk.before > 0) {
+    const Frame previous = (&chunk - 1)->frame;
+    if (previous != kNoFrame && free_.contains(previous + 1)) return previous + 1;
+  }
+  if (chunk.behind > 0) {
+    const Frame next = (&chunk + 1)->frame;
+    if (next != kNoFrame && free_.contains(next - 1)) return next - 1;
+  }
+  Frame longest = kNoFrame;
+  Frame longest_length = 0;
+  Frame start = kNoFrame;
+  Frame length = 0;
+  for (const Frame frame : free_) {
+    if (frame != start + length) start = frame, length = 0;
+    if (++length > longest_length) longest = start, longest_length = length;
+    if (length > chunk.behind) break;
+  }
+  return longest;
+}
+
+FrameUse FrameTable::use_of(Frame frame) const {
+  const Chunk* owner = owners_[frame];
+  if (owner == nullptr) return FrameUse::kFree;
+  if (owner->held_pins > 0) return FrameUse::kHeld;
+  return owner->pins > 0 || in_flight(owner->state) ? FrameUse::kBusy : FrameUse::kMovable;
+}
+
+void FrameTable::put(Chunk& chunk, Frame frame) {
+  free_.erase(frame);
+  owners_[frame] = &chunk;
+  chunk.frame = frame;
+  peak_used_ = std::max(peak_used_, size() - free());
+}
+
+// Whatever is in `target` takes the chunk's old frame.
+void FrameTable::move(Chunk& chunk, Frame target) {
+  const Frame source = chunk.frame;
+  Chunk* const other = owners_[target];
+  if (other == nullptr) {
+    std::memcpy(address(target), address(source), chunk.bytes);
+    release(chunk);
+  } else {
+    swap_bytes(address(target), address(source), std::max(chunk.bytes, other->bytes));
+    relocated_bytes_ += other->bytes;
+    put(*other, source);
+  }
+  relocated_bytes_ += chunk.bytes;
+  put(chunk, target);
+}
+
+FrameUse FrameTable::arrange(std::span<const std::span<Chunk>> runs) {
+  if (std::ranges::all_of(runs, adjacent)) return FrameUse::kFree;
+  std::vector<FrameUse> uses(size());
+  for (Frame frame = 0; frame < std::ssize(uses); ++frame) uses[frame] = use_of(frame);
+  std::vector<std::vector<Frame>> present;
+  for (const auto run : runs) {
+    auto& frames = present.emplace_back();
+    for (const Chunk& chunk : run) frames.push_back(chunk.frame);
+  }
+  const WindowPlan plan = plan_windows(uses, present);
+  if (plan.obstacle > FrameUse::kMovable) return plan.obstacle;
+
+  const auto each_chunk = [&](auto visit) {
+    for (size_t run = 0; run < runs.size(); ++run) {
+      Frame target = plan.starts[run];
+      for (Chunk& chunk : runs[run]) visit(chunk, target++);
+    }
+  };
+  each_chunk([&](Chunk& chunk, Frame target) {
+    if (chunk.frame != kNoFrame && chunk.frame != target) move(chunk, target);
+  });
+  each_chunk([&](Chunk& chunk, Frame target) {
+    if (owners_[target] == nullptr) put(chunk, target);
+  });
+  // Every frame still free now lies outside the windows.
+  each_chunk([&](Chunk& chunk, Frame target) {
+    if (chunk.frame == target) return;
+    move(*owners_[target], free_frame_for(*owners_[target]));
+    put(chunk, target);
+  });
+  return plan.obstacle;
+}
+
+bool FrameTable::adjacent(std::span<const Chunk> run) {
+  Frame expected = run.front().frame;
+  return expected != kNoFrame &&
+         std::ranges::all_of(run, [&](const Chunk& chunk) { return chunk.frame == expected++; });
+}
+
+}  // namespace spillway::tier

@@ -1,0 +1,129 @@
+#include "tier/mover.h"
+
+#include <numeric>
+#include <utility>
+
+#include "core/threads.h"
+#include "tier/checksum.h"
+
+namespace spillway::tier {
+namespace {
+
+// A fault on the way (a bus, a cable, a busy device) is often gone on the next try.
+constexpr int kAttempts = 3;
+
+}  // namespace
+
+std::optional<Lane> next_lane(const std::array<size_t, kLanes>& waiting,
+                              const std::array<size_t, kLanes>& in_flight) {
+  std::optional<Lane> urgent;
+  for (size_t lane = 0; lane < kLanes; ++lane) {
+    if (waiting[lane] == 0) continue;
+    if (in_flight[lane] == 0) return static_cast<Lane>(lane);
+    if (!urgent) urgent = static_cast<Lane>(lane);
+  }
+  return urgent;
+}
+
+Mover::Mover(std::unique_ptr<io::Queue> queue, int depth, std::span<std::byte> arena,
+             uint64_t slot_bytes, Finished finished)
+    : queue_(std::move(queue)),
+      arena_(arena),
+      slot_bytes_(slot_bytes),
+      finished_(std::move(finished)),
+      active_(depth),
+      free_tags_(depth) {
+  std::iota(free_tags_.begin(), free_tags_.end(), 0);
+  thread_ = start_thread("spillway-io", [this] { run(); });
+}
+
+Mover::~Mover() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  queue_->wake();
+  thread_.join();
+}
+
+void Mover::start(Transfer transfer) {
+  const MutexLock lock(mutex_);
+  waiting_[static_cast<size_t>(transfer.lane)].push_back(std::move(transfer));
+  if (!std::exchange(awake_, true)) queue_->wake();
+}
+
+void Mover::run() {
+  std::vector<io::Completion> completions;
+  while (take_waiting()) {
+    submit_taken();
+    completions.clear();
+    queue_->reap(completions);
+    {
+      const MutexLock lock(mutex_);
+      awake_ = true;
+    }
+    ended_.clear();
+    for (const io::Completion& completion : completions) finish(completion);
+    if (!ended_.empty()) finished_(ended_);
+  }
+}
+
+// False when it is time to stop.
+bool Mover::take_waiting() {
+  const MutexLock lock(mutex_);
+  if (stopping_) return free_tags_.size() < active_.size();
+  while (!free_tags_.empty()) {
+    const auto lane =
+        next_lane({waiting_[0].size(), waiting_[1].size(), waiting_[2].size()}, in_flight_);
+    if (!lane) break;
+    auto& waiting = waiting_[static_cast<size_t>(*lane)];
+    taken_.push_back(free_tags_.back());
+    free_tags_.pop_back();
+    active_[taken_.back()] = std::move(waiting.front());
+    waiting.pop_front();
+    ++in_flight_[static_cast<size_t>(*lane)];
+  }
+  awake_ = false;
+  return true;
+}
+
+void Mover::submit_taken() {
+  if (taken_.empty()) return;
+  // Registering touches the whole arena, which is full anyway by the time anything spills.
+  if (!std::exchange(registered_, true)) queue_->register_memory(arena_);
+
+  // Reads go out first, so that the drive works while the writes are hashed.
+  for (const io::Op op : {io::Op::kRead, io::Op::kWrite}) {
+    requests_.clear();
+    for (const uint64_t tag : taken_) {
+      Transfer& transfer = active_[tag];
+      if ((transfer.lane == Lane::kWriteBack) != (op == io::Op::kWrite)) continue;
+      if (op == io::Op::kWrite) transfer.checksum = checksum(transfer.memory);
+      requests_.push_back(
+          {op, transfer.slot.file, transfer.slot.index * slot_bytes_, transfer.memory, tag});
+    }
+    if (!requests_.empty()) queue_->submit(requests_);
+  }
+  taken_.clear();
+}
+
+void Mover::finish(const io::Completion& completion) {
+  Transfer transfer = std::move(active_[completion.tag]);
+  free_tags_.push_back(completion.tag);
+  --in_flight_[static_cast<size_t>(transfer.lane)];
+
+  transfer.status = completion.status;
+  if (transfer.status.ok() && transfer.lane != Lane::kWriteBack &&
+      checksum(transfer.memory) != transfer.checksum) {
+    transfer.status = absl::DataLossError(
+        "a block fails its checksum, so the drive did not return what was written; "
+        "check the drive, or set spill_dirs to another");
+  }
+  if (!transfer.status.ok() && ++transfer.attempts < kAttempts) {
+    start(std::move(transfer));
+  } else {
+    ended_.push_back(std::move(transfer));
+  }
+}
+
+}  // namespace spillway::tier

@@ -1,0 +1,197 @@
+#include "tier/residency.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "core/status.h"
+
+namespace spillway::tier {
+
+Residency::Residency(FrameTable& frames, io::SpillSpace& disk, int queue_depth,
+                     std::function<void(Transfer)> start_transfer)
+    : frames_(frames),
+      disk_(disk),
+      lane_depth_(std::max(1, queue_depth * 3 / 4)),
+      start_transfer_(std::move(start_transfer)) {}
+
+void Residency::set_thresholds(const Thresholds& thresholds) {
+  thresholds_ = thresholds;
+  spillable_ = {};
+  last_resort_ = {};
+  for (Chunk* chunk : frames_.owners()) {
+    if (chunk != nullptr) change(*chunk, [] {});
+  }
+}
+
+// Null for a chunk that may not leave now.
+EvictionOrder* Residency::order_of(const Chunk& chunk) {
+  if (!valid_on_host(chunk.state) || in_flight(chunk.state) || chunk.pins > 0 || chunk.claimed ||
+      thresholds_.lowest_tier[chunk.role] != Tier::kDisk ||
+      (chunk.state == ChunkState::kDirty && !write_error_.ok())) {
+    return nullptr;
+  }
+  return chunk.smallest_tensor_bytes < thresholds_.min_spill_size.count() ? &last_resort_
+                                                                          : &spillable_;
+}
+
+void Residency::apply(Chunk& chunk, ChunkEvent event) {
+  const ChunkState next = after(chunk.state, event).value();
+  if (next == chunk.state) return;
+  const auto count = [&](uint64_t& bytes, bool (*valid)(ChunkState)) {
+    if (valid(chunk.state)) bytes -= chunk.bytes;
+    if (valid(next)) bytes += chunk.bytes;
+  };
+  count(host_bytes_[chunk.role], valid_on_host);
+  count(disk_bytes_[chunk.role], valid_on_disk);
+  change(chunk, [&] { chunk.state = next; });
+}
+
+bool Residency::make_room(uint64_t count) {
+  while (frames_.free() + writing_ < count) {
+    Chunk* victim = spillable_.furthest(now_);
+    if (victim == nullptr && !transferring()) victim = last_resort_.furthest(now_);
+    if (victim == nullptr) break;
+    evict(*victim);
+  }
+  return frames_.free() >= count;
+}
+
+// A dirty chunk comes back from its write clean, and is dropped if it is then still the furthest.
+void Residency::evict(Chunk& chunk) {
+  if (chunk.state == ChunkState::kDirty) {
+    transfer(chunk, Lane::kWriteBack);
+  } else {
+    drop(chunk);
+  }
+}
+
+void Residency::fill(Chunk& chunk, Access access) {
+  if (access == Access::kOverwrite) {
+    apply(chunk, ChunkEvent::kModify);
+  } else if (chunk.state == ChunkState::kEmpty) {
+    std::memset(frames_.memory_of(chunk).data(), 0, chunk.bytes);
+    apply(chunk, ChunkEvent::kZero);
+  } else {
+    transfer(chunk, Lane::kDemand);
+  }
+}
+
+void Residency::drop(Chunk& chunk) {
+  if (chunk.state == ChunkState::kFailed) read_errors_.erase(&chunk);
+  apply(chunk, ChunkEvent::kDrop);
+  chunk.prefetched = false;
+  frames_.release(chunk);
+}
+
+void Residency::forget(Chunk& chunk) {
+  if (chunk.wished) std::erase(wishes_, &chunk);
+  if (valid_on_host(chunk.state)) host_bytes_[chunk.role] -= chunk.bytes;
+  if (valid_on_disk(chunk.state)) disk_bytes_[chunk.role] -= chunk.bytes;
+  change(chunk, [&] { chunk.state = ChunkState::kEmpty; });
+  if (chunk.frame != kNoFrame) frames_.release(chunk);
+  if (chunk.slot) {
+    disk_.give_back(*chunk.slot);
+    --slots_taken_[chunk.role];
+  }
+}
+
+void Residency::transfer(Chunk& chunk, Lane lane) {
+  if (!chunk.slot) {
+    chunk.slot = disk_.take();
+    ++slots_taken_[chunk.role];
+  }
+  ++(lane == Lane::kWriteBack ? writing_ : reading_);
+  apply(chunk, ChunkEvent::kTransfer);
+  start_transfer_({&chunk, lane, *chunk.slot, frames_.memory_of(chunk), chunk.checksum});
+}
+
+void Residency::finish(const Transfer& transfer) {
+  Chunk& chunk = *transfer.chunk;
+  const bool write = transfer.lane == Lane::kWriteBack;
+  --(write ? writing_ : reading_);
+  if (transfer.status.ok()) {
+    (write ? written_bytes_ : read_bytes_) += chunk.bytes;
+    if (transfer.lane == Lane::kDemand) demand_read_bytes_ += chunk.bytes;
+    chunk.checksum = transfer.checksum;
+    apply(chunk, ChunkEvent::kSucceed);
+    return;
+  }
+
+  apply(chunk, ChunkEvent::kFail);
+  absl::Status error = annotate(
+      transfer.status, (write ? "cannot spill to " : "cannot read back from ") +
+                           disk_.folder(transfer.slot.file).string());
+  if (write) {
+    write_error_.Update(std::move(error));
+    set_thresholds(thresholds_);  // takes the dirty chunks out of the ranking
+  } else if (chunk.pins > 0) {
+    read_errors_[&chunk] = std::move(error);
+  } else {
+    drop(chunk);  // whoever needs it will try again, and be told
+  }
+}
+
+void Residency::wish(Chunk& chunk) {
+  if (chunk.state == ChunkState::kOnDisk && !std::exchange(chunk.wished, true)) {
+    wishes_.push_back(&chunk);
+  }
+}
+
+// True if a wish is left waiting for a free frame.
+bool Residency::prefetch() {
+  const double spare = static_cast<double>(frames_.size()) * (1 - thresholds_.host.low);
+  while (!wishes_.empty() && reading_ < lane_depth_) {
+    Chunk& chunk = *wishes_.front();
+    const Chunk* rival = spillable_.furthest(now_);
+    // It backs off if it could only push out something that is needed sooner.
+    const bool worthwhile =
+        static_cast<double>(frames_.free()) > spare || writing_ > 0 ||
+        (rival != nullptr && !rival->prefetched &&
+         distance(rival->next_use, now_) > distance(chunk.next_use, now_));
+    if (chunk.state == ChunkState::kOnDisk && !chunk.claimed && worthwhile) {
+      if (frames_.free() == 0) return true;
+      frames_.assign(chunk);
+      chunk.prefetched = true;
+      transfer(chunk, Lane::kPrefetch);
+    }
+    chunk.wished = false;
+    wishes_.pop_front();
+  }
+  return false;
+}
+
+void Residency::pump(bool may_prefetch, bool crowded) {
+  const auto free_at = [&](double share) {
+    return frames_.size() - static_cast<uint64_t>(
+                                std::floor(static_cast<double>(frames_.size()) * share));
+  };
+  for (bool freed = true; freed;) {
+    const bool starved = may_prefetch && prefetch();
+    if (!crowded) return;
+    if (frames_.free() < free_at(thresholds_.host.high)) above_watermark_ = true;
+    const uint64_t goal =
+        std::max<uint64_t>(above_watermark_ ? free_at(thresholds_.host.low) : 0, starved ? 1 : 0);
+
+    const uint64_t free_before = frames_.free();
+    while (frames_.free() + writing_ < goal) {
+      Chunk* victim = spillable_.furthest(now_);
+      if (victim == nullptr || victim->prefetched) break;
+      if (victim->state == ChunkState::kDirty && writing_ >= lane_depth_) break;
+      evict(*victim);
+    }
+    if (frames_.free() >= goal) above_watermark_ = false;
+    freed = starved && frames_.free() > free_before;
+  }
+}
+
+void Residency::report(Stats& stats) const {
+  stats.host.bytes_by_role = host_bytes_;
+  stats.disk.bytes_by_role = disk_bytes_;
+  stats.disk_read_bytes = read_bytes_;
+  stats.disk_written_bytes = written_bytes_;
+  stats.demand_read_bytes = demand_read_bytes_;
+}
+
+}  // namespace spillway::tier

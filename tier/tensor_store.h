@@ -1,0 +1,151 @@
+// Buffers of any size over the host and disk tiers. Safe from several threads.
+#pragma once
+
+#include <absl/container/btree_set.h>
+#include <absl/container/node_hash_map.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+
+#include "tier/arena.h"
+#include "tier/chunk_cache.h"
+#include "tier/packer.h"
+
+namespace spillway::tier {
+
+class TensorStore;
+
+// A chunk that small buffers share. It is next used when the first of them is.
+struct Pack {
+  Chunk chunk;
+  absl::btree_multiset<Tick> next_uses;
+};
+
+// Bytes that start as zeros. They cost memory and disk traffic only once touched.
+class Buffer {
+ public:
+  ~Buffer();
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  uint64_t bytes() const { return bytes_; }
+
+ private:
+  friend class TensorStore;
+  friend class Pin;
+  Buffer(TensorStore& store, Role role, uint64_t bytes)
+      : store_(store), role_(role), bytes_(bytes) {}
+  std::span<Chunk> chunks_of(uint64_t offset_bytes, uint64_t bytes);
+
+  TensorStore& store_;
+  const Role role_;
+  const uint64_t bytes_;
+  std::vector<Chunk> chunks_;
+
+  // Instead of chunks of its own:
+  Pack* pack_ = nullptr;
+  Packer::Place place_;
+  bool tiny_ = false;
+  Tick next_use_ = kNever;                // guarded by the store's mutex
+  std::atomic<bool> untouched_ = false;  // its place may still hold an earlier tenant's bytes
+};
+
+struct Extent {
+  std::shared_ptr<Buffer> buffer;
+  uint64_t offset_bytes = 0;
+  uint64_t bytes = 0;
+  Access access = Access::kRead;
+};
+
+inline Extent whole(const std::shared_ptr<Buffer>& buffer, Access access = Access::kRead) {
+  return {buffer, 0, buffer->bytes(), access};
+}
+
+// Keeps extents in host memory until it is destroyed.
+class Pin {
+ public:
+  Pin(Pin&& other) noexcept;
+  Pin& operator=(Pin&&) = delete;
+  ~Pin();
+
+  // The bytes of an extent from `offset_bytes` on, as far as they are adjacent in memory.
+  // With Tenure::kHeld that is to its end.
+  std::span<std::byte> bytes(size_t extent, uint64_t offset_bytes = 0) const;
+
+ private:
+  friend class TensorStore;
+  Pin() = default;
+
+  TensorStore* store_ = nullptr;
+  absl::InlinedVector<Extent, 6> extents_;
+  PinRequest request_;
+};
+
+// What tests replace.
+struct Seams {
+  std::function<std::unique_ptr<io::Queue>(std::unique_ptr<io::Queue>)> wrap_queue;
+};
+
+// It outlives its buffers.
+class TensorStore {
+ public:
+  static absl::StatusOr<std::unique_ptr<TensorStore>> create(const Settings& settings,
+                                                             const Seams& seams = {});
+  const Settings& settings() const { return settings_; }
+
+  std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes);
+  // Says that buffers of this size will come and go, so that `reserve` counts `count` more of
+  // them (or fewer, if negative).
+  void announce(Role role, uint64_t bytes, int count);
+  // Makes sure that the tiers can hold every buffer. The first pin of a new buffer implies it.
+  absl::Status reserve() { return cache_->reserve(); }
+  // The error that a held pin of this many bytes would get with nothing else pinned, if any.
+  absl::Status check_fits(uint64_t bytes) const;
+
+  // All or nothing. Adds the time that it waited to `stalls`.
+  absl::StatusOr<Pin> pin(std::span<const Extent> extents, Tenure tenure, Stalls& stalls);
+
+  // Hints. They never block, and wrong ones cost only time.
+  void set_now(Tick now) { cache_->set_now(now); }
+  void expect(const Extent& extent, Tick next_use);
+  void prefetch(const Extent& extent, Tick next_use);
+
+  Thresholds thresholds() const { return cache_->thresholds(); }
+  absl::Status set_thresholds(const Thresholds& thresholds) {
+    return cache_->set_thresholds(thresholds);
+  }
+  Stats stats() const;
+
+ private:
+  friend class Buffer;
+  friend class Pin;
+
+  // Tiny buffers have packs of their own, since those stay in memory.
+  struct Pool {
+    Packer packer;
+    absl::node_hash_map<uint64_t, Pack> packs;
+  };
+  struct Announced {
+    int64_t chunks = 0;
+    int64_t packed_bytes = 0;
+  };
+
+  explicit TensorStore(Settings settings) : settings_(std::move(settings)) {}
+  bool is_packed(uint64_t bytes) const { return bytes > 0 && bytes <= settings_.chunk_bytes / 2; }
+  Pool& pool_of(const Buffer& buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void destroy(Buffer& buffer);
+  PinRequest request_for(std::span<const Extent> extents, Tenure tenure) const;
+
+  const Settings settings_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Arena> arena_;
+  std::unique_ptr<ChunkCache> cache_;
+  Stats constants_;
+
+  Mutex mutex_;  // taken before the cache's
+  absl::node_hash_map<std::pair<Role, bool>, Pool> pools_ ABSL_GUARDED_BY(mutex_);
+  PerRole<Announced> announced_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace spillway::tier
