@@ -1,5 +1,6 @@
 #include "optim/adam.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <type_traits>
@@ -11,6 +12,7 @@
 #define HWY_TARGET_INCLUDE "optim/adam.cc"
 #include <hwy/foreach_target.h>
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "optim/lanes-inl.h"
@@ -28,10 +30,12 @@ HWY_INLINE hn::Vec<D> canonical(D d, hn::Vec<D> value) {
 // Each of these reads and writes the fp32 master of one dtype of weight.
 
 struct Fp32Master {
+  static constexpr DType kDType = DType::kFloat32;
   float* weight;
 
   explicit Fp32Master(const AdamArrays& a) : weight(static_cast<float*>(a.weight)) {}
 
+  HWY_INLINE void prefetch(size_t i) const { hwy::Prefetch(weight + i); }
   template <class D>
   HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
     return hn::LoadU(d, weight + i);
@@ -44,12 +48,17 @@ struct Fp32Master {
 
 // See optim/split_master.h. `store` leaves the guards to its caller.
 struct Bf16Master {
+  static constexpr DType kDType = DType::kBFloat16;
   uint16_t* weight;
   int16_t* remainder;
 
   explicit Bf16Master(const AdamArrays& a)
       : weight(static_cast<uint16_t*>(a.weight)), remainder(static_cast<int16_t*>(a.master)) {}
 
+  HWY_INLINE void prefetch(size_t i) const {
+    hwy::Prefetch(weight + i);
+    hwy::Prefetch(remainder + i);
+  }
   template <class D>
   HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
     const hn::RebindToSigned<D> di;
@@ -77,12 +86,17 @@ struct Bf16Master {
 };
 
 struct Fp16Master {
+  static constexpr DType kDType = DType::kFloat16;
   uint16_t* weight;
   float* master;
 
   explicit Fp16Master(const AdamArrays& a)
       : weight(static_cast<uint16_t*>(a.weight)), master(static_cast<float*>(a.master)) {}
 
+  HWY_INLINE void prefetch(size_t i) const {
+    hwy::Prefetch(weight + i);
+    hwy::Prefetch(master + i);
+  }
   template <class D>
   HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
     const hn::RebindToUnsigned<D> du;
@@ -98,67 +112,138 @@ struct Fp16Master {
   }
 };
 
-// The operations of optim/adam_reference.h, in its order. MulAdd would round differently on CPUs
+// The operations of optim/adam_reference.h, in four stages. MulAdd would round differently on CPUs
 // that fuse it. The options are branches and not template parameters: they always go the same way,
-// so they cost less than compiling eight times the code.
+// and measure no slower.
 template <class Master, class Gradient>
-struct Update {
-  AdamCoefficients c;
-  AdamArrays a;
+class Stages {
+ public:
+  Stages(const AdamCoefficients& c, const AdamArrays& a)
+      : c_(c),
+        master_(a),
+        gradient_(static_cast<const typename Gradient::Stored*>(a.gradient)),
+        m_(a.m),
+        v_(a.v),
+        v_max_(a.v_max),
+        scaled_(c.gradient_scale != 1),
+        decayed_(c.gradient_decay != 0) {}
+
+  HWY_INLINE void prefetch(size_t i) const {
+    master_.prefetch(i);
+    hwy::Prefetch(gradient_ + i);
+    hwy::Prefetch(m_ + i);
+    hwy::Prefetch(v_ + i);
+  }
 
   template <class D>
-  HWY_INLINE void operator()(D d, size_t i) const {
-    const Master master(a);
-    auto w = master.load(d, i);
-    auto g = Gradient::load(d, static_cast<const typename Gradient::Stored*>(a.gradient) + i);
-    if (c.gradient_scale != 1) g = Gradient::round(d, times(d, c.gradient_scale, g));
-    if (c.gradient_decay != 0) g = hn::Add(g, times(d, c.gradient_decay, w));
+  HWY_INLINE void update_moments(D d, size_t i) const {
+    auto g = Gradient::load(d, gradient_ + i);
+    if (scaled_) g = Gradient::round(d, times(d, c_.gradient_scale, g));
+    if (HWY_UNLIKELY(decayed_)) g = hn::Add(g, times(d, c_.gradient_decay, master_.load(d, i)));
 
     const auto m =
-        hn::Add(times(d, c.beta1, hn::LoadU(d, a.m + i)), times(d, c.one_minus_beta1, g));
-    auto v = hn::Add(times(d, c.beta2, hn::LoadU(d, a.v + i)),
-                     hn::Mul(times(d, c.one_minus_beta2, g), g));
-    hn::StoreU(m, d, a.m + i);
-    hn::StoreU(v, d, a.v + i);
-    if (a.v_max != nullptr) {
-      const auto v_max = hn::LoadU(d, a.v_max + i);
-      v = hn::IfThenElse(hn::Gt(v_max, v), v_max, v);  // Max treats NaN differently on each CPU
-      hn::StoreU(v, d, a.v_max + i);
+        hn::Add(times(d, c_.beta1, hn::LoadU(d, m_ + i)), times(d, c_.one_minus_beta1, g));
+    const auto v = hn::Add(times(d, c_.beta2, hn::LoadU(d, v_ + i)),
+                           hn::Mul(times(d, c_.one_minus_beta2, g), g));
+    hn::StoreU(m, d, m_ + i);
+    hn::StoreU(v, d, v_ + i);
+    if (HWY_UNLIKELY(v_max_ != nullptr)) {
+      // Not Max, which treats NaN differently on each CPU.
+      const auto v_max = hn::LoadU(d, v_max_ + i);
+      hn::StoreU(hn::IfThenElse(hn::Gt(v_max, v), v_max, v), d, v_max_ + i);
     }
+  }
 
-    const auto denominator = hn::Add(times(d, c.root_correction, hn::Sqrt(v)), hn::Set(d, c.eps));
-    w = hn::Sub(times(d, c.weight_factor, w), hn::Div(times(d, c.step_size, m), denominator));
+  template <class D>
+  HWY_INLINE hn::Vec<D> denominator(D d, size_t i) const {
+    const auto v = hn::LoadU(d, (v_max_ != nullptr ? v_max_ : v_) + i);
+    return hn::Add(times(d, c_.root_correction, hn::Sqrt(v)), hn::Set(d, c_.eps));
+  }
 
+  template <class D>
+  HWY_INLINE hn::Vec<D> step(D d, size_t i, hn::Vec<D> divisor) const {
+    return hn::Div(times(d, c_.step_size, hn::LoadU(d, m_ + i)), divisor);
+  }
+
+  template <class D>
+  HWY_INLINE void update_weight(D d, size_t i, hn::Vec<D> decrease) const {
+    auto w = hn::Sub(times(d, c_.weight_factor, master_.load(d, i)), decrease);
     // A NaN in any moment reaches the weight, so this one test finds all the rare cases.
     if (HWY_UNLIKELY(!hn::AllTrue(d, hn::Le(hn::Abs(w), hn::Set(d, kLargestSplitMaster))))) {
-      for (float* moment : {a.m, a.v, a.v_max}) {
+      for (float* moment : {m_, v_, v_max_}) {
         if (moment != nullptr) hn::StoreU(canonical(d, hn::LoadU(d, moment + i)), d, moment + i);
       }
       w = canonical(d, w);
       if constexpr (std::is_same_v<Master, Bf16Master>) w = Master::saturate(d, w);
     }
-    master.store(d, w, i);
+    master_.store(d, w, i);
   }
 
+  // The last three stages at once.
+  template <class D>
+  HWY_INLINE void finish(D d, size_t i) const {
+    update_weight(d, i, step(d, i, denominator(d, i)));
+  }
+
+ private:
   template <class D>
   static HWY_INLINE hn::Vec<D> times(D d, float factor, hn::Vec<D> value) {
     return hn::Mul(hn::Set(d, factor), value);
   }
+
+  AdamCoefficients c_;
+  Master master_;
+  const typename Gradient::Stored* gradient_;
+  float* m_;
+  float* v_;
+  float* v_max_;
+  bool scaled_;
+  bool decayed_;
 };
 
+// One vector's update is a chain of dependent operations too long for a CPU to overlap with the
+// next, and run in order it keeps up with only two thirds of what memory delivers. So each turn of
+// the main loop runs the four stages on four different vectors.
+template <class Kernel>
+HWY_INLINE void run_pipelined(size_t elements, const Kernel stages) {
+  constexpr size_t kPrefetchElements = 512;
+  const hn::ScalableTag<float> d;
+  const size_t lanes = hn::Lanes(d);
+  // How far the moments run ahead of the weights.
+  const size_t lead = 8 * lanes;
+
+  size_t i = 0;
+  if (elements >= lead) {
+    for (size_t j = 0; j < lead; j += lanes) stages.update_moments(d, j);
+    auto step = stages.step(d, 0, stages.denominator(d, 0));
+    auto denominator = stages.denominator(d, lanes);
+    for (; i + lead + lanes <= elements; i += lanes) {
+      stages.prefetch(std::min(i + kPrefetchElements, elements));
+      stages.update_weight(d, i, step);
+      step = stages.step(d, i + lanes, denominator);
+      denominator = stages.denominator(d, i + 2 * lanes);
+      stages.update_moments(d, i + lead);
+    }
+    for (const size_t end = i + lead; i < end; i += lanes) stages.finish(d, i);
+  }
+  for (const hn::CappedTag<float, 1> one; i < elements; ++i) {
+    stages.update_moments(one, i);
+    stages.finish(one, i);
+  }
+}
+
 // False if the dtypes are not this kernel's.
-template <class Master, class Weight, class Gradient>
-HWY_NOINLINE bool try_update(const AdamCoefficients& coefficients, const AdamArrays& arrays) {
-  if (arrays.weight_dtype != Weight::kDType || arrays.gradient_dtype != Gradient::kDType)
-    return false;
-  for_each_vector<float>(arrays.elements, Update<Master, Gradient>{coefficients, arrays});
+template <class Master, class Gradient>
+HWY_NOINLINE bool try_update(const AdamCoefficients& c, const AdamArrays& a) {
+  if (a.weight_dtype != Master::kDType || a.gradient_dtype != Gradient::kDType) return false;
+  run_pipelined(a.elements, Stages<Master, Gradient>(c, a));
   return true;
 }
 
 bool update_kernel(const AdamCoefficients& c, const AdamArrays& a) {
-  return try_update<Bf16Master, Bf16, Bf16>(c, a) || try_update<Bf16Master, Bf16, Fp32>(c, a) ||
-         try_update<Fp16Master, Fp16, Fp16>(c, a) || try_update<Fp16Master, Fp16, Fp32>(c, a) ||
-         try_update<Fp32Master, Fp32, Fp32>(c, a);
+  return try_update<Bf16Master, Bf16>(c, a) || try_update<Bf16Master, Fp32>(c, a) ||
+         try_update<Fp16Master, Fp16>(c, a) || try_update<Fp16Master, Fp32>(c, a) ||
+         try_update<Fp32Master, Fp32>(c, a);
 }
 
 struct Forget {

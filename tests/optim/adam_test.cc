@@ -13,6 +13,9 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Long enough for the main loop, and odd so that there is a tail.
+constexpr size_t kLength = 163;
+
 constexpr std::array<std::pair<DType, DType>, 5> kWeightAndGradientDTypes = {{
     {DType::kFloat32, DType::kFloat32},
     {DType::kBFloat16, DType::kBFloat16},
@@ -147,12 +150,12 @@ TEST_P(AdamKernel, StepsTooSmallForTheWeightAddUpInTheMaster) {
   const AdamOptions options{.lr = 0x1p-16, .weight_decay = 0};
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     ASSERT_EQ(round_to(dtype, 1 - 0x1p-16f), 1);
-    Parameter parameter(filled(dtype, 19, 1));
-    const Array gradient = filled(dtype, 19, 0.5);
+    Parameter parameter(filled(dtype, kLength, 1));
+    const Array gradient = filled(dtype, kLength, 0.5);
     for (uint64_t step = 1; step <= 1024; ++step) {
       adam_update(AdamCoefficients::make(options, step, 1), parameter.arrays(gradient));
     }
-    EXPECT_TRUE(same_bits(parameter.weight, filled(dtype, 19, 1 - 0x1p-6f)));
+    EXPECT_TRUE(same_bits(parameter.weight, filled(dtype, kLength, 1 - 0x1p-6f)));
   }
 }
 
@@ -169,25 +172,26 @@ TEST_P(AdamKernel, Bf16MasterFollowsAnFp32WeightExactly) {
 }
 
 TEST_P(AdamKernel, Bf16WeightOverflowsOnlyWithItsMaster) {
-  const Array gradient(DType::kBFloat16, 19);
+  const Array gradient(DType::kBFloat16, kLength);
   for (const float sign : {1.0f, -1.0f}) {
     // 1.003 lands between the largest bf16 that rounds down and the largest float.
     const float largest = sign * bf16_to_float(0x7f7f);
     for (const auto& [factor, expected] : {std::pair(1.003f, largest), {2.0f, sign * kInfinity}}) {
-      Parameter parameter(filled(DType::kBFloat16, 19, largest));
+      Parameter parameter(filled(DType::kBFloat16, kLength, largest));
       adam_update({.weight_factor = factor, .eps = 1}, parameter.arrays(gradient));
-      EXPECT_TRUE(same_bits(parameter.weight, filled(DType::kBFloat16, 19, expected)));
+      EXPECT_TRUE(same_bits(parameter.weight, filled(DType::kBFloat16, kLength, expected)));
     }
   }
 }
 
 TEST_P(AdamKernel, Fp16MasterGivesWayOnlyWhereTheWeightWasWritten) {
-  Parameter parameter(filled(DType::kFloat16, 19, 1));
-  parameter.master = filled(DType::kFloat32, 19, 1.0001f);
-  for (size_t i = 0; i < 19; i += 2) parameter.weight.set(i, 0.25);
+  Parameter parameter(filled(DType::kFloat16, kLength, 1));
+  parameter.master = filled(DType::kFloat32, kLength, 1.0001f);
+  for (size_t i = 0; i < kLength; i += 2) parameter.weight.set(i, 0.25);
   adam_update(AdamCoefficients::make({.lr = 0}, 1, 1),
-              parameter.arrays(normal(DType::kFloat16, 19)));
-  for (size_t i = 0; i < 19; ++i) EXPECT_EQ(parameter.master.get(i), i % 2 == 0 ? 0.25f : 1.0001f);
+              parameter.arrays(normal(DType::kFloat16, kLength)));
+  for (size_t i = 0; i < kLength; ++i)
+    EXPECT_EQ(parameter.master.get(i), i % 2 == 0 ? 0.25f : 1.0001f);
 }
 
 TEST_P(AdamKernel, ForgetsTheRemaindersOfChangedWeightsAlone) {

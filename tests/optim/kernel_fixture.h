@@ -119,9 +119,11 @@ class TargetTest : public SeededTest, public ::testing::WithParamInterface<int64
   INSTANTIATE_TEST_SUITE_P(On, suite, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()), \
                            [](const auto& target) { return hwy::TargetName(target.param); })
 
-// Every tail that a vector of up to 32 lanes can leave, and one length with many whole vectors.
+// Every tail that a vector of up to 32 lanes can leave, lengths around those at which Adam's
+// pipeline fills, and one with many whole vectors.
 inline std::vector<size_t> awkward_lengths() {
-  std::vector<size_t> lengths = {4099};
+  std::vector<size_t> lengths = {35, 36,  37,  63,  64,  65,  71,  72,
+                                 73, 127, 128, 129, 143, 144, 145, 4099};
   for (size_t length = 0; length <= 33; ++length) lengths.push_back(length);
   return lengths;
 }
