@@ -16,9 +16,10 @@ namespace {
 // A file that never makes progress must end in an error and not in a busy loop.
 constexpr int kMaxRetries = 1000;
 
-// io_uring cancels the requests of a thread that exits. Spillway itself cancels none.
+// When a thread exits, io_uring ends its unfinished requests with ECANCELED or EFAULT.
+// A buffer that really is bad still fails, once the retries run out.
 bool worth_retrying(int64_t result) {
-  return result == -EINTR || result == -EAGAIN || result == -ECANCELED;
+  return result == -EINTR || result == -EAGAIN || result == -ECANCELED || result == -EFAULT;
 }
 
 bool unsupported(int64_t result) {

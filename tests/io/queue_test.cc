@@ -118,12 +118,12 @@ class Files : public ::testing::Test {
     EXPECT_TRUE(text_of(buffer) == written);
   }
 
-  // Writes all of `memory` to the first file, in one batch of full depth.
-  std::vector<Request> full_batch() const {
+  // Moves all of `memory` to or from the first file, in one batch of full depth.
+  std::vector<Request> full_batch(Op op = Op::kWrite) const {
     const size_t bytes = memory.bytes.size() / kDepth;
     std::vector<Request> batch(kDepth);
     for (size_t i = 0; i < batch.size(); ++i) {
-      batch[i] = {Op::kWrite, 0, i * bytes, memory.bytes.subspan(i * bytes, bytes), i};
+      batch[i] = {op, 0, i * bytes, memory.bytes.subspan(i * bytes, bytes), i};
     }
     return batch;
   }
@@ -242,7 +242,10 @@ TEST_P(QueueContract, RequestsOutliveTheThreadThatSubmittedThem) {
   const std::string written = fill(memory.bytes, 1);
   std::thread([&] { queue->submit(full_batch()); }).join();
   finish_well(*queue, kDepth);
-  EXPECT_TRUE(contents(0) == written);
+  fill(memory.bytes, 2);
+  std::thread([&] { queue->submit(full_batch(Op::kRead)); }).join();
+  finish_well(*queue, kDepth);
+  EXPECT_TRUE(text_of(memory.bytes) == written);
 }
 
 TEST_P(QueueContract, TheDestructorWaitsForRequestsInFlight) {
@@ -435,7 +438,7 @@ TEST(Transfer, ResumesAfterShortAndInterruptedCalls) {
   std::vector<std::byte> buffer(100);
   Transfer transfer = transfer_of(Op::kRead, buffer);
   transfer.advance(30);
-  for (const int error : {EINTR, EAGAIN, ECANCELED}) {
+  for (const int error : {EINTR, EAGAIN, ECANCELED, EFAULT}) {
     transfer.advance(-error);
     ASSERT_FALSE(transfer.done());
     EXPECT_EQ(transfer.next().offset_bytes, 1030);

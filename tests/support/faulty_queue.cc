@@ -32,12 +32,11 @@ class FaultyQueue final : public io::Queue {
 
   void reap(std::vector<io::Completion>& completions) override {
     while (!woken_.exchange(false)) {
-      if (faults_->hold) {
-        pause();  // Nothing signals the end of a hold.
+      // Nothing signals the end of a hold, so it is polled.
+      if (faults_->hold || order_random_() % 8 == 0) {
+        pause();
       } else if (ready_.empty() || (!in_flight_.empty() && order_random_() % 2 == 0)) {
         collect();
-      } else if (order_random_() % 8 == 0) {
-        pause();
       } else {
         return deliver_some(completions);
       }
