@@ -8,10 +8,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # Fused multiply-adds round differently from separate ones, and results must not depend on the CPU.
-add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off
-                    $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>
-                    $<$<CXX_COMPILER_ID:GNU>:-Wno-missing-field-initializers>
-                    $<$<CXX_COMPILER_ID:Clang>:-Wno-missing-field-initializers>)
+add_compile_options(-ffp-contract=off)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
+                    $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>)
+# g++ 12 sees an overlapping copy in "literal" + std::string (its bug 105651).
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-restrict)
+endif()
 if(SPILLWAY_WERROR)
   add_compile_options(-Werror)
 endif()

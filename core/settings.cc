@@ -43,11 +43,11 @@ absl::StatusOr<Settings> Settings::resolve(const Config& config) {
                      " bytes; set it to a power of two from 4 KiB to 1 GiB, or leave it unset"));
   }
   if (settings.frames() <= kWorkingChunks) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the host budget is ", format_bytes(settings.host_budget_bytes), " and Spillway needs ",
-        kWorkingChunks + 1, " chunks of ", format_bytes(chunk), " to work; set host_budget to ",
-        format_at_least((kWorkingChunks + 1) * chunk), " or more",
-        chunk > kMinChunkBytes ? ", or lower chunk_size" : ""));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the host budget is ", format_bytes(settings.host_budget_bytes),
+                     " and Spillway needs ", kWorkingChunks + 1, " chunks of ", format_bytes(chunk),
+                     " to work; set host_budget to ", format_at_least((kWorkingChunks + 1) * chunk),
+                     " or more", chunk > kMinChunkBytes ? ", or lower chunk_size" : ""));
   }
   return settings;
 }
@@ -65,8 +65,8 @@ uint64_t Settings::prefetch_bytes(const Thresholds& thresholds) const {
 absl::Status validate(const Thresholds& thresholds) {
   const auto [low, high] = thresholds.host;
   if (!(low >= 0 && low <= high && high <= 1)) {
-    return absl::InvalidArgumentError(absl::StrCat("the host watermarks are low ", low, " and high ",
-                                                   high, "; set 0 <= low <= high <= 1"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the host watermarks are low ", low, " and high ", high, "; set 0 <= low <= high <= 1"));
   }
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] == Tier::kDevice) {

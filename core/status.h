@@ -7,8 +7,8 @@
 #include <string>
 #include <utility>
 
-#define SPILLWAY_RETURN_IF_ERROR(expression)                           \
-  do {                                                                 \
+#define SPILLWAY_RETURN_IF_ERROR(expression)                                   \
+  do {                                                                         \
     if (absl::Status failure_ = (expression); !failure_.ok()) return failure_; \
   } while (false)
 

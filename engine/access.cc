@@ -81,12 +81,13 @@ absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
   if (range.access != Access::kRead && has_split_master(tensor)) {
     before = core_->store->make_buffer(Role::kOptimizerState, elements * width);
     const Tick now = core_->prefetcher.now();
-    SPILLWAY_RETURN_IF_ERROR(core_->sweep(
-        tensor,
-        {Stream{before, width, Access::kOverwrite, now},
-         Stream{tensor.values, width, Access::kRead, now, segment.begin}},
-        {0, elements},
-        [&](const Piece& piece) { std::memcpy(piece.data[0], piece.data[1], piece.elements * width); }));
+    SPILLWAY_RETURN_IF_ERROR(
+        core_->sweep(tensor,
+                     {Stream{before, width, Access::kOverwrite, now},
+                      Stream{tensor.values, width, Access::kRead, now, segment.begin}},
+                     {0, elements}, [&](const Piece& piece) {
+                       std::memcpy(piece.data[0], piece.data[1], piece.elements * width);
+                     }));
   }
   ++tensor.leases;
   loans_.push_back({found, segment, range.access, std::move(before)});
@@ -146,9 +147,11 @@ absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
   const size_t width = size_of(tensor.dtype);
-  return core.sweep(tensor, {core.stream_of(tensor, Access::kRead)}, range, [&](const Piece& piece) {
-    std::memcpy(bytes + (piece.first - range.begin) * width, piece.data[0], piece.elements * width);
-  });
+  return core.sweep(tensor, {core.stream_of(tensor, Access::kRead)}, range,
+                    [&](const Piece& piece) {
+                      std::memcpy(bytes + (piece.first - range.begin) * width, piece.data[0],
+                                  piece.elements * width);
+                    });
 }
 
 }  // namespace spillway::engine

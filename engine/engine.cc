@@ -36,8 +36,8 @@ absl::Status reset(engine::Core& core, TensorId id, bool present) {
 absl::Status validate(const AdamOptions& options) {
   const auto check = [](const char* name, double value, double limit) {
     if (value >= 0 && value < limit) return absl::OkStatus();
-    return absl::InvalidArgumentError(absl::StrCat(name, " is ", value, "; it must be at least 0 and ",
-                                                   limit == 1 ? "below 1" : "finite"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        name, " is ", value, "; it must be at least 0 and ", limit == 1 ? "below 1" : "finite"));
   };
   SPILLWAY_RETURN_IF_ERROR(check("lr", options.lr, HUGE_VAL));
   SPILLWAY_RETURN_IF_ERROR(check("beta1", options.beta1, 1));
@@ -76,7 +76,8 @@ absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, b
     return store.make_buffer(Role::kOptimizerState, elements * sizeof(float));
   };
   auto state = std::make_shared<engine::State>();
-  *state = {.elements = elements, .m = moment(), .v = moment(), .v_max = amsgrad ? moment() : nullptr};
+  *state = {
+      .elements = elements, .m = moment(), .v = moment(), .v_max = amsgrad ? moment() : nullptr};
   state->announced_bytes.push_back(elements * size_of(owner->dtype));
   if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32) {
     state->announced_bytes.push_back(elements * sizeof(float));
@@ -97,9 +98,9 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(*core_, gradient));
   engine::Tensor& tensor = *found;
   if (values.size() != tensor.bytes()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(tensor.name(), " takes ", tensor.bytes(), " bytes of ",
-                     to_string(tensor.dtype), ", and was given ", values.size()));
+    return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " takes ", tensor.bytes(),
+                                                   " bytes of ", to_string(tensor.dtype),
+                                                   ", and was given ", values.size()));
   }
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(tensor));

@@ -39,7 +39,8 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
     const std::shared_ptr<const Update> update(new Update(std::move(updates[i])), retire);
     const Ticket ticket = tickets[i] = std::make_shared<Progress>();
     for (uint64_t at = 0; at < update->elements; at = waiting_.back().segment.end) {
-      waiting_.push_back({update, ticket, segment_at(store_, update->streams, at, update->elements)});
+      waiting_.push_back(
+          {update, ticket, segment_at(store_, update->streams, at, update->elements)});
       ticket->segments_unfetched = ++ticket->segments_left;
       ++segments_left_;
     }

@@ -39,10 +39,10 @@ absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
                             check_range(weights, parameter.offset_elements, state->elements));
   if (gradient->dtype != weights.dtype || gradient->elements != state->elements) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        weights.name(), " is trained as ", state->elements, " elements of ",
-        to_string(weights.dtype), ", but its gradient has ", gradient->elements, " of ",
-        to_string(gradient->dtype)));
+    return absl::InvalidArgumentError(
+        absl::StrCat(weights.name(), " is trained as ", state->elements, " elements of ",
+                     to_string(weights.dtype), ", but its gradient has ", gradient->elements,
+                     " of ", to_string(gradient->dtype)));
   }
   SPILLWAY_RETURN_IF_ERROR(make_trainable(core, weights));
   if (options.amsgrad && !state->v_max) {
@@ -225,7 +225,8 @@ absl::Status make_trainable(Core& core, Tensor& weights) {
 absl::Status check_unleased(Tensor& tensor) {
   if (tensor.leases == 0) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
-      tensor.name(), " is leased; end the lease before accumulating, clipping, stepping or clearing"));
+      tensor.name(),
+      " is leased; end the lease before accumulating, clipping, stepping or clearing"));
 }
 
 absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id) {

@@ -62,7 +62,7 @@ class UseOrder {
   absl::flat_hash_map<Symbol, Occurrences> occurrences_;
   absl::flat_hash_map<std::pair<Symbol, Symbol>, size_t> last_pair_;
 
-  size_t cursor_ = 0;         // the event that should come next
+  size_t cursor_ = 0;          // the event that should come next
   size_t matched_ = kNowhere;  // the event that the latest use repeats
   bool sure_ = true;
 

@@ -4,3 +4,5 @@ endif()
 if(TARGET spillway_libtorch)
   add_subdirectory(gpt2)
 endif()
+
+spillway_program(engine_mlp SOURCES engine_mlp.cc LINK spillway::spillway)

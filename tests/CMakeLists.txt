@@ -5,6 +5,8 @@ include(GoogleTest)
 function(spillway_test name)
   spillway_program(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
+  # The time goes into the libraries, and optimising the tests further only slows the build.
+  target_compile_options(${name} PRIVATE -O1)
   # Spill files belong on a disk, and the system's temporary folder may be in RAM.
   target_compile_definitions(${name} PRIVATE SPILLWAY_SCRATCH_DIR="${PROJECT_BINARY_DIR}")
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

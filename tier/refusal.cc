@@ -32,9 +32,9 @@ uint64_t smallest_host_budget(const Settings& settings, const Refusal& refusal,
 absl::Status explain(const Settings& settings, const Refusal& refusal,
                      std::span<const uint64_t> range_bytes) {
   const uint64_t chunk = settings.chunk_bytes;
-  std::string message = absl::StrCat(
-      kOpening, format_bytes(std::reduce(range_bytes.begin(), range_bytes.end())),
-      " at once and the host budget is ", format_bytes(settings.host_budget_bytes));
+  std::string message =
+      absl::StrCat(kOpening, format_bytes(std::reduce(range_bytes.begin(), range_bytes.end())),
+                   " at once and the host budget is ", format_bytes(settings.host_budget_bytes));
   if (refusal.held_chunks > 0) {
     absl::StrAppend(&message, "; other leases hold ", format_bytes(refusal.held_chunks * chunk));
   }

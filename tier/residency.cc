@@ -120,9 +120,9 @@ void Residency::finish(const Transfer& transfer) {
   }
 
   apply(chunk, ChunkEvent::kFail);
-  absl::Status error = annotate(
-      transfer.status, (write ? "cannot spill to " : "cannot read back from ") +
-                           disk_.folder(transfer.slot.file).string());
+  absl::Status error =
+      annotate(transfer.status, (write ? "cannot spill to " : "cannot read back from ") +
+                                    disk_.folder(transfer.slot.file).string());
   if (write) {
     write_error_.Update(std::move(error));
     set_thresholds(thresholds_);  // takes the dirty chunks out of the ranking
@@ -146,10 +146,9 @@ bool Residency::prefetch() {
     Chunk& chunk = *wishes_.front();
     const Chunk* rival = spillable_.furthest(now_);
     // It backs off if it could only push out something that is needed sooner.
-    const bool worthwhile =
-        static_cast<double>(frames_.free()) > spare || writing_ > 0 ||
-        (rival != nullptr && !rival->prefetched &&
-         distance(rival->next_use, now_) > distance(chunk.next_use, now_));
+    const bool worthwhile = static_cast<double>(frames_.free()) > spare || writing_ > 0 ||
+                            (rival != nullptr && !rival->prefetched &&
+                             distance(rival->next_use, now_) > distance(chunk.next_use, now_));
     if (chunk.state == ChunkState::kOnDisk && !chunk.claimed && worthwhile) {
       if (frames_.free() == 0) return true;
       frames_.assign(chunk);
@@ -164,8 +163,8 @@ bool Residency::prefetch() {
 
 void Residency::pump(bool may_prefetch, bool crowded) {
   const auto free_at = [&](double share) {
-    return frames_.size() - static_cast<uint64_t>(
-                                std::floor(static_cast<double>(frames_.size()) * share));
+    return frames_.size() -
+           static_cast<uint64_t>(std::floor(static_cast<double>(frames_.size()) * share));
   };
   for (bool freed = true; freed;) {
     const bool starved = may_prefetch && prefetch();

@@ -47,7 +47,7 @@ class Buffer {
   Pack* pack_ = nullptr;
   Packer::Place place_;
   bool tiny_ = false;
-  Tick next_use_ = kNever;                // guarded by the store's mutex
+  Tick next_use_ = kNever;               // guarded by the store's mutex
   std::atomic<bool> untouched_ = false;  // its place may still hold an earlier tenant's bytes
 };
 

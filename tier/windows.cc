@@ -85,7 +85,8 @@ WindowPlan plan_windows(std::span<const FrameUse> frames,
   std::vector<size_t> order(runs.size());
   std::iota(order.begin(), order.end(), 0);
   const auto loose = std::partition(order.begin(), order.end(), anchored);
-  std::sort(loose, order.end(), [&](size_t a, size_t b) { return runs[a].size() > runs[b].size(); });
+  std::sort(loose, order.end(),
+            [&](size_t a, size_t b) { return runs[a].size() > runs[b].size(); });
 
   Planner apart(frames, runs.size());
   for (const size_t run : order) apart.plan.starts[run] = apart.place(runs[run]);

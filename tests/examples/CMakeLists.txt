@@ -14,3 +14,7 @@ if(TARGET gpt2_finetune)
       ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 PROCESSORS 2)
   endforeach()
 endif()
+
+if(TARGET engine_mlp)
+  add_test(NAME engine_mlp COMMAND engine_mlp ${PROJECT_BINARY_DIR})
+endif()

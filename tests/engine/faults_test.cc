@@ -1,0 +1,135 @@
+// A drive that fails or lies gives an error or the right bytes, and never a hang.
+
+#include <future>
+
+#include "tests/engine/fixture.h"
+
+namespace spillway::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+constexpr size_t kBytes = 64 << 10;
+
+class FaultsTest : public ::testing::Test {
+ protected:
+  // How many tensors read back right. The rest must give an error that matches.
+  template <typename Matcher>
+  size_t count_intact(const std::vector<TensorId>& ids, const Matcher& expected_error) {
+    size_t intact = 0;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const auto lease = engine.lease(ids[i]);
+      if (lease.ok()) {
+        EXPECT_EQ(copy_of(*lease), random_bytes(kBytes, i));
+        ++intact;
+      } else {
+        EXPECT_THAT(error_of(lease), AllOf(HasSubstr("t" + std::to_string(i)), expected_error));
+      }
+    }
+    return intact;
+  }
+
+  Parameter add_with_gradient(const std::string& name, size_t elements) {
+    const Parameter parameter = must(engine.add_parameter({name, DType::kFloat32, elements}));
+    const std::vector<float> ones(elements, 1);
+    must(engine.accumulate(parameter.gradient, std::as_bytes(std::span(ones))));
+    return parameter;
+  }
+
+  const ScratchDir dir;
+  const std::shared_ptr<Faults> faults = std::make_shared<Faults>();
+  Engine engine = faulty_engine(config_in(dir, Bytes::kib(256)), faults);
+};
+
+TEST_F(FaultsTest, AFlippedBitFailsItsChecksumAndTheBytesAreStillThereLater) {
+  const auto ids = add_several(engine, 20, kBytes);
+  faults->corrupt_read_rate = 1;
+  EXPECT_LE(count_intact(ids, AllOf(HasSubstr("DATA_LOSS"), HasSubstr(dir.path().string()))), 4);
+  faults->corrupt_read_rate = 0;
+  EXPECT_EQ(count_intact(ids, HasSubstr("no error is expected")), 20);
+}
+
+TEST_F(FaultsTest, AWriteThatNeverReachedTheDriveIsCaught) {
+  faults->lost_write_rate = 0.05;
+  EXPECT_LT(count_intact(add_several(engine, 20, kBytes), HasSubstr("checksum")), 20);
+}
+
+TEST_F(FaultsTest, AFailedReadIsReported) {
+  const auto ids = add_several(engine, 20, kBytes);
+  faults->read_error_rate = 1;
+  EXPECT_LE(count_intact(ids, HasSubstr("Input/output error")), 4);
+}
+
+TEST_F(FaultsTest, RareFaultsAreRetriedAway) {
+  faults->read_error_rate = faults->write_error_rate = faults->corrupt_read_rate = 0.002;
+  const auto ids = add_several(engine, 40, kBytes);
+  for (int round = 0; round < 3; ++round) EXPECT_EQ(count_intact(ids, HasSubstr("no error")), 40);
+}
+
+TEST_F(FaultsTest, WhenWritesFailTheCallerIsToldAndWhatWasInMemoryStays) {
+  const auto ids = add_several(engine, 3, kBytes);
+  faults->write_error_rate = 1;
+  const TensorId more = must(engine.add({"more", DType::kByte, 10 * kBytes}));
+  EXPECT_THAT(error_of(write_all(engine, more, random_bytes(10 * kBytes, 9))),
+              HasSubstr("cannot spill to " + dir.path().string()));
+  engine.remove(more);
+  EXPECT_EQ(count_intact(ids, HasSubstr("no error")), 3);
+}
+
+TEST_F(FaultsTest, AnErrorInTheBackgroundComesFromTheNextCall) {
+  const Parameter parameter = add_with_gradient("fc.weight", 200'000);
+  faults->read_error_rate = 1;
+  EXPECT_TRUE(must(engine.step({&parameter, 1}, {})));
+  const auto named = AllOf(HasSubstr("update of fc.weight"), HasSubstr("Input/output error"));
+  EXPECT_THAT(error_of(read_all<float>(engine, parameter.weights, 1)), named);
+  faults->read_error_rate = 0;
+  EXPECT_THAT(error_of(engine.synchronize()), named);
+  EXPECT_THAT(error_of(engine.step({&parameter, 1}, {})), named);
+}
+
+TEST_F(FaultsTest, AGradientThatWasOnlyPartlySummedIsNotUsed) {
+  const Parameter parameter = add_with_gradient("fc.weight", 200'000);
+  faults->read_error_rate = 1;
+  const std::vector<float> ones(200'000, 1);
+  EXPECT_FALSE(engine.accumulate(parameter.gradient, std::as_bytes(std::span(ones))).ok());
+  faults->read_error_rate = 0;
+  EXPECT_THAT(error_of(engine.step({&parameter, 1}, {})), HasSubstr("fc.weight.grad"));
+  must(engine.clear(parameter.gradient));
+  EXPECT_TRUE(must(engine.step({&parameter, 1}, {})));
+}
+
+TEST_F(FaultsTest, StepReturnsBeforeTheUpdateAndAReaderWaitsForIt) {
+  const Parameter parameter = add_with_gradient("fc.weight", 200'000);
+  faults->hold = true;
+  EXPECT_TRUE(must(engine.step({&parameter, 1}, {.lr = 0.5, .eps = 0, .weight_decay = 0})));
+  auto reader = std::async(std::launch::async, [&] {
+    return must(read_all<float>(engine, parameter.weights, 200'000));
+  });
+  EXPECT_EQ(reader.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  faults->hold = false;
+  EXPECT_THAT(reader.get(), ::testing::Each(::testing::FloatNear(-0.5F, 1e-6F)));
+}
+
+TEST_F(FaultsTest, WaitsAreChargedToTheirTierAndTensor) {
+  const auto ids = add_several(engine, 20, kBytes);
+  const Stats before = engine.stats();
+  for (const TensorId id : ids) (void)must(engine.lease(id));
+  const Parameter parameter = add_with_gradient("fc.weight", 200'000);
+  must(engine.step({&parameter, 1}, {}));
+  must(read_all<float>(engine, parameter.weights, 1));
+
+  const Stats stats = engine.stats();
+  EXPECT_GT(stats.stalls.disk_seconds, before.stalls.disk_seconds);
+  EXPECT_GT(stats.stalls.host_seconds, 0);
+  uint64_t count = 0;
+  for (const auto& [name, stalls] : stats.stalls_by_tensor) {
+    count += stalls.count;
+    EXPECT_EQ(stalls.update_seconds > 0, name == "fc.weight") << name;
+  }
+  EXPECT_EQ(count, stats.stalls.count);
+  EXPECT_GT(stats.stalls.update_seconds, 0);
+}
+
+}  // namespace
+}  // namespace spillway::testing

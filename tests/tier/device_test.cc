@@ -1,0 +1,69 @@
+// The contract that every device passes, and the arena on top of it.
+
+#include "tier/device.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+#include "tests/support/status.h"
+#include "tier/arena.h"
+
+namespace spillway::tier {
+namespace {
+
+using testing::error_of;
+using ::testing::HasSubstr;
+using testing::must;
+
+// The kernel's VmFlags line for the mapping that holds `address`.
+std::string flags_of(const void* address) {
+  std::ifstream maps("/proc/self/smaps");
+  bool inside = false;
+  for (std::string line; std::getline(maps, line);) {
+    if (inside && line.starts_with("VmFlags:")) return line;
+    std::istringstream fields(line);
+    uintptr_t begin = 0;
+    uintptr_t end = 0;
+    char dash = 0;
+    if (fields >> std::hex >> begin >> dash >> end && dash == '-') {
+      const auto at = reinterpret_cast<uintptr_t>(address);
+      inside = begin <= at && at < end;
+    }
+  }
+  return "";
+}
+
+TEST(Device, PinsNoMoreThanItIsAskedToAndKeepsTheBytes) {
+  const auto device = must(open_device({}));
+  const uint64_t bytes = Bytes::mib(4).count() + 4096;  // just above a power of two
+  const auto arena = must(Arena::create(bytes, *device));
+  EXPECT_EQ(arena->memory().size(), bytes);
+  EXPECT_LE(arena->pinned_bytes(), bytes);
+
+  std::ranges::fill(arena->memory(), std::byte{7});
+  device->unpin(arena->memory().first(arena->pinned_bytes()));
+  EXPECT_EQ(must(device->pin(arena->memory())), arena->pinned_bytes());
+  EXPECT_EQ(std::ranges::count(arena->memory(), std::byte{7}), bytes);
+}
+
+TEST(Arena, IsAlignedForHugePagesAndHiddenFromForkedChildren) {
+  const auto device = must(open_device({}));
+  const auto arena = must(Arena::create(Bytes::mib(4).count(), *device));
+  const std::string flags = flags_of(arena->memory().data());
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(arena->memory().data()) % Bytes::mib(2).count(), 0);
+  EXPECT_THAT(flags, HasSubstr(" dc"));
+  EXPECT_EQ(flags.find(" hg") != std::string::npos,
+            std::filesystem::exists("/sys/kernel/mm/transparent_hugepage"));
+  EXPECT_EQ(flags.find(" lo") != std::string::npos, arena->pinned_bytes() > 0);
+}
+
+TEST(Arena, ABudgetBeyondTheAddressSpaceIsAnError) {
+  const auto device = must(open_device({}));
+  EXPECT_THAT(error_of(Arena::create(uint64_t{1} << 60, *device)), HasSubstr("lower host_budget"));
+}
+
+}  // namespace
+}  // namespace spillway::tier
