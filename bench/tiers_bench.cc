@@ -1,0 +1,92 @@
+// The tiers through the public store, with checksums on. It spills to $TMPDIR, or to /var/tmp.
+//
+// For the disk, bytes_per_second counts the bytes that the drive read plus those that it wrote.
+#include <benchmark/benchmark.h>
+#include <spillway/store.h>
+
+#include <algorithm>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+namespace spillway {
+namespace {
+
+constexpr Bytes kBudget = Bytes::mib(256);
+constexpr Bytes kSpilledTensor = Bytes::mib(8);
+constexpr size_t kSpilledTensors = 256;
+
+void must(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+
+template <typename T>
+T must(absl::StatusOr<T> result) {
+  must(result.status());
+  return *std::move(result);
+}
+
+// The bytes are random, because some drives and file systems compress.
+std::vector<TensorId> add_tensors(Store& store, size_t count, Bytes size) {
+  std::vector<uint64_t> values(size.count() / sizeof(uint64_t));
+  std::ranges::generate(values, std::mt19937_64());
+  std::vector<TensorId> ids(count);
+  for (TensorId& id : ids) id = must(store.add({"tensor", DType::kByte, size.count()}));
+  for (const TensorId id : ids) must(store.write(id, std::as_bytes(std::span(values))));
+  return ids;
+}
+
+void lease_each(Store& store, std::span<const TensorId> ids, Access access) {
+  for (const TensorId id : ids) benchmark::DoNotOptimize(must(store.lease(id, access)).bytes());
+}
+
+uint64_t disk_bytes(const Store& store) {
+  const Stats stats = store.stats();
+  return stats.disk_read_bytes + stats.disk_written_bytes;
+}
+
+// What a lease costs when its tensor is in memory. items_per_second counts leases.
+void host_lease(benchmark::State& state) {
+  Store store = must(Store::create({.host_budget = kBudget}));
+  const auto ids = add_tensors(store, 16, Bytes::kib(state.range(0)));
+  for ([[maybe_unused]] auto iteration : state) lease_each(store, ids, Access::kRead);
+  state.SetItemsProcessed(state.iterations() * std::ssize(ids));
+}
+BENCHMARK(host_lease)->ArgName("tensor_kib")->Arg(4)->Arg(8 << 10);
+
+// Copying into tensors that are in memory, as gradients are.
+void host_write(benchmark::State& state) {
+  Store store = must(Store::create({.host_budget = kBudget}));
+  const auto ids = add_tensors(store, 24, kSpilledTensor);
+  const std::vector<std::byte> values(kSpilledTensor.count(), std::byte{1});
+  for ([[maybe_unused]] auto iteration : state) {
+    for (const TensorId id : ids) must(store.write(id, values));
+  }
+  state.SetBytesProcessed(state.iterations() * std::ssize(ids) * std::ssize(values));
+}
+BENCHMARK(host_write)->Unit(benchmark::kMillisecond);
+
+// Leases, in a cycle, eight times as much as the budget holds.
+void disk(benchmark::State& state, Access access) {
+  Store store = must(Store::create(
+      {.host_budget = kBudget,
+       .chunk_size = Bytes::kib(state.range(0)),
+       .io_backend = state.range(1) != 0 ? IoBackend::kIoUring : IoBackend::kThreads}));
+  const auto ids = add_tensors(store, kSpilledTensors, kSpilledTensor);
+  lease_each(store, ids, access);  // shows the store the order
+
+  const uint64_t before = disk_bytes(store);
+  for ([[maybe_unused]] auto iteration : state) lease_each(store, ids, access);
+  state.SetBytesProcessed(static_cast<int64_t>(disk_bytes(store) - before));
+}
+
+void disk_cases(benchmark::internal::Benchmark* cases) {
+  cases->ArgNames({"chunk_kib", "io_uring"})->Args({256, 1})->Args({4096, 1})->Args({4096, 0});
+  cases->Iterations(3)->UseRealTime()->MeasureProcessCPUTime()->Unit(benchmark::kMillisecond);
+}
+BENCHMARK_CAPTURE(disk, read, Access::kRead)->Apply(disk_cases);
+BENCHMARK_CAPTURE(disk, write, Access::kOverwrite)->Apply(disk_cases);
+BENCHMARK_CAPTURE(disk, read_and_write, Access::kWrite)->Apply(disk_cases);
+
+}  // namespace
+}  // namespace spillway

@@ -1,0 +1,38 @@
+// Moves ordinary tensors into the store, refusing before anything has moved.
+#pragma once
+
+#include <absl/container/flat_hash_set.h>
+
+#include "libtorch/managed_storage.h"
+
+namespace spillway::libtorch {
+
+// "parameter 3 [128, 64]", for a tensor whose name is not known.
+std::string describe(const char* kind, size_t index, const at::Tensor& tensor);
+
+// Adds an engine tensor for a storage that is not managed yet, and leaves the storage mirrored.
+ManagedStorage& enrol(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
+                      c10::ScalarType type, const std::string& name);
+
+// Unless it is committed, the tensors that it enrolled become ordinary again.
+class Adoption {
+ public:
+  explicit Adoption(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+  Adoption(const Adoption&) = delete;
+  Adoption& operator=(const Adoption&) = delete;
+  ~Adoption();
+
+  // Null for a tensor with no bytes. The caller keeps the tensor until this object is gone.
+  ManagedStorage* add(const at::Tensor& tensor, const std::string& name);
+  // Reserves the disk for all that the engine knows of, then moves what can be moved. Returns the
+  // storages that stay mirrored.
+  std::vector<ManagedStorage*> commit();
+
+ private:
+  const std::shared_ptr<Runtime> runtime_;
+  std::vector<ManagedStorage*> enrolled_;
+  std::vector<ManagedStorage*> mirrored_;
+  absl::flat_hash_set<ManagedStorage*> seen_;
+};
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,190 @@
+#include "libtorch/managed_storage.h"
+
+#include <algorithm>
+
+#include "libtorch/internals.h"
+
+namespace spillway::libtorch {
+namespace {
+
+// The data pointer's context would say the same, but another thread may be changing that pointer.
+struct Registry {
+  Mutex mutex;
+  absl::flat_hash_map<const c10::StorageImpl*, ManagedStorage*> managed ABSL_GUARDED_BY(mutex);
+};
+
+// Never destroyed, since tensors in static variables may outlive anything.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+}  // namespace
+
+ManagedStorage* ManagedStorage::of(const at::TensorBase& tensor) {
+  if (!tensor.defined() || !tensor.has_storage()) return nullptr;
+  return of(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+}
+
+ManagedStorage* ManagedStorage::of(const c10::StorageImpl* storage) {
+  Registry& all = registry();
+  const MutexLock lock(all.mutex);
+  const auto found = all.managed.find(storage);
+  return found == all.managed.end() ? nullptr : found->second;
+}
+
+ManagedStorage::ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
+                               TensorId id, DType dtype, std::string name)
+    : storage_(storage),
+      runtime_(std::move(runtime)),
+      id_(id),
+      dtype_(dtype),
+      name_(std::move(name)) {}
+
+ManagedStorage& ManagedStorage::attach(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
+                                       TensorId id, DType dtype, std::string name) {
+  void* const data = storage.mutable_data();
+  auto* self = new ManagedStorage(storage, std::move(runtime), id, dtype, std::move(name));
+  self->own_memory_ = storage.set_data_ptr({data, self, &destroy, c10::kCPU});
+  Registry& all = registry();
+  const MutexLock lock(all.mutex);
+  return *(all.managed[&storage] = self);
+}
+
+c10::Storage ManagedStorage::for_gradient(std::shared_ptr<Runtime> runtime, TensorId id,
+                                          DType dtype, size_t bytes) {
+  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, c10::kCPU));
+  ManagedStorage& self =
+      attach(*storage.unsafeGetStorageImpl(), std::move(runtime), id, dtype, "a gradient");
+  self.is_gradient_ = true;
+  self.become_absent();
+  return storage;
+}
+
+void ManagedStorage::destroy(void* context) {
+  const std::unique_ptr<ManagedStorage> self(static_cast<ManagedStorage*>(context));
+  {
+    Registry& all = registry();
+    const MutexLock lock(all.mutex);
+    all.managed.erase(&self->storage_);
+  }
+  self->engine().remove(self->id_);
+}
+
+void ManagedStorage::detach() { storage_.set_data_ptr(std::move(own_memory_)); }
+
+void ManagedStorage::admit(const at::TensorBase& tensor) {
+  tag(tensor);
+  if (mirrored_) admitted_.try_emplace(tensor.unsafeGetTensorImpl(), tensor.getIntrusivePtr());
+}
+
+bool ManagedStorage::has_strangers() const {
+  // Memory that the storage only borrows, as from `from_blob`, is read by its owner too.
+  if (own_memory_.get_context() == nullptr) return true;
+  const size_t sharing = std::ranges::count_if(admitted_, [&](const auto& admitted) {
+    const auto tensor = admitted.second.lock();
+    return tensor && tensor->unsafe_storage().unsafeGetStorageImpl() == &storage_;
+  });
+  return c10::raw::intrusive_ptr::use_count(&storage_) > sharing;
+}
+
+void ManagedStorage::take_over() {
+  copy_to_engine();
+  become_absent();
+}
+
+void ManagedStorage::become_absent() {
+  storage_.set_resizable(false);
+  storage_.release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "spillway: this tensor is offloaded, so it has no data pointer. Hold offload.lease(tensor) "
+      "while you use raw memory or torch::save, or work on tensor.clone()");
+  point_at(nullptr);
+  own_memory_.clear();
+  admitted_.clear();
+  mirrored_ = false;
+}
+
+void ManagedStorage::copy_to_engine() const {
+  check(engine().write(id_, {static_cast<const std::byte*>(own_memory_.get()), storage_.nbytes()}));
+}
+
+void ManagedStorage::copy_from_engine() const {
+  check(engine().read(id_, {static_cast<std::byte*>(own_memory_.get()), storage_.nbytes()}));
+}
+
+void ManagedStorage::warn_still_mirrored() {
+  if (std::exchange(warned_, true)) return;
+  TORCH_WARN("spillway: ", name_,
+             " stays in ordinary memory, outside the budget, because a view or alias from before "
+             "it was managed still shares its bytes. Drop that, or make it afterwards");
+}
+
+bool ManagedStorage::is_leased() const {
+  const MutexLock lock(mutex_);
+  return leases_ > 0;
+}
+
+void ManagedStorage::rename(std::string name) {
+  name_ = std::move(name);
+  engine().rename(id_, name_);
+}
+
+void ManagedStorage::point_at(void* data) {
+  storage_._mutable_data_ptr_no_checks().release_context();
+  storage_.set_data_ptr_noswap({data, this, &destroy, c10::kCPU});
+  forbid_raw_access(storage_, data == nullptr);
+}
+
+// Leases that overlap in time get the same address.
+void ManagedStorage::open(void* data) {
+  const MutexLock lock(mutex_);
+  if (leases_++ == 0) point_at(data);
+}
+
+void ManagedStorage::close() {
+  const MutexLock lock(mutex_);
+  if (--leases_ == 0) point_at(nullptr);
+}
+
+StorageLease::~StorageLease() {
+  for (const Wanted& wanted : wanted_) {
+    if (wanted.open) wanted.managed->close();
+  }
+}
+
+void StorageLease::want(const at::TensorBase& tensor, Access access) {
+  ManagedStorage* const managed = ManagedStorage::of(tensor);
+  if (managed == nullptr || managed->mirrored()) return;
+  if (access == Access::kOverwrite && !covers_storage(tensor)) access = Access::kWrite;
+  const auto same = std::ranges::find(wanted_, managed, &Wanted::managed);
+  if (same == wanted_.end()) {
+    wanted_.push_back({tensor.storage(), managed, access});
+  } else if (same->access != access) {
+    same->access = Access::kWrite;
+  }
+}
+
+void StorageLease::acquire() {
+  for (const Wanted& first : wanted_) {
+    if (first.open) continue;
+    Engine& engine = first.managed->engine();
+    const auto together = [&](const Wanted& other) { return &other.managed->engine() == &engine; };
+    absl::InlinedVector<Range, 4> ranges;
+    for (const Wanted& wanted : wanted_) {
+      if (together(wanted)) ranges.push_back({wanted.managed->id(), wanted.access});
+    }
+    const Lease& lease = leases_.emplace_back(check(engine.lease(ranges)));
+    size_t range = 0;
+    for (Wanted& wanted : wanted_) {
+      if (!together(wanted)) continue;
+      wanted.managed->open(lease.bytes(range++).data());
+      wanted.open = true;
+    }
+  }
+}
+
+bool covers_storage(const at::TensorBase& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+}  // namespace spillway::libtorch

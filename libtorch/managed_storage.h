@@ -1,0 +1,108 @@
+// A LibTorch storage whose bytes are a tensor of the engine.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/inlined_vector.h>
+
+#include "core/mutex.h"
+#include "libtorch/runtime.h"
+
+namespace spillway::libtorch {
+
+// Storages are tracked, not tensors, because tied and flattened weights share one. The storage's
+// data pointer owns this object, so it is valid for as long as someone holds the storage.
+//
+// A storage starts out *mirrored*: it keeps its own memory, and the engine has a copy only for the
+// length of a step. `take_over` frees that memory, after which the storage has a data pointer only
+// while it is leased. That is safe once every tensor on it is tagged.
+class ManagedStorage {
+ public:
+  // Null for an ordinary tensor or storage.
+  static ManagedStorage* of(const at::TensorBase& tensor);
+  static ManagedStorage* of(const c10::StorageImpl* storage);
+
+  // Takes ownership of `id`, which has the storage's size.
+  static ManagedStorage& attach(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
+                                TensorId id, DType dtype, std::string name);
+  // A new storage that never had memory of its own.
+  static c10::Storage for_gradient(std::shared_ptr<Runtime> runtime, TensorId id, DType dtype,
+                                   size_t bytes);
+  // Makes a mirrored storage ordinary again, and destroys this object.
+  void detach();
+
+  // Tags a tensor on this storage, and remembers it as one that will not be surprised.
+  void admit(const at::TensorBase& tensor);
+  // Whether anything but the admitted tensors can reach the bytes.
+  bool has_strangers() const;
+  void take_over();
+  void copy_to_engine() const;
+  void copy_from_engine() const;
+  void warn_still_mirrored();
+
+  bool mirrored() const { return mirrored_; }
+  bool is_gradient() const { return is_gradient_; }
+  bool is_leased() const;
+  const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
+  Engine& engine() const { return runtime_->engine; }
+  TensorId id() const { return id_; }
+  DType dtype() const { return dtype_; }
+  const std::string& name() const { return name_; }
+  void rename(std::string name);
+
+ private:
+  friend class StorageLease;
+  ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime, TensorId id,
+                 DType dtype, std::string name);
+  static void destroy(void* self);
+  void point_at(void* data);
+  void become_absent();
+  void open(void* data);
+  void close();
+
+  c10::StorageImpl& storage_;
+  const std::shared_ptr<Runtime> runtime_;
+  const TensorId id_;
+  const DType dtype_;
+  std::string name_;
+  bool is_gradient_ = false;
+  bool mirrored_ = true;
+  bool warned_ = false;
+  at::DataPtr own_memory_;
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  absl::flat_hash_map<const c10::TensorImpl*, WeakTensor> admitted_;
+
+  mutable Mutex mutex_;
+  int leases_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// Gives the storages of some tensors their data pointers, until it is destroyed.
+class StorageLease {
+ public:
+  StorageLease() = default;
+  StorageLease(const StorageLease&) = delete;
+  StorageLease& operator=(const StorageLease&) = delete;
+  ~StorageLease();
+
+  // Ignores a tensor that needs no lease.
+  void want(const at::TensorBase& tensor, Access access);
+  bool empty() const { return wanted_.empty(); }
+  // Call it once, after every `want`.
+  void acquire();
+
+ private:
+  struct Wanted {
+    c10::Storage storage;  // the operation may drop its own reference
+    ManagedStorage* managed;
+    Access access;
+    bool open = false;
+  };
+
+  absl::InlinedVector<Wanted, 4> wanted_;
+  absl::InlinedVector<Lease, 1> leases_;  // one for each Offload
+};
+
+// Whether the tensor's elements are exactly the bytes of its storage, in some order.
+bool covers_storage(const at::TensorBase& tensor);
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,71 @@
+#include "libtorch/adoption.h"
+#include "libtorch/building.h"
+#include "libtorch/intercept.h"
+#include "spillway/libtorch.h"
+
+namespace spillway {
+
+using libtorch::check;
+
+struct TensorLease::Impl {
+  libtorch::StorageLease lease;
+};
+
+void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
+
+Offload::Offload(const Config& config)
+    : runtime_(new libtorch::Runtime{check(Engine::create(config))}) {
+  libtorch::install_interceptor();
+}
+
+Offload Offload::process_default() {
+  static const Offload instance;
+  return instance;
+}
+
+void Offload::manage(const torch::nn::Module& module) const {
+  libtorch::Adoption adoption(runtime_);
+  absl::flat_hash_set<const libtorch::ManagedStorage*> named;
+  for (const auto& tensors : {module.named_parameters(), module.named_buffers()}) {
+    for (const auto& item : tensors) {
+      if (!item.value().defined()) continue;
+      libtorch::ManagedStorage* const storage = adoption.add(item.value(), item.key());
+      if (storage != nullptr && named.insert(storage).second) storage->rename(item.key());
+    }
+  }
+  for (libtorch::ManagedStorage* storage : adoption.commit()) storage->warn_still_mirrored();
+}
+
+void Offload::manage(const std::vector<torch::Tensor>& tensors) const {
+  libtorch::Adoption adoption(runtime_);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) adoption.add(tensors[i], libtorch::describe("tensor", i, tensors[i]));
+  }
+  for (libtorch::ManagedStorage* storage : adoption.commit()) storage->warn_still_mirrored();
+}
+
+void Offload::run_building(const std::function<void()>& make) const {
+  libtorch::Building building(runtime_);
+  make();
+  building.finish();
+}
+
+TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access access) const {
+  TensorLease result;
+  result.impl_.reset(new TensorLease::Impl);
+  for (const torch::Tensor& tensor : tensors) result.impl_->lease.want(tensor, access);
+  result.impl_->lease.acquire();
+  return result;
+}
+
+void Offload::synchronize() const { check(runtime_->engine.synchronize()); }
+
+Stats Offload::stats() const { return runtime_->engine.stats(); }
+
+Thresholds Offload::thresholds() const { return runtime_->engine.thresholds(); }
+
+void Offload::set_thresholds(const Thresholds& thresholds) const {
+  check(runtime_->engine.set_thresholds(thresholds));
+}
+
+}  // namespace spillway

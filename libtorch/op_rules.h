@@ -1,0 +1,26 @@
+// What an operation needs of the managed tensors among its arguments.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "spillway/types.h"
+
+namespace spillway::libtorch {
+
+enum class OpKind {
+  kLease,       // its kernel touches the bytes
+  kShapeOnly,   // a view, or a factory that takes a tensor as its pattern
+  kComposite,   // it only calls other operations, which are intercepted in their turn
+  kPerTensor,   // it does the same to each tensor of a list, so it can take them one at a time
+  kGather,      // it copies a list of tensors into one
+  kAccumulate,  // add_, which is how autograd sums gradients
+  kZero,        // zero_, which is how zero_grad keeps them
+};
+
+OpKind kind_of(const c10::OperatorHandle& op);
+
+// `arguments` are the operation's own, in order.
+Access access_of(const c10::FunctionSchema& schema, size_t index,
+                 c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,74 @@
+#include "libtorch/trainer.h"
+#include "spillway/libtorch.h"
+
+namespace spillway {
+namespace {
+
+template <typename Options>
+AdamOptions translate(const Options& options, bool decoupled) {
+  const AdamOptions result{.lr = options.lr(),
+                           .beta1 = std::get<0>(options.betas()),
+                           .beta2 = std::get<1>(options.betas()),
+                           .eps = options.eps(),
+                           .weight_decay = options.weight_decay(),
+                           .decoupled_weight_decay = decoupled,
+                           .amsgrad = options.amsgrad()};
+  libtorch::check(validate(result));
+  return result;
+}
+
+AdamOptions translate(const torch::optim::OptimizerOptions& options) {
+  if (const auto* adamw = dynamic_cast<const torch::optim::AdamWOptions*>(&options)) {
+    return translate(*adamw, /*decoupled=*/true);
+  }
+  const auto* adam = dynamic_cast<const torch::optim::AdamOptions*>(&options);
+  TORCH_CHECK(adam != nullptr, "spillway: a parameter group has the options of another optimizer; ",
+              "give it AdamWOptions or AdamOptions");
+  return translate(*adam, /*decoupled=*/false);
+}
+
+std::vector<libtorch::TensorGroup> translate(
+    const std::vector<torch::optim::OptimizerParamGroup>& groups) {
+  std::vector<libtorch::TensorGroup> result;
+  result.reserve(groups.size());
+  for (const auto& group : groups) result.push_back({group.params(), translate(group.options())});
+  return result;
+}
+
+[[noreturn]] void refuse_archive() {
+  TORCH_CHECK(false, "spillway: the optimizer's state is offloaded, and torch::save and ",
+              "torch::load cannot reach it; save the weights alone, from clones or under a lease");
+}
+
+}  // namespace
+
+Optimizer::Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                     std::unique_ptr<torch::optim::OptimizerOptions> defaults,
+                     const Offload& offload)
+    : torch::optim::Optimizer(groups, std::move(defaults)),
+      trainer_(std::make_unique<libtorch::Trainer>(offload.runtime_, translate(param_groups_))) {}
+
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+torch::Tensor Optimizer::step(LossClosure closure) {
+  torch::Tensor loss;
+  if (closure) {
+    const at::AutoGradMode with_grad(true);
+    loss = closure();
+  }
+  trainer_->step(translate(param_groups_));
+  return loss;
+}
+
+bool Optimizer::last_step_skipped() const { return trainer_->last_step_skipped(); }
+
+double Optimizer::clip_grad_norm(double max_norm) {
+  return trainer_->clip_grad_norm(translate(param_groups_), max_norm);
+}
+
+void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }
+void Optimizer::load(torch::serialize::InputArchive& /*archive*/) { refuse_archive(); }
+
+}  // namespace spillway

@@ -1,0 +1,140 @@
+#include "libtorch/trainer.h"
+
+#include <c10/core/GradMode.h>
+
+#include "libtorch/adoption.h"
+
+namespace spillway::libtorch {
+namespace {
+
+// The update walks a parameter's memory from end to end, so it may have no gaps.
+void make_dense(const at::Tensor& parameter, const std::string& name) {
+  if (parameter.layout() != c10::kStrided || parameter.is_non_overlapping_and_dense()) return;
+  TORCH_CHECK(parameter.storage().use_count() == 1, "spillway: ", name,
+              " is a view with gaps or overlaps in a tensor that something else shares; make it "
+              "a contiguous() copy");
+  parameter.set_data(parameter.detach().contiguous());
+}
+
+}  // namespace
+
+Trainer::Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> groups)
+    : runtime_(std::move(runtime)) {
+  adopt(groups);
+}
+
+// Returns the storages that stay mirrored.
+std::vector<ManagedStorage*> Trainer::adopt(std::span<const TensorGroup> groups) {
+  ++round_;
+  Adoption adoption(runtime_);
+  size_t index = 0;
+  for (const auto& [parameters, options] : groups) {
+    for (const at::Tensor& parameter : parameters) {
+      const ManagedStorage* weights = ManagedStorage::of(parameter);
+      const std::string name = weights ? weights->name() : describe("parameter", index, parameter);
+      ++index;
+      const bool trainable = dtype_of(parameter.scalar_type()) != DType::kByte;
+      const bool wanted = parameter.requires_grad() || parameter.grad().defined();
+      TORCH_CHECK(trainable || !wanted, "spillway: ", name, " has the dtype ",
+                  parameter.scalar_type(), "; convert it to Float, BFloat16 or Half, or train it ",
+                  "with another optimizer");
+      if (wanted) make_dense(parameter, name);
+      weights = adoption.add(parameter, name);
+      if (weights == nullptr || !trainable) continue;
+
+      Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), runtime_->engine, parameter)
+                       .first->second;
+      slot.seen_in = round_;
+      if (!parameter.is_inference() && !(slot.catcher && slot.catcher->attached())) {
+        slot.catcher.emplace(parameter);
+      }
+      if (wanted) prepare(slot, *weights, options.amsgrad);
+    }
+  }
+  absl::erase_if(slots_, [&](const auto& entry) { return entry.second.seen_in != round_; });
+  return adoption.commit();
+}
+
+void Trainer::prepare(Slot& slot, const ManagedStorage& weights, bool amsgrad) {
+  const at::Tensor& parameter = slot.parameter;
+  TORCH_CHECK(weights.dtype() == dtype_of(parameter.scalar_type()), "spillway: ", weights.name(),
+              " shares its memory with a tensor of another dtype; make it a clone()");
+  if (slot.state != StateId::kNone && same_layout(slot.sizes, slot.strides, parameter)) return;
+  TORCH_CHECK(!slot.stepped, "spillway: ", weights.name(), " was trained with the sizes ",
+              c10::IntArrayRef(slot.sizes), " and strides ", c10::IntArrayRef(slot.strides),
+              ", and now has ", parameter.sizes(), " and ", parameter.strides(),
+              "; its moments no longer fit, so make a new optimizer");
+  slot.engine.remove(slot.state);
+  slot.state = check(slot.engine.add_state(weights.id(), parameter.numel(), amsgrad));
+  slot.sizes = parameter.sizes().vec();
+  slot.strides = parameter.strides().vec();
+}
+
+Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
+  Roll roll;
+  for (const TensorGroup& group : groups) {
+    for (const at::Tensor& parameter : group.parameters) {
+      const auto found = slots_.find(parameter.unsafeGetTensorImpl());
+      if (found == slots_.end()) continue;
+      const ManagedStorage& weights = *ManagedStorage::of(parameter);
+      Parameter& entry = roll.parameters.emplace_back(
+          Parameter{.weights = weights.id(),
+                    .state = found->second.state,
+                    .offset_elements = static_cast<uint64_t>(parameter.storage_offset())});
+      const at::Tensor& gradient = parameter.grad();
+      if (!gradient.defined()) continue;
+
+      TORCH_CHECK(gradient.layout() == c10::kStrided, "spillway: ", weights.name(),
+                  " has a sparse gradient, and Adam needs dense ones; construct the embedding ",
+                  "with sparse(false), or train it with another optimizer");
+      TORCH_CHECK(gradient.sizes() == parameter.sizes(), "spillway: ", weights.name(),
+                  " has the sizes ", parameter.sizes(), " and a gradient of ", gradient.sizes(),
+                  "; call zero_grad() after changing a parameter's shape");
+      roll.with_gradient.push_back(&found->second);
+      entry.gradient = gradient_id(gradient, parameter, weights);
+      if (entry.gradient != TensorId::kNone) continue;
+      roll.copied.emplace_back(gradient, managed_gradient(gradient, parameter, weights));
+      entry.gradient = gradient_id(roll.copied.back().second, parameter, weights);
+    }
+    roll.group_ends.push_back(roll.parameters.size());
+  }
+  return roll;
+}
+
+double Trainer::clip_grad_norm(std::span<const TensorGroup> groups, double max_norm) {
+  const c10::NoGradGuard no_grad;
+  adopt(groups);
+  const Roll roll = call_roll(groups);
+  const Clipping clipping = check(runtime_->engine.clip_grad_norm(roll.parameters, max_norm));
+  if (clipping.scale != 1) {
+    for (const auto& [gradient, copy] : roll.copied) gradient.data().mul_(clipping.scale);
+  }
+  return clipping.norm;
+}
+
+void Trainer::step(std::span<const TensorGroup> groups) {
+  const c10::NoGradGuard no_grad;
+  const std::vector<ManagedStorage*> mirrored = adopt(groups);
+  const Roll roll = call_roll(groups);
+  std::vector<ParameterGroup> engine_groups;
+  size_t begin = 0;
+  for (size_t i = 0; i < groups.size(); begin = roll.group_ends[i++]) {
+    engine_groups.push_back(
+        {std::span(roll.parameters).subspan(begin, roll.group_ends[i] - begin), groups[i].options});
+  }
+
+  for (ManagedStorage* storage : mirrored) {
+    storage->warn_still_mirrored();
+    storage->copy_to_engine();
+  }
+  skipped_ = !check(runtime_->engine.step(engine_groups));
+  if (skipped_) return;
+  for (Slot* slot : roll.with_gradient) {
+    slot->stepped = true;
+    // Backward through a graph from before this step must fail, as it does in LibTorch.
+    slot->parameter.unsafeGetTensorImpl()->bump_version();
+  }
+  for (const ManagedStorage* storage : mirrored) storage->copy_from_engine();
+}
+
+}  // namespace spillway::libtorch
