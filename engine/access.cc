@@ -79,7 +79,7 @@ absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
   SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, range.access));
   BufferPtr before;
   if (range.access != Access::kRead && has_split_master(tensor)) {
-    before = core_->store->make_buffer(Role::kOptimizerState, elements * width);
+    before = core_->store->make_buffer(Role::kGradient, elements * width);
     const Tick now = core_->prefetcher.now();
     SPILLWAY_RETURN_IF_ERROR(
         core_->sweep(tensor,
@@ -95,11 +95,18 @@ absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
 }
 
 absl::Status Borrowing::explain(const absl::Status& status) const {
-  std::string names = loans_.front().tensor->name();
-  if (loans_.size() > 1) absl::StrAppend(&names, ", with ", loans_[1].tensor->name());
-  if (loans_.size() > 2) absl::StrAppend(&names, " and ", loans_.size() - 2, " more");
-  if (!tier::is_refusal(status)) return annotate(status, names);
-  return {status.code(), absl::StrCat(names, loans_.size() > 1 ? ", " : " ", status.message())};
+  std::vector<std::string> names;
+  names.reserve(loans_.size());
+  for (const Loan& loan : loans_) names.push_back(loan.tensor->name());
+  return with_names(status, names);
+}
+
+absl::Status with_names(const absl::Status& status, std::span<const std::string> names) {
+  std::string subject = names.front();
+  if (names.size() > 1) absl::StrAppend(&subject, ", with ", names[1]);
+  if (names.size() > 2) absl::StrAppend(&subject, " and ", names.size() - 2, " more");
+  if (!tier::is_refusal(status)) return annotate(status, subject);
+  return {status.code(), absl::StrCat(subject, names.size() > 1 ? ", " : " ", status.message())};
 }
 
 Borrowing::~Borrowing() {

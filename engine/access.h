@@ -23,7 +23,8 @@ class Borrowing {
     std::shared_ptr<Tensor> tensor;
     Segment range;
     Access access;
-    // bf16 weights as they were, to find which elements the holder changes.
+    // bf16 weights as they were, to find which elements the holder changes. It comes and goes as
+    // a gradient does, and is counted as one.
     BufferPtr before;
   };
 
@@ -35,6 +36,9 @@ class Borrowing {
   absl::InlinedVector<Loan, 2> loans_;
   std::optional<tier::Pin> pin_;
 };
+
+// Makes the tensors of a failed lease the subject of its message.
+absl::Status with_names(const absl::Status& status, std::span<const std::string> names);
 
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes);
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes);

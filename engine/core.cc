@@ -94,6 +94,14 @@ std::shared_ptr<State> Core::remove(StateId id) {
   return take_out(states_, id);
 }
 
+void Core::announce_copy(uint64_t bytes) {
+  bytes = std::min(bytes, store->settings().host_budget_bytes);
+  const MutexLock lock(mutex_);
+  if (bytes <= copy_bytes_) return;
+  store->announce(Role::kGradient, std::exchange(copy_bytes_, bytes), -1);
+  store->announce(Role::kGradient, bytes, 1);
+}
+
 absl::Status Core::await_updates(Tensor& tensor) {
   Stalls stall;
   for (const Ticket& ticket : tensor.updates) {

@@ -30,6 +30,9 @@ class Core {
   std::shared_ptr<Tensor> remove(TensorId id);
   std::shared_ptr<State> remove(StateId id);
 
+  // Keeps room for the copy that a lease makes of bf16 weights of this size before it writes them.
+  void announce_copy(uint64_t bytes);
+
   // These charge their waits to the tensor, and name it in errors.
   absl::Status await_updates(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   absl::Status sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit);
@@ -50,6 +53,7 @@ class Core {
   const ForkWatch fork_watch_;
   mutable Mutex mutex_;
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t copy_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<TensorId, std::shared_ptr<Tensor>> tensors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<StateId, std::shared_ptr<State>> states_ ABSL_GUARDED_BY(mutex_);
 };

@@ -218,6 +218,7 @@ absl::Status make_trainable(Core& core, Tensor& weights) {
   const MutexLock lock(weights.mutex);
   if (const size_t width = optim::master_bytes(weights.dtype); width > 0 && !weights.master) {
     weights.master = core.store->make_buffer(Role::kOptimizerState, weights.elements * width);
+    if (weights.dtype == DType::kBFloat16) core.announce_copy(weights.bytes());
   }
   return absl::OkStatus();
 }

@@ -55,11 +55,16 @@ absl::Status Store::reserve() {
   return core_->store->reserve();
 }
 
-absl::Status Store::check_fits(TensorId tensor) const {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(tensor));
-  const absl::Status status = core_->store->check_fits(found->bytes());
-  if (status.ok()) return status;
-  return {status.code(), absl::StrCat(found->name(), " ", status.message())};
+absl::Status Store::check_fits(std::span<const TensorId> tensors) const {
+  std::vector<std::string> names;
+  std::vector<uint64_t> bytes;
+  for (const TensorId tensor : tensors) {
+    SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(tensor));
+    names.push_back(found->name());
+    bytes.push_back(found->bytes());
+  }
+  const absl::Status status = core_->store->check_fits(bytes);
+  return status.ok() ? status : engine::with_names(status, names);
 }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges) {

@@ -33,7 +33,7 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
     storage =
         &enrol(runtime_, *tensor.storage().unsafeGetStorageImpl(), tensor.scalar_type(), name);
     enrolled_.push_back(storage);
-    check(runtime_->engine.check_fits(storage->id()));
+    note_size(*storage, tensor);
   }
   TORCH_CHECK(storage->runtime() == runtime_, "spillway: ", storage->name(),
               " belongs to another Offload; pass that one here, or use a clone of the tensor");
@@ -42,7 +42,21 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
   return storage;
 }
 
+void Adoption::note_size(const ManagedStorage& storage, const at::Tensor& tensor) {
+  const bool follows_largest = std::exchange(last_was_largest_, false);
+  if (tensor.storage().nbytes() > largest_bytes_) {
+    largest_bytes_ = tensor.storage().nbytes();
+    largest_ = {storage.id()};
+    last_was_largest_ = true;
+  } else if (follows_largest && tensor.dim() == 1) {
+    largest_.push_back(storage.id());
+  }
+}
+
 std::vector<ManagedStorage*> Adoption::commit() {
+  if (!largest_.empty() && !runtime_->engine.check_fits(largest_.front()).ok()) {
+    check(runtime_->engine.check_fits(largest_));
+  }
   check(runtime_->engine.reserve());
   enrolled_.clear();
   for (ManagedStorage* storage : mirrored_) {

@@ -56,7 +56,9 @@ class CatchHook final : public autograd::FunctionPostHook {
       return false;
     }
     // Autograd keeps the incoming tensor's bytes only if nobody else has that tensor.
-    const bool kept = incoming.defined() && gradient.is_alias_of(incoming);
+    const bool kept =
+        incoming.defined() && incoming.has_storage() &&
+        gradient.storage().unsafeGetStorageImpl() == incoming.storage().unsafeGetStorageImpl();
     return kept || (gradient.use_count() == 1 && gradient.storage().use_count() == 1);
   }
 

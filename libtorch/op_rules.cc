@@ -32,6 +32,8 @@ OpKind classify(const c10::OperatorHandle& op) {
   const std::string_view name = std::string_view(schema.name()).substr(kAten.size());
   // These composites read their integer arguments themselves.
   if (name == "tensor_split" || name == "ctc_loss") return OpKind::kLease;
+  // It touches no bytes, but asks for both data pointers to see if the storages are one.
+  if (name == "set_") return OpKind::kLease;
   if (only_composite(op)) return OpKind::kComposite;
   if (returns_only_views(schema) || op.hasTag(at::Tag::inplace_view)) return OpKind::kShapeOnly;
   if (name.starts_with("_foreach_") || name.starts_with("_amp_foreach_")) {
@@ -80,6 +82,7 @@ OpKind kind_of(const c10::OperatorHandle& op) {
 
 Access access_of(const c10::FunctionSchema& schema, size_t index,
                  c10::ArrayRef<c10::IValue> arguments) {
+  if (schema.name() == "aten::set_") return Access::kRead;
   const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
   const bool declared =
       alias != nullptr &&

@@ -147,10 +147,13 @@ void TensorStore::announce(Role role, uint64_t bytes, int count) {
   cache_->announce(role, announced.chunks + packs);
 }
 
-absl::Status TensorStore::check_fits(uint64_t bytes) const {
-  const Refusal alone{.wanted_chunks = divide_up(bytes, settings_.chunk_bytes)};
+absl::Status TensorStore::check_fits(std::span<const uint64_t> buffer_bytes) const {
+  Refusal alone;
+  for (const uint64_t bytes : buffer_bytes) {
+    alone.wanted_chunks += divide_up(bytes, settings_.chunk_bytes);
+  }
   if (alone.wanted_chunks + kWorkingChunks <= settings_.frames()) return absl::OkStatus();
-  return explain(settings_, alone, {&bytes, 1});
+  return explain(settings_, alone, buffer_bytes);
 }
 
 PinRequest TensorStore::request_for(std::span<const Extent> extents, Tenure tenure) const {

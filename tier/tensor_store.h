@@ -100,8 +100,8 @@ class TensorStore {
   void announce(Role role, uint64_t bytes, int count);
   // Makes sure that the tiers can hold every buffer. The first pin of a new buffer implies it.
   absl::Status reserve() { return cache_->reserve(); }
-  // The error that a held pin of this many bytes would get with nothing else pinned, if any.
-  absl::Status check_fits(uint64_t bytes) const;
+  // The error that a held pin of buffers of these sizes would get with nothing else pinned.
+  absl::Status check_fits(std::span<const uint64_t> buffer_bytes) const;
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<Pin> pin(std::span<const Extent> extents, Tenure tenure, Stalls& stalls);

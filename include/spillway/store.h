@@ -82,8 +82,9 @@ class Store {
 
   // Reserves the disk for everything added so far. The first use of a new tensor implies it.
   absl::Status reserve();
-  // Whether the host budget allows a lease of the whole tensor, with nothing else leased.
-  absl::Status check_fits(TensorId tensor) const;
+  // Whether the host budget allows one lease of these whole tensors, with nothing else leased.
+  absl::Status check_fits(std::span<const TensorId> tensors) const;
+  absl::Status check_fits(TensorId tensor) const { return check_fits({&tensor, 1}); }
 
   // All or nothing. If other threads' leases are in the way it waits for them, 30 seconds at most.
   // Lease in one call what is needed together: an earlier lease cannot be moved to make room.

@@ -291,7 +291,8 @@ TEST_F(TrainingTest, MistakesAreNamedAndChangeNothing) {
 TEST_F(TrainingTest, TheDiskForGradientsIsReservedBeforeTheFirstOneExists) {
   must(engine.add_parameter({"w", DType::kBFloat16, 1 << 20}));
   must(engine.reserve());
-  EXPECT_EQ(engine.stats().disk.used_bytes, 14 << 20);
+  EXPECT_EQ(engine.stats().disk.used_bytes, (14 << 20) + config.host_budget->count())
+      << "14 bytes a parameter, and a copy of as many weights as one lease can write";
 }
 
 TEST_F(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {

@@ -170,8 +170,9 @@ TEST_F(BadInput, ABudgetTooSmallLeavesTheModelAsItWasAndSuggestsOneThatWorks) {
   nn::Sequential model(nn::Linear(8, 300), nn::Linear(300, 300));
   const Tensors before = state_of(*model);
   const std::string refusal = thrown_by([&] { AdamW(model->parameters(), {}, offload); });
-  EXPECT_THAT(refusal, HasSubstr("parameter 2 [300, 300] needs 351.6 KiB at once"));
-  EXPECT_THAT(thrown_by([&] { offload.manage(model); }), HasSubstr("1.weight needs"));
+  EXPECT_THAT(refusal,
+              HasSubstr("parameter 2 [300, 300], with parameter 3 [300], needs 352.7 KiB at once"));
+  EXPECT_THAT(thrown_by([&] { offload.manage(model); }), HasSubstr("1.weight, with 1.bias, needs"));
   expect_identical(state_of(*model), before);
   EXPECT_NE(model->parameters()[0].data_ptr(), nullptr);
 

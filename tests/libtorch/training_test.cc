@@ -32,7 +32,7 @@ class StockModel : public OffloadTest {
     const Tensors expected = run_on({roomy}, run);
     EXPECT_EQ(roomy.stats().disk_written_bytes, 0);
     for (int i = 0; i < 3; ++i) {
-      Config tight = config_in(dir, Bytes::kib(std::array{140, 220, 400}[i]));
+      Config tight = config_in(dir, Bytes::kib(std::array{140, 220, 320}[i]));
       tight.chunk_size = Bytes::kib(4 << i);
       tight.threads = 1 + 2 * i;
       tight.io_backend = i == 1 ? IoBackend::kThreads : IoBackend::kAuto;
@@ -219,8 +219,8 @@ TEST_F(Patterns, GradientsSetByHandStayTheUsersOwn) {
     Stack model;
     const auto optimizer = side.adamw(model.parameters());
     const auto flat = torch::zeros({2, 64, 64});
-    model.layers[0]->weight.mutable_grad() = flat[0];
-    model.layers[1]->weight.mutable_grad() = flat[1];
+    model.layers[0]->weight.mutable_grad() = flat[0].detach();
+    model.layers[1]->weight.mutable_grad() = flat[1].detach();
     for (int step = 0; step < 3; ++step) {
       optimizer->zero_grad(/*set_to_none=*/false);
       model.loss().backward();
@@ -275,11 +275,12 @@ TEST_F(Patterns, LoraOverAFrozenBaseThatIsWrittenOnce) {
       const auto x = base.batch();
       base.forward(x + x.mm(adapter[0]).mm(adapter[1])).square().mean().backward();
       optimizer->step();
+      if (side.offload && step == 0) written = side.offload->stats().disk_written_bytes;
     }
-    if (side.offload) written = side.offload->stats().disk_written_bytes;
     return clones_of(adapter);
   });
-  EXPECT_LE(written, (260 + 21 * 8) << 10) << "the base once, and the adapter in each step";
+  EXPECT_LE(offload.stats().disk_written_bytes - written, (20 * 8) << 10)
+      << "after the first step, only the adapter's two chunks";
 }
 
 TEST_F(Patterns, AFrozenTeacherAndAnEmaCopy) {
