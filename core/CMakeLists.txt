@@ -1,3 +1,4 @@
 spillway_library(core
-  SOURCES machine.cc notice.cc settings.cc threads.cc types.cc
-  PUBLIC absl::status absl::statusor absl::strings absl::str_format Threads::Threads)
+  SOURCES free_ranges.cc machine.cc notice.cc page_heap.cc settings.cc threads.cc types.cc
+  PUBLIC absl::btree absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format
+         Threads::Threads)

@@ -8,6 +8,8 @@
 
 namespace spillway {
 
+inline constexpr uint64_t kHugePageBytes = Bytes::mib(2).count();
+
 constexpr uint64_t divide_up(uint64_t value, uint64_t unit) {
   return value / unit + (value % unit != 0 ? 1 : 0);
 }

@@ -59,7 +59,7 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Borrowing::begin(std::shared_ptr<Core
     const Tensor& tensor = *borrowing->loans_[i].tensor;
     if (tensor.subject.gradient) continue;
     if (extents[i].bytes == tensor.bytes()) {
-      core.prefetcher.use(tensor.subject, extents[i].buffer);
+      core.prefetcher.use(tensor.subject, extents[i].buffer, extents[i].access);
     } else {
       core.store->expect(extents[i], core.prefetcher.now());
     }

@@ -49,7 +49,8 @@ absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values) {
   }
   StoredGradient target =
       stored_gradient(core, tensor, first || widen ? Access::kOverwrite : Access::kWrite);
-  target.stream.next_use = core.prefetcher.use(tensor.subject, target.stream.buffer);
+  target.stream.next_use =
+      core.prefetcher.use(tensor.subject, target.stream.buffer, target.stream.access);
 
   const DType dtype = tensor.dtype;
   return rewrite(core, tensor, target.dtype, {target.stream, narrow}, [&](const Piece& piece) {

@@ -16,7 +16,7 @@ TensorId tensor_of(UseOrder::Symbol symbol) { return static_cast<TensorId>(symbo
 Prefetcher::Prefetcher(tier::TensorStore& store)
     : store_(store), depth_bytes_(store.settings().prefetch_bytes(store.thresholds())) {}
 
-Tick Prefetcher::use(Subject subject, const std::shared_ptr<tier::Buffer>& buffer) {
+Tick Prefetcher::use(Subject subject, const std::shared_ptr<tier::Buffer>& buffer, Access access) {
   const MutexLock lock(mutex_);
   if (order_.use(symbol_of(subject)) && !window_.empty()) {
     window_bytes_ -= window_.front();
@@ -27,7 +27,8 @@ Tick Prefetcher::use(Subject subject, const std::shared_ptr<tier::Buffer>& buffe
   }
   // A gradient's last use is its update, which is due when its weights are next needed.
   const Tick next_use = order_.next_use(symbol_of({subject.tensor}));
-  known_[symbol_of(subject)] = {buffer, next_use};
+  Known& known = known_[symbol_of(subject)];
+  known = {buffer, next_use, known.only_overwritten && access == Access::kOverwrite};
   store_.set_now(order_.now());
   store_.expect(tier::whole(buffer), next_use);
   read_ahead();
@@ -39,7 +40,8 @@ void Prefetcher::read_ahead() {
     const auto symbol = order_.upcoming(window_.size());
     if (!symbol) return;
     const auto known = known_.find(*symbol);
-    const auto buffer = known == known_.end() ? nullptr : known->second.buffer.lock();
+    const bool wanted = known != known_.end() && !known->second.only_overwritten;
+    const auto buffer = wanted ? known->second.buffer.lock() : nullptr;
     window_.push_back(buffer ? buffer->bytes() : 0);
     window_bytes_ += window_.back();
     if (!buffer) continue;

@@ -22,7 +22,7 @@ class Prefetcher {
   explicit Prefetcher(tier::TensorStore& store);
 
   // Notes a use of the whole of `buffer`, reads ahead of it, and returns when it is next needed.
-  Tick use(Subject subject, const std::shared_ptr<tier::Buffer>& buffer);
+  Tick use(Subject subject, const std::shared_ptr<tier::Buffer>& buffer, Access access);
   void end_phase(TensorId optimizer);
   void forget(TensorId tensor);
   void set_depth(uint64_t bytes);
@@ -38,6 +38,8 @@ class Prefetcher {
   struct Known {
     std::weak_ptr<tier::Buffer> buffer;
     Tick next_use = tier::kNever;
+    // Every use so far replaced all of its bytes, so reading them ahead would be wasted.
+    bool only_overwritten = true;
   };
 
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

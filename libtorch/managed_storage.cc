@@ -1,11 +1,8 @@
 #include "libtorch/managed_storage.h"
 
-#include <c10/core/CPUAllocator.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 
+#include "libtorch/cpu_allocator.h"
 #include "libtorch/internals.h"
 
 namespace spillway::libtorch {
@@ -21,17 +18,6 @@ struct Registry {
 Registry& registry() {
   static auto* const instance = new Registry;
   return *instance;
-}
-
-// malloc keeps a freed block that has small ones beside it, and cannot use it again for an aligned
-// block of the same size. Left alone, a model's old memory would all stay in the process.
-void release_pages(at::DataPtr memory, size_t bytes) {
-  if (memory.get_deleter() != c10::GetDefaultCPUAllocator()->raw_deleter()) return;
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  void* first = memory.get();
-  if (std::align(page, page, first, bytes) != nullptr) {
-    madvise(first, bytes / page * page, MADV_DONTNEED);
-  }
 }
 
 }  // namespace
@@ -114,7 +100,7 @@ void ManagedStorage::become_absent() {
       "spillway: this tensor is offloaded, so it has no data pointer. Hold offload.lease(tensor) "
       "while you use raw memory or torch::save, or work on tensor.clone()");
   point_at(nullptr);
-  release_pages(std::move(own_memory_), storage_.nbytes());
+  release(std::move(own_memory_), storage_.nbytes());
   admitted_.clear();
   mirrored_ = false;
 }

@@ -1,5 +1,6 @@
 #include "libtorch/adoption.h"
 #include "libtorch/building.h"
+#include "libtorch/cpu_allocator.h"
 #include "libtorch/intercept.h"
 #include "spillway/libtorch.h"
 
@@ -16,6 +17,7 @@ void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
 Offload::Offload(const Config& config)
     : runtime_(new libtorch::Runtime{check(Engine::create(config))}) {
   libtorch::install_interceptor();
+  libtorch::install_cpu_allocator();
 }
 
 Offload Offload::process_default() {

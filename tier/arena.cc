@@ -12,8 +12,7 @@
 namespace spillway::tier {
 
 absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes, Device& device) {
-  constexpr uint64_t kHugePage = Bytes::mib(2).count();
-  size_t mapped = bytes + kHugePage;
+  size_t mapped = bytes + kHugePageBytes;
   void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) {
     return absl::ResourceExhaustedError(
@@ -22,7 +21,7 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes, Device& dev
   }
   std::unique_ptr<Arena> arena(new Arena(device));
   arena->mapping_ = {static_cast<std::byte*>(start), mapped};
-  std::align(kHugePage, bytes, start, mapped);
+  std::align(kHugePageBytes, bytes, start, mapped);
   arena->memory_ = {static_cast<std::byte*>(start), bytes};
 
   // Advice only. Without huge pages direct I/O is slower, and a core dump does not need weights.

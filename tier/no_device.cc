@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/sizes.h"
 #include "tier/device.h"
 
 namespace spillway::tier {
@@ -20,8 +21,8 @@ class NoDevice final : public Device {
     // Whole huge pages only: a lock that ends inside one would split it.
     rlimit limit{};
     if (getrlimit(RLIMIT_MEMLOCK, &limit) != 0) return 0;
-    const size_t huge_page = Bytes::mib(2).count();
-    const size_t allowed = std::min<size_t>(host.size(), limit.rlim_cur) / huge_page * huge_page;
+    const size_t allowed =
+        std::min<size_t>(host.size(), limit.rlim_cur) / kHugePageBytes * kHugePageBytes;
     return lock(allowed) ? allowed : 0;
   }
 

@@ -1,11 +1,7 @@
 // Finds room for small tensors in shared chunks. Not thread-safe.
 #pragma once
 
-#include <absl/container/btree_map.h>
-#include <absl/container/btree_set.h>
-
-#include <cstdint>
-#include <utility>
+#include "core/free_ranges.h"
 
 namespace spillway::tier {
 
@@ -28,14 +24,12 @@ class Packer {
   bool give_back(Place place, uint64_t bytes);
 
  private:
-  void insert(uint64_t address, uint64_t bytes);
-  uint64_t erase(uint64_t address);
+  // Packs lie this far apart in `gaps_`, so that a gap never spans two.
+  uint64_t stride() const { return 2 * pack_bytes_; }
 
   uint64_t pack_bytes_;
   uint64_t packs_opened_ = 0;
-  // Gaps, at the address pack * pack_bytes + offset.
-  absl::btree_map<uint64_t, uint64_t> bytes_at_;
-  absl::btree_set<std::pair<uint64_t, uint64_t>> by_size_;
+  FreeRanges gaps_;
 };
 
 }  // namespace spillway::tier

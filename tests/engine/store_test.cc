@@ -205,6 +205,15 @@ TEST_F(StoreTest, ACycleKeepsAShareInMemoryPrefetchesTheRestAndWritesItOnce) {
   EXPECT_LT(after.demand_read_bytes - before.demand_read_bytes, read / 10);
 }
 
+TEST_F(StoreTest, WhatIsAlwaysOverwrittenIsNeverRead) {
+  const auto ids = add_several(store, 40, 32 << 10);
+  for (int round = 0; round < 4; ++round) {
+    for (const TensorId id : ids) (void)must(store.lease(id, Access::kOverwrite));
+  }
+  EXPECT_GT(store.stats().disk_written_bytes, 0);
+  EXPECT_EQ(store.stats().disk_read_bytes, 0);
+}
+
 TEST_F(StoreTest, PrefetchingFarMoreThanFitsBacksOff) {
   config.thresholds.prefetch_depth = Bytes::gib(1);
   Store store = open();

@@ -19,11 +19,16 @@ uint64_t peak_rss_bytes() {
   throw std::runtime_error("the kernel reports no VmHWM");
 }
 
+// Also resets the peak.
+uint64_t rss_bytes() {
+  std::ofstream("/proc/self/clear_refs") << "5";
+  return peak_rss_bytes();
+}
+
 // How much the peak RSS rises during the call.
 template <typename Call>
 uint64_t rss_growth(const Call& call) {
-  std::ofstream("/proc/self/clear_refs") << "5";
-  const uint64_t before = peak_rss_bytes();
+  const uint64_t before = rss_bytes();
   call();
   return peak_rss_bytes() - before;
 }
@@ -87,6 +92,15 @@ TEST_F(Build, AndLoadingNeverHaveTheModelWholeInMemory) {
   write_safetensors(path, tensors);
   EXPECT_LT(rss_growth([&] { load_safetensors(path, *model); }), Bytes::mib(16).count());
   for (const auto& parameter : model->parameters()) EXPECT_EQ(parameter.min().item<float>(), 1);
+}
+
+TEST_F(Build, AModelFromBeforeGivesItsPagesBackWhenItIsManaged) {
+  // Below the size from which malloc maps a block by itself.
+  Tensors weights;
+  for (int i = 0; i < 1024; ++i) weights.push_back(torch::ones({15'000}));
+  const uint64_t before = rss_bytes();
+  offload.manage(weights);
+  EXPECT_LT(rss_bytes() + Bytes::mib(40).count(), before);
 }
 
 TEST_F(Build, EndsWhenTheConstructorThrows) {

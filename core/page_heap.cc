@@ -1,0 +1,90 @@
+#include "core/page_heap.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "core/sizes.h"
+
+namespace spillway {
+namespace {
+
+std::span<std::byte> aligned_part(std::span<std::byte> mapping, uint64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(mapping.data());
+  return mapping.subspan(round_up(address, kHugePageBytes) - address, bytes);
+}
+
+}  // namespace
+
+std::unique_ptr<PageHeap> PageHeap::create(uint64_t capacity_bytes, uint64_t idle_bytes) {
+  capacity_bytes = round_up(capacity_bytes, kHugePageBytes);
+  const uint64_t mapped = capacity_bytes + kHugePageBytes;
+  void* const start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) return nullptr;
+  madvise(start, mapped, MADV_HUGEPAGE);
+  return std::unique_ptr<PageHeap>(
+      new PageHeap({static_cast<std::byte*>(start), mapped}, capacity_bytes, idle_bytes));
+}
+
+PageHeap::PageHeap(std::span<std::byte> mapping, uint64_t capacity_bytes, uint64_t idle_bytes)
+    : mapping_(mapping),
+      memory_(aligned_part(mapping, capacity_bytes)),
+      idle_limit_bytes_(idle_bytes),
+      touched_(capacity_bytes / kHugePageBytes) {
+  free_.add({0, capacity_bytes});
+}
+
+PageHeap::~PageHeap() { munmap(mapping_.data(), mapping_.size()); }
+
+bool PageHeap::owns(const void* block) const {
+  return reinterpret_cast<uintptr_t>(block) - reinterpret_cast<uintptr_t>(memory_.data()) <
+         memory_.size();
+}
+
+void* PageHeap::allocate(uint64_t bytes) {
+  if (bytes > memory_.size()) return nullptr;
+  bytes = round_up(bytes, kAlignment);
+  const MutexLock lock(mutex_);
+  const std::optional<uint64_t> address = free_.take(bytes);
+  if (!address) return nullptr;
+  block_bytes_.emplace(*address, bytes);
+  live_bytes_ += bytes;
+  for (uint64_t page = *address / kHugePageBytes; page * kHugePageBytes < *address + bytes;
+       ++page) {
+    if (!touched_[page]) ++touched_pages_;
+    touched_[page] = true;
+  }
+  least_idle_bytes_ = std::min(least_idle_bytes_, idle());
+  return memory_.data() + *address;
+}
+
+void PageHeap::free(void* block) {
+  const uint64_t address = static_cast<std::byte*>(block) - memory_.data();
+  const MutexLock lock(mutex_);
+  const uint64_t bytes = block_bytes_.extract(address).mapped();
+  free_.add({address, bytes});
+  live_bytes_ -= bytes;
+  if (idle() > least_idle_bytes_ + idle_limit_bytes_) release_idle_pages();
+}
+
+uint64_t PageHeap::idle() const { return touched_pages_ * kHugePageBytes - live_bytes_; }
+
+void PageHeap::release_idle_pages() {
+  for (const auto& [address, bytes] : free_.gaps()) {
+    const uint64_t first = divide_up(address, kHugePageBytes);
+    uint64_t end = first;
+    for (uint64_t page = first; page < (address + bytes) / kHugePageBytes; ++page) {
+      if (!touched_[page]) continue;
+      touched_[page] = false;
+      --touched_pages_;
+      end = page + 1;
+    }
+    if (end > first) {
+      madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes, MADV_DONTNEED);
+    }
+  }
+  least_idle_bytes_ = idle();
+}
+
+}  // namespace spillway

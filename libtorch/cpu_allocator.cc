@@ -1,0 +1,70 @@
+#include "libtorch/cpu_allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/page_heap.h"
+#include "spillway/types.h"
+
+namespace spillway::libtorch {
+namespace {
+
+constexpr size_t kMinBytes = Bytes::kib(64).count();
+// Beyond this, malloc maps each block by itself, and the kernel can refuse one that cannot fit.
+constexpr size_t kMaxBytes = Bytes::gib(1).count();
+constexpr size_t kIdleBytes = Bytes::mib(64).count();
+
+// Never destroyed, since tensors in static variables may outlive anything.
+PageHeap* heap = nullptr;
+
+class CpuAllocator final : public c10::Allocator {
+ public:
+  at::DataPtr allocate(size_t bytes) override {
+    void* block = bytes >= kMinBytes && bytes <= kMaxBytes ? heap->allocate(bytes) : nullptr;
+    if (block == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    c10::profiledCPUMemoryReporter().New(block, bytes);
+    return {block, block, &free, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &free; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  // `raw_deallocate` brings the default allocator's blocks here too.
+  static void free(void* block) {
+    if (!heap->owns(block)) return c10::GetDefaultCPUAllocator()->raw_deallocate(block);
+    c10::profiledCPUMemoryReporter().Delete(block);
+    heap->free(block);
+  }
+};
+
+void lock_heap() ABSL_NO_THREAD_SAFETY_ANALYSIS { heap->mutex().lock(); }
+void unlock_heap() ABSL_NO_THREAD_SAFETY_ANALYSIS { heap->mutex().unlock(); }
+
+}  // namespace
+
+void install_cpu_allocator() {
+  [[maybe_unused]] static const c10::Allocator* const installed = []() -> c10::Allocator* {
+    if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return nullptr;
+    heap = PageHeap::create(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), kIdleBytes).release();
+    if (heap == nullptr) return nullptr;
+    pthread_atfork(&lock_heap, &unlock_heap, &unlock_heap);
+    auto* const allocator = new CpuAllocator;
+    c10::SetCPUAllocator(allocator);
+    return allocator;
+  }();
+}
+
+void release(at::DataPtr memory, size_t bytes) {
+  if (memory.get_deleter() != c10::GetDefaultCPUAllocator()->raw_deleter()) return;
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  void* first = memory.get();
+  if (std::align(page, page, first, bytes) != nullptr) {
+    madvise(first, bytes / page * page, MADV_DONTNEED);
+  }
+}
+
+}  // namespace spillway::libtorch

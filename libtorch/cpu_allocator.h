@@ -1,0 +1,19 @@
+// Keeps LibTorch's own host memory near what its tensors need.
+//
+// glibc cannot use a freed aligned block again for one of the same size once small blocks sit
+// beside it. Gradients that pass through on their way to the store cause just that, and the heap
+// grows to a multiple of the activations.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+namespace spillway::libtorch {
+
+// From now on LibTorch's large CPU tensors come from a PageHeap. It does nothing if the program has
+// set an allocator of its own, and one that is set later replaces it.
+void install_cpu_allocator();
+
+// Frees a block so that its pages leave the process, even if it came from malloc.
+void release(at::DataPtr memory, size_t bytes);
+
+}  // namespace spillway::libtorch
