@@ -206,7 +206,8 @@ TEST_F(StoreTest, ACycleKeepsAShareInMemoryPrefetchesTheRestAndWritesItOnce) {
 }
 
 TEST_F(StoreTest, WhatIsAlwaysOverwrittenIsNeverRead) {
-  const auto ids = add_several(store, 40, 32 << 10);
+  Store store = open();
+  const auto ids = add_several(store, 40, 32 * kKiB);
   for (int round = 0; round < 4; ++round) {
     for (const TensorId id : ids) (void)must(store.lease(id, Access::kOverwrite));
   }
