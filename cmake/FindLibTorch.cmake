@@ -1,4 +1,5 @@
-# Finds LibTorch and defines LibTorch::cpu, LibTorch_ROOT_DIR and LibTorch_VERSION.
+# Finds LibTorch and defines LibTorch::cpu, LibTorch_ROOT_DIR and LibTorch_VERSION. A CUDA build
+# of it also gives LibTorch::cuda, for programs that use a GPU, and LibTorch::c10_cuda.
 #
 # LibTorch's own TorchConfig.cmake fails on a CUDA build when the machine has no CUDA toolkit, so
 # this looks for the headers and libraries itself: under LibTorch_ROOT or CMAKE_PREFIX_PATH (an
@@ -16,6 +17,8 @@ find_path(LibTorch_ROOT_DIR include/torch/csrc/api/include/torch/version.h HINTS
 if(LibTorch_ROOT_DIR)
   find_library(LibTorch_CPU_LIBRARY torch_cpu HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
   find_library(LibTorch_C10_LIBRARY c10 HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
+  find_library(LibTorch_CUDA_LIBRARY torch_cuda HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
+  find_library(LibTorch_C10_CUDA_LIBRARY c10_cuda HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
   set(_libtorch_include ${LibTorch_ROOT_DIR}/include)
   set(LibTorch_VERSION "")
   foreach(_libtorch_header torch/headeronly/version.h torch/csrc/api/include/torch/version.h)
@@ -38,4 +41,14 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   target_include_directories(LibTorch::cpu INTERFACE
     ${_libtorch_include} ${_libtorch_include}/torch/csrc/api/include)
   target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+  if(LibTorch_CUDA_LIBRARY AND LibTorch_C10_CUDA_LIBRARY)
+    add_library(LibTorch::c10_cuda INTERFACE IMPORTED)
+    target_link_libraries(LibTorch::c10_cuda INTERFACE ${LibTorch_C10_CUDA_LIBRARY} LibTorch::cpu)
+    # It registers its kernels as it loads, so no symbol tells the linker that it is needed.
+    add_library(LibTorch::cuda INTERFACE IMPORTED)
+    target_link_libraries(LibTorch::cuda INTERFACE
+      "-Wl,--push-state,--no-as-needed,${LibTorch_CUDA_LIBRARY},--pop-state" LibTorch::c10_cuda)
+    # The loader finds the NCCL that came with it, and the linker may find the system's older one.
+    target_link_options(LibTorch::cuda INTERFACE LINKER:--allow-shlib-undefined)
+  endif()
 endif()

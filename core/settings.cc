@@ -72,7 +72,7 @@ absl::Status validate(const Thresholds& thresholds) {
     if (thresholds.lowest_tier[role] == Tier::kDevice) {
       return absl::InvalidArgumentError(
           absl::StrCat("the lowest tier for the role ", to_string(role),
-                       " is the device, and there is none; set it to kHost or kDisk"));
+                       " is the device, which holds only copies; set it to kHost or kDisk"));
     }
   }
   return absl::OkStatus();

@@ -13,15 +13,6 @@
 namespace spillway::engine {
 namespace {
 
-absl::Status make_current(Core& core, Tensor& tensor, Access access)
-    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  // An update only reads its gradient, so others may read along.
-  if (!tensor.is_gradient() || access != Access::kRead) {
-    SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
-  }
-  return tensor.is_gradient() ? reveal_gradient(core, tensor) : absl::OkStatus();
-}
-
 // The bottom half of a bf16 master means nothing beside another top half, so it has to be cleared
 // where a caller changes the weight. An fp16 master is whole, and the kernel sees the mismatch.
 bool has_split_master(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
@@ -35,11 +26,30 @@ Stream master_of(const Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Borrowing>> Borrowing::begin(std::shared_ptr<Core> shared_core,
-                                                            std::span<const Range> ranges) {
+absl::Status make_current(Core& core, Tensor& tensor, Access access) {
+  // An update only reads its gradient, so others may read along.
+  if (!tensor.is_gradient() || access != Access::kRead) {
+    SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
+  }
+  return tensor.is_gradient() ? reveal_gradient(core, tensor) : absl::OkStatus();
+}
+
+absl::Status check_one_tier(Tensor& tensor, Tier tier, Access access) {
+  const Leases& leases = tensor.leases;
+  const bool on_host = tier == Tier::kHost;
+  const int others = on_host ? leases.device : leases.host;
+  const int other_writers = on_host ? leases.device_writers : leases.host_writers;
+  if ((access == Access::kRead ? other_writers : others) == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      tensor.name(), " is leased on the ", on_host ? "device" : "host",
+      ", where a write in one tier would not show in the other; end that lease first"));
+}
+
+absl::StatusOr<std::unique_ptr<Borrowing>> HostBorrowing::begin(std::shared_ptr<Core> shared_core,
+                                                                std::span<const Range> ranges) {
   Core& core = *shared_core;
   SPILLWAY_RETURN_IF_ERROR(core.health());
-  auto borrowing = std::make_unique<Borrowing>(std::move(shared_core));
+  auto borrowing = std::make_unique<HostBorrowing>(std::move(shared_core));
   absl::InlinedVector<tier::Extent, 2> extents;
   for (const Range& range : ranges) {
     SPILLWAY_ASSIGN_OR_RETURN(extents.emplace_back(), borrowing->open(range));
@@ -59,7 +69,7 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Borrowing::begin(std::shared_ptr<Core
     const Tensor& tensor = *borrowing->loans_[i].tensor;
     if (tensor.subject.gradient) continue;
     if (extents[i].bytes == tensor.bytes()) {
-      core.prefetcher.use(tensor.subject, extents[i].buffer, extents[i].access);
+      core.prefetcher.use(tensor.subject, {extents[i].buffer, extents[i].access});
     } else {
       core.store->expect(extents[i], core.prefetcher.now());
     }
@@ -67,8 +77,8 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Borrowing::begin(std::shared_ptr<Core
   return borrowing;
 }
 
-absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(range.tensor));
+absl::StatusOr<tier::Extent> HostBorrowing::open(const Range& range) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(range.tensor));
   Tensor& tensor = *found;
   SPILLWAY_ASSIGN_OR_RETURN(const Segment segment,
                             check_range(tensor, range.offset_elements, range.elements));
@@ -76,6 +86,7 @@ absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
   const uint64_t elements = segment.end - segment.begin;
 
   const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, range.access));
   SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, range.access));
   BufferPtr before;
   if (range.access != Access::kRead && has_split_master(tensor)) {
@@ -89,12 +100,16 @@ absl::StatusOr<tier::Extent> Borrowing::open(const Range& range) {
                        std::memcpy(piece.data[0], piece.data[1], piece.elements * width);
                      }));
   }
-  ++tensor.leases;
+  ++tensor.leases.host;
+  if (range.access != Access::kRead) {
+    ++tensor.leases.host_writers;
+    core_->invalidate_replica(tensor);
+  }
   loans_.push_back({found, segment, range.access, std::move(before)});
   return tier::Extent{tensor.values, segment.begin * width, elements * width, range.access};
 }
 
-absl::Status Borrowing::explain(const absl::Status& status) const {
+absl::Status HostBorrowing::explain(const absl::Status& status) const {
   std::vector<std::string> names;
   names.reserve(loans_.size());
   for (const Loan& loan : loans_) names.push_back(loan.tensor->name());
@@ -109,15 +124,17 @@ absl::Status with_names(const absl::Status& status, std::span<const std::string>
   return {status.code(), absl::StrCat(subject, names.size() > 1 ? ", " : " ", status.message())};
 }
 
-Borrowing::~Borrowing() {
+HostBorrowing::~HostBorrowing() {
   for (const Loan& loan : loans_) close(loan);
 }
 
-void Borrowing::close(const Loan& loan) {
+void HostBorrowing::close(const Loan& loan) {
   Tensor& tensor = *loan.tensor;
   const MutexLock lock(tensor.mutex);
-  --tensor.leases;
-  if (!pin_ || loan.access == Access::kRead) return;
+  --tensor.leases.host;
+  if (loan.access == Access::kRead) return;
+  --tensor.leases.host_writers;
+  if (!pin_) return;
   if (tensor.is_gradient()) note_gradient_written(tensor);
   if (!loan.before) return;
 
@@ -133,6 +150,12 @@ void Borrowing::close(const Loan& loan) {
 
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes) {
   const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kWrite));
+  core.invalidate_replica(tensor);
+  return store_values(core, tensor, range, [&](uint64_t offset) { return bytes + offset; });
+}
+
+absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source source) {
   SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kWrite));
   if (tensor.is_gradient()) note_gradient_written(tensor);
   const bool split = has_split_master(tensor);
@@ -142,7 +165,7 @@ absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* b
   std::vector<uint16_t> before;  // the caller's bytes need not be aligned
   return core.sweep(tensor, streams, range, [&](const Piece& piece) {
     if (split) before.assign(piece.as<uint16_t>(0), piece.as<uint16_t>(0) + piece.elements);
-    std::memcpy(piece.data[0], bytes + (piece.first - range.begin) * width, piece.elements * width);
+    std::memcpy(piece.data[0], source((piece.first - range.begin) * width), piece.elements * width);
     if (split) {
       optim::forget_changed(before.data(), piece.as<uint16_t>(0), piece.as<uint16_t>(1),
                             piece.elements);
@@ -152,6 +175,7 @@ absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* b
 
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
   const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
   SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
   const size_t width = size_of(tensor.dtype);
   return core.sweep(tensor, {core.stream_of(tensor, Access::kRead)}, range,

@@ -10,13 +10,24 @@ namespace spillway::engine {
 // What a Lease holds.
 class Borrowing {
  public:
-  static absl::StatusOr<std::unique_ptr<Borrowing>> begin(std::shared_ptr<Core> core,
-                                                          std::span<const Range> ranges);
   explicit Borrowing(std::shared_ptr<Core> core) : core_(std::move(core)) {}
-  ~Borrowing();
+  virtual ~Borrowing() = default;
 
   bool forked() const { return core_->forked(); }
-  std::span<std::byte> bytes(size_t range) const { return pin_->bytes(range); }
+  virtual std::span<std::byte> bytes(size_t range) const = 0;
+
+ protected:
+  const std::shared_ptr<Core> core_;
+};
+
+class HostBorrowing final : public Borrowing {
+ public:
+  static absl::StatusOr<std::unique_ptr<Borrowing>> begin(std::shared_ptr<Core> core,
+                                                          std::span<const Range> ranges);
+  using Borrowing::Borrowing;
+  ~HostBorrowing() override;
+
+  std::span<std::byte> bytes(size_t range) const override { return pin_->bytes(range); }
 
  private:
   struct Loan {
@@ -32,13 +43,22 @@ class Borrowing {
   void close(const Loan& loan);
   absl::Status explain(const absl::Status& status) const;
 
-  const std::shared_ptr<Core> core_;
   absl::InlinedVector<Loan, 2> loans_;
   std::optional<tier::Pin> pin_;
 };
 
 // Makes the tensors of a failed lease the subject of its message.
 absl::Status with_names(const absl::Status& status, std::span<const std::string> names);
+
+// Does the work on a tensor that was put off, as far as that access would notice it.
+absl::Status make_current(Core& core, Tensor& tensor, Access access)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+// Two tiers hold two copies, and a write to one would not show in the other.
+absl::Status check_one_tier(Tensor& tensor, Tier tier, Access access)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+// Changes the host's copy alone.
+absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source source)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes);
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes);

@@ -4,6 +4,7 @@
 
 #include "core/sizes.h"
 #include "core/status.h"
+#include "engine/device_tier.h"
 
 namespace spillway::engine {
 namespace {
@@ -40,6 +41,47 @@ absl::StatusOr<std::shared_ptr<Core>> Core::create(const Settings& settings,
 Core::Core(std::unique_ptr<tier::TensorStore> tensor_store)
     : store(std::move(tensor_store)), prefetcher(*store), pipeline(*store, prefetcher) {}
 
+// The device's threads use everything else, `device_` included, until they have ended.
+Core::~Core() { owned_device_.reset(); }
+
+absl::Status Core::use_device(int index) {
+  SPILLWAY_RETURN_IF_ERROR(health());
+  const MutexLock lock(device_mutex_);
+  if (owned_device_) {
+    if (owned_device_->index == index) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrCat("this store already uses device ",
+                                                      owned_device_->index,
+                                                      "; make another one for device ", index));
+  }
+  const Settings& settings = store->settings();
+  SPILLWAY_ASSIGN_OR_RETURN(const tier::AttachedDevice attached,
+                            store->attach_device(index, Downloader::workers_for(settings) *
+                                                            Downloader::kChunksPerWorker));
+  owned_device_ = std::make_unique<DeviceTier>(*this, index, settings, attached);
+  prefetcher.attach(*owned_device_);
+  device_ = owned_device_.get();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DeviceTier*> Core::require_device() const {
+  SPILLWAY_RETURN_IF_ERROR(health());
+  if (DeviceTier* const tier = device_) return tier;
+  return absl::FailedPreconditionError("this store has no device; call use_device first");
+}
+
+absl::Status Core::fail_device(const Tensor& tensor, const absl::Status& status) {
+  if (status.ok()) return status;
+  const DeviceTier& tier = *device_;
+  pipeline.fail(absl::InternalError(absl::StrCat(
+      tier.device.name(), " has failed, as seen at ", tensor.name(), ": ", status.message(),
+      ". Any earlier kernel may be the cause; ", tier.replicas.describe_budget())));
+  return pipeline.failure();
+}
+
+void Core::invalidate_replica(Tensor& tensor) const {
+  if (DeviceTier* const tier = device_) tier->replicas.invalidate(tensor.id);
+}
+
 absl::Status Core::health() const {
   if (!forked()) return pipeline.failure();
   return absl::FailedPreconditionError(
@@ -66,13 +108,21 @@ absl::StatusOr<TensorId> Core::add(const TensorSpec& spec, TensorId weights) {
 
 StateId Core::add(std::shared_ptr<State> state) {
   const MutexLock lock(mutex_);
-  return states_.emplace(static_cast<StateId>(++last_id_), std::move(state)).first->first;
+  const auto id = static_cast<StateId>(++last_id_);
+  states_[id] = std::move(state);
+  return id;
 }
 
 absl::StatusOr<std::shared_ptr<Tensor>> Core::find(TensorId id) const {
   SPILLWAY_RETURN_IF_ERROR(health());
   const MutexLock lock(mutex_);
   return look_up(tensors_, id, "tensor");
+}
+
+absl::StatusOr<std::shared_ptr<Tensor>> Core::find_on_host(TensorId id) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto tensor, find(id));
+  SPILLWAY_RETURN_IF_ERROR(await_downloads(*tensor));
+  return tensor;
 }
 
 absl::StatusOr<std::shared_ptr<State>> Core::find(StateId id) const {
@@ -84,6 +134,7 @@ absl::StatusOr<std::shared_ptr<State>> Core::find(StateId id) const {
 std::shared_ptr<Tensor> Core::remove(TensorId id) {
   if (forked()) return nullptr;
   prefetcher.forget(id);
+  if (DeviceTier* const tier = device_) tier->replicas.forget(id);
   const MutexLock lock(mutex_);
   return take_out(tensors_, id);
 }
@@ -100,6 +151,15 @@ void Core::announce_copy(uint64_t bytes) {
   if (bytes <= copy_bytes_) return;
   store->announce(Role::kGradient, std::exchange(copy_bytes_, bytes), -1);
   store->announce(Role::kGradient, bytes, 1);
+}
+
+absl::Status Core::await_downloads(Tensor& tensor) {
+  DeviceTier* const tier = device_;
+  if (tier == nullptr) return absl::OkStatus();
+  Stalls stall;
+  tier->downloader.await(tensor.id, stall);
+  charge(tensor, stall);
+  return health();
 }
 
 absl::Status Core::await_updates(Tensor& tensor) {
@@ -120,7 +180,7 @@ absl::Status Core::sweep(const Tensor& tensor, const Streams& streams, Segment r
 }
 
 void Core::charge(const Tensor& tensor, const Stalls& stall) {
-  if (stall.seconds() > 0) stall_log.add(tensor.name(), stall);
+  if (stall.seconds() > 0 && !Unattended::active()) stall_log.add(tensor.name(), stall);
 }
 
 Stream Core::stream_of(Tensor& tensor, Access access) const {

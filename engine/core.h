@@ -10,21 +10,35 @@
 
 namespace spillway::engine {
 
+struct DeviceTier;
+
 // Safe from several threads.
 class Core {
  public:
   static absl::StatusOr<std::shared_ptr<Core>> create(const Settings& settings,
                                                       const tier::Seams& seams = {});
   explicit Core(std::unique_ptr<tier::TensorStore> tensor_store);
+  ~Core();
 
   bool forked() const { return fork_watch_.in_child(); }
   // Why no call can succeed any more, if so. `add` and `find` check it.
   absl::Status health() const;
 
+  absl::Status use_device(int index);
+  // Null without one.
+  DeviceTier* device() const { return device_; }
+  absl::StatusOr<DeviceTier*> require_device() const;
+  // Makes an error of the device final, and returns it with the tensor and the budget named.
+  absl::Status fail_device(const Tensor& tensor, const absl::Status& status);
+  // Before the host's copy of a tensor changes.
+  void invalidate_replica(Tensor& tensor) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
   // A gradient names its `weights`.
   absl::StatusOr<TensorId> add(const TensorSpec& spec, TensorId weights = TensorId::kNone);
   StateId add(std::shared_ptr<State> state);
   absl::StatusOr<std::shared_ptr<Tensor>> find(TensorId id) const;
+  // Also waits until the host has what was written or handed in on the device.
+  absl::StatusOr<std::shared_ptr<Tensor>> find_on_host(TensorId id);
   absl::StatusOr<std::shared_ptr<State>> find(StateId id) const;
   // They return what they removed, or null.
   std::shared_ptr<Tensor> remove(TensorId id);
@@ -34,6 +48,7 @@ class Core {
   void announce_copy(uint64_t bytes);
 
   // These charge their waits to the tensor, and name it in errors.
+  absl::Status await_downloads(Tensor& tensor) ABSL_LOCKS_EXCLUDED(tensor.mutex);
   absl::Status await_updates(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   absl::Status sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit);
   void charge(const Tensor& tensor, const Stalls& stall);
@@ -56,6 +71,10 @@ class Core {
   uint64_t copy_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<TensorId, std::shared_ptr<Tensor>> tensors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<StateId, std::shared_ptr<State>> states_ ABSL_GUARDED_BY(mutex_);
+
+  Mutex device_mutex_;
+  std::unique_ptr<DeviceTier> owned_device_ ABSL_GUARDED_BY(device_mutex_);
+  std::atomic<DeviceTier*> device_ = nullptr;
 };
 
 // The elements of `range`, or an error if they are not all in the tensor.

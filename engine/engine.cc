@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/status.h"
+#include "engine/device_access.h"
 #include "engine/gradients.h"
 #include "engine/step.h"
 
@@ -25,10 +26,26 @@ absl::StatusOr<std::shared_ptr<engine::Tensor>> find_weights(engine::Core& core,
 absl::Status reset(engine::Core& core, TensorId id, bool present) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(core, id));
   engine::Tensor& gradient = *found;
+  SPILLWAY_RETURN_IF_ERROR(core.await_downloads(gradient));
   const MutexLock lock(gradient.mutex);
   SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(gradient));
   engine::reset_gradient(gradient, present);
   return absl::OkStatus();
+}
+
+// A gradient to which that many bytes can be added.
+absl::StatusOr<std::shared_ptr<engine::Tensor>> find_sum(const engine::Core& core, TensorId id,
+                                                         size_t bytes) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto found, engine::find_gradient(core, id));
+  engine::Tensor& gradient = *found;
+  if (bytes != gradient.bytes()) {
+    return absl::InvalidArgumentError(absl::StrCat(gradient.name(), " takes ", gradient.bytes(),
+                                                   " bytes of ", to_string(gradient.dtype),
+                                                   ", and was given ", bytes));
+  }
+  const MutexLock lock(gradient.mutex);
+  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(gradient));
+  return found;
 }
 
 }  // namespace
@@ -95,16 +112,18 @@ void Engine::remove(StateId state) {
 }
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values) {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(*core_, gradient));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
   engine::Tensor& tensor = *found;
-  if (values.size() != tensor.bytes()) {
-    return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " takes ", tensor.bytes(),
-                                                   " bytes of ", to_string(tensor.dtype),
-                                                   ", and was given ", values.size()));
-  }
+  SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
   const MutexLock lock(tensor.mutex);
-  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(tensor));
-  return engine::accumulate(*core_, tensor, values.data());
+  return engine::accumulate(
+      *core_, tensor, [&](uint64_t offset) { return values.data() + offset; }, /*is_use=*/true);
+}
+
+absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
+                                DeviceStream stream) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
+  return engine::hand_in(*core_, found, values.data(), stream);
 }
 
 absl::Status Engine::clear(TensorId gradient) { return reset(*core_, gradient, false); }
@@ -129,6 +148,7 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
 absl::Status Engine::synchronize() {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
   Stalls stall;
+  if (engine::DeviceTier* const tier = core_->device()) tier->downloader.await_all(stall);
   absl::Status status = core_->pipeline.wait_for_all(stall);
   if (stall.seconds() > 0) core_->stall_log.add("(synchronize)", stall);
   return status;

@@ -32,7 +32,7 @@ StoredGradient stored_gradient(Core& core, Tensor& tensor, Access access) {
   return {DType::kFloat32, {tensor.gradient.sum, sizeof(float), access, stream.next_use}};
 }
 
-absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values) {
+absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) {
   Gradient& gradient = tensor.gradient;
   SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
   SPILLWAY_RETURN_IF_ERROR(apply_scale(core, tensor));
@@ -49,13 +49,14 @@ absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values) {
   }
   StoredGradient target =
       stored_gradient(core, tensor, first || widen ? Access::kOverwrite : Access::kWrite);
-  target.stream.next_use =
-      core.prefetcher.use(tensor.subject, target.stream.buffer, target.stream.access);
+  const Use use{target.stream.buffer, target.stream.access};
+  target.stream.next_use = is_use ? core.prefetcher.use(tensor.subject, use)
+                                  : core.prefetcher.describe_last_use(tensor.subject, use);
 
   const DType dtype = tensor.dtype;
   return rewrite(core, tensor, target.dtype, {target.stream, narrow}, [&](const Piece& piece) {
     const optim::Values sum{target.dtype, piece.data[0]};
-    const optim::ConstValues addend{dtype, values + piece.first * size_of(dtype)};
+    const optim::ConstValues addend{dtype, values(piece.first * size_of(dtype))};
     if (widen) optim::convert(sum, {dtype, piece.data[1]}, piece.elements);
     (first ? optim::convert : optim::accumulate)(sum, addend, piece.elements);
   });

@@ -5,7 +5,8 @@
 
 namespace spillway::engine {
 
-absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values)
+// `is_use` is false if the order of uses has heard of this one already.
+absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
 // Lets go of the buffers. An update that reads them keeps them until it is done.

@@ -6,6 +6,7 @@
 #include "core/status.h"
 #include "core/stopwatch.h"
 #include "core/threads.h"
+#include "core/trace.h"
 
 namespace spillway::engine {
 
@@ -39,8 +40,10 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
     const std::shared_ptr<const Update> update(new Update(std::move(updates[i])), retire);
     const Ticket ticket = tickets[i] = std::make_shared<Progress>();
     for (uint64_t at = 0; at < update->elements; at = waiting_.back().segment.end) {
-      waiting_.push_back(
-          {update, ticket, segment_at(store_, update->streams, at, update->elements)});
+      const uint64_t first_weight = update->streams[Update::kWeights].offset_elements + at;
+      ticket->unfinished.insert(first_weight);
+      waiting_.push_back({update, ticket, segment_at(store_, update->streams, at, update->elements),
+                          first_weight});
       ticket->segments_unfetched = ++ticket->segments_left;
       ++segments_left_;
     }
@@ -59,6 +62,8 @@ void Pipeline::work() {
 
     const MutexLock lock(mutex_);
     --segments_left_;
+    task->ticket->unfinished.erase(task->first_weight);
+    advanced_.notify_all();
     if (--task->ticket->segments_left == 0) progressed_.notify_all();
   }
 }
@@ -90,9 +95,11 @@ void Pipeline::read_ahead() {
 
 absl::Status Pipeline::run(const Task& task) {
   const Update& update = *task.update;
-  Stalls unseen;  // nobody is held up by these until they wait for the update
+  Stalls unseen;                  // nobody is held up by these until they wait for the update
+  std::optional<TraceSpan> span;  // from when the state has arrived
   const absl::Status status =
       visit_segment(store_, update.streams, task.segment, unseen, [&](const Piece& piece) {
+        if (!span) span.emplace("update", update.name);
         optim::adam_update(update.coefficients, {.elements = piece.elements,
                                                  .weight_dtype = update.weight_dtype,
                                                  .gradient_dtype = update.gradient_dtype,
@@ -119,6 +126,15 @@ void Pipeline::hurry(const Ticket& ticket) {
   std::rotate(waiting_.begin(), first, first + static_cast<ptrdiff_t>(ticket->segments_unfetched));
 }
 
+absl::Status Pipeline::wait_until_past(const Ticket& ticket, uint64_t end_elements) {
+  const MutexLock lock(mutex_);
+  const auto& unfinished = ticket->unfinished;
+  while (!unfinished.empty() && *unfinished.begin() < end_elements && !failed_) {
+    advanced_.wait(mutex_);
+  }
+  return failure_;
+}
+
 absl::Status Pipeline::wait_for_all(Stalls& stalls) {
   const MutexLock lock(mutex_);
   return wait_until_zero(segments_left_, stalls);
@@ -138,6 +154,7 @@ void Pipeline::fail(absl::Status status) {
   const MutexLock lock(mutex_);
   failure_.Update(std::move(status));
   failed_ = true;
+  advanced_.notify_all();
   progressed_.notify_all();
 }
 

@@ -1,6 +1,8 @@
 // Runs Adam updates in the background: read state, update, and leave it to be written back.
 #pragma once
 
+#include <absl/container/btree_set.h>
+
 #include <atomic>
 #include <deque>
 #include <thread>
@@ -27,6 +29,8 @@ struct Update {
 struct Progress {
   uint64_t segments_left = 0;
   uint64_t segments_unfetched = 0;
+  // Where in the weights each of the segments left begins.
+  absl::btree_set<uint64_t> unfinished;
 };
 using Ticket = std::shared_ptr<Progress>;
 
@@ -41,6 +45,8 @@ class Pipeline {
   std::vector<Ticket> submit(std::vector<Update> updates);
   // Moves that update to the front if it is not there yet. Adds the time waited to `stalls`.
   absl::Status wait(const Ticket& ticket, Stalls& stalls);
+  // Until that update has written every weight before `end_elements`. It hurries nothing.
+  absl::Status wait_until_past(const Ticket& ticket, uint64_t end_elements);
   absl::Status wait_for_all(Stalls& stalls);
   // The first error. A half-applied step cannot be undone, so it is final.
   absl::Status failure() const;
@@ -52,6 +58,7 @@ class Pipeline {
     std::shared_ptr<const Update> update;
     Ticket ticket;
     Segment segment;
+    uint64_t first_weight;
   };
 
   void work();
@@ -67,7 +74,8 @@ class Pipeline {
 
   mutable Mutex mutex_;  // taken before the prefetcher's
   CondVar has_work_;
-  CondVar progressed_;
+  CondVar progressed_;  // an update is done
+  CondVar advanced_;    // a segment is
   // Tasks go from `waiting_` to `fetched_` when their reads are asked for, and then to a worker.
   std::deque<Task> waiting_ ABSL_GUARDED_BY(mutex_);
   std::deque<Task> fetched_ ABSL_GUARDED_BY(mutex_);

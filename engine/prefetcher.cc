@@ -1,5 +1,7 @@
 #include "engine/prefetcher.h"
 
+#include "engine/device_tier.h"
+
 namespace spillway::engine {
 namespace {
 
@@ -13,56 +15,127 @@ TensorId tensor_of(UseOrder::Symbol symbol) { return static_cast<TensorId>(symbo
 
 }  // namespace
 
-Prefetcher::Prefetcher(tier::TensorStore& store)
-    : store_(store), depth_bytes_(store.settings().prefetch_bytes(store.thresholds())) {}
+void Prefetcher::Window::pop() {
+  if (sizes.empty()) return;
+  bytes -= sizes.front();
+  sizes.pop_front();
+}
 
-Tick Prefetcher::use(Subject subject, const std::shared_ptr<tier::Buffer>& buffer, Access access) {
+Prefetcher::Prefetcher(tier::TensorStore& store) : store_(store) { set_depths(store.thresholds()); }
+
+void Prefetcher::attach(DeviceTier& device) {
   const MutexLock lock(mutex_);
-  if (order_.use(symbol_of(subject)) && !window_.empty()) {
-    window_bytes_ -= window_.front();
-    window_.pop_front();
+  device_ = &device;
+}
+
+Tick Prefetcher::use(Subject subject, const Use& use) {
+  const MutexLock lock(mutex_);
+  if (order_.use(symbol_of(subject))) {
+    reads_.pop();
+    uploads_.pop();
   } else {
-    window_.clear();
-    window_bytes_ = 0;
+    reads_ = uploads_ = {};
   }
   // A gradient's last use is its update, which is due when its weights are next needed.
   const Tick next_use = order_.next_use(symbol_of({subject.tensor}));
   Known& known = known_[symbol_of(subject)];
-  known = {buffer, next_use, known.only_overwritten && access == Access::kOverwrite};
+  known.next_use = next_use;
   store_.set_now(order_.now());
-  store_.expect(tier::whole(buffer), next_use);
-  read_ahead();
+  if (use.on_device) device_->replicas.expect(subject.tensor, order_.now(), next_use);
+  if (use.buffer) describe(known, use);
+  fetch_ahead();
   return next_use;
 }
 
-void Prefetcher::read_ahead() {
-  while (window_bytes_ < depth_bytes_ && window_.size() < kMaxWindow) {
-    const auto symbol = order_.upcoming(window_.size());
+Tick Prefetcher::describe_last_use(Subject subject, const Use& use) {
+  const MutexLock lock(mutex_);
+  const auto known = known_.find(symbol_of(subject));
+  if (known == known_.end()) return tier::kNever;
+  describe(known->second, use);
+  return known->second.next_use;
+}
+
+void Prefetcher::describe(Known& known, const Use& use) {
+  known.buffer = use.buffer;
+  known.on_device = use.on_device;
+  known.only_overwritten &= use.access == Access::kOverwrite;
+  tell_host(known);
+}
+
+// While everything stays on the device, its uses there mean nothing to the host.
+void Prefetcher::tell_host(const Known& known) {
+  if (!known.on_device.expired() && device_->replicas.all_fit()) return;
+  if (const auto buffer = known.buffer.lock()) store_.expect(tier::whole(buffer), known.next_use);
+}
+
+void Prefetcher::fetch_ahead() {
+  if (device_ != nullptr) {
+    if (device_->replicas.take_disturbance()) reads_ = uploads_ = {};
+    upload_ahead();
+  }
+  read_ahead();
+}
+
+Prefetcher::Known* Prefetcher::worth_fetching(UseOrder::Symbol symbol) {
+  const auto known = known_.find(symbol);
+  return known == known_.end() || known->second.only_overwritten ? nullptr : &known->second;
+}
+
+void Prefetcher::upload_ahead() {
+  Replicas& replicas = device_->replicas;
+  const uint64_t depth = device_depth_ ? device_depth_->count() : replicas.budget_bytes() / 4;
+  while (uploads_.sizes.size() < kMaxWindow) {
+    const auto symbol = order_.upcoming(uploads_.sizes.size());
     if (!symbol) return;
-    const auto known = known_.find(*symbol);
-    const bool wanted = known != known_.end() && !known->second.only_overwritten;
-    const auto buffer = wanted ? known->second.buffer.lock() : nullptr;
-    window_.push_back(buffer ? buffer->bytes() : 0);
-    window_bytes_ += window_.back();
+    const Known* const known = worth_fetching(*symbol);
+    const auto tensor = known == nullptr ? nullptr : known->on_device.lock();
+    if (tensor) {
+      const Tick due = order_.now() + uploads_.sizes.size() + 1;
+      auto [has_room, replica] =
+          replicas.prefetch(tensor, order_.now(), due, uploads_.bytes < depth);
+      if (!has_room) return;
+      if (replica) device_->uploader.enqueue(std::move(replica), known->buffer.lock());
+    }
+    uploads_.push(tensor ? tensor->bytes() : 0);
+  }
+}
+
+// What has its room on the device is the uploader's to read, so this leg runs ahead of that one.
+void Prefetcher::read_ahead() {
+  while (reads_.bytes < depth_bytes_ && reads_.sizes.size() < kMaxWindow) {
+    const auto symbol = order_.upcoming(reads_.sizes.size());
+    if (!symbol) return;
+    Known* known = worth_fetching(*symbol);
+    if (known != nullptr && !known->on_device.expired() &&
+        device_->replicas.holds(tensor_of(*symbol))) {
+      known = nullptr;
+    }
+    const auto buffer = known == nullptr ? nullptr : known->buffer.lock();
+    reads_.push(buffer ? buffer->bytes() : 0);
     if (!buffer) continue;
     // It may be in the window twice, and the earlier use counts.
-    Tick& next_use = known->second.next_use;
-    const Tick due = order_.now() + window_.size();
-    if (next_use <= order_.now() || next_use > due) next_use = due;
-    store_.prefetch(tier::whole(buffer), next_use);
+    const Tick due = order_.now() + reads_.sizes.size();
+    if (known->next_use <= order_.now() || known->next_use > due) known->next_use = due;
+    store_.prefetch(tier::whole(buffer), known->next_use);
   }
 }
 
 void Prefetcher::end_phase(TensorId optimizer) {
   const MutexLock lock(mutex_);
   order_.end_phase(static_cast<uint64_t>(optimizer));
-  window_.clear();
-  window_bytes_ = 0;
   for (auto& [symbol, known] : known_) {
     known.next_use = order_.first_use(symbol_of({tensor_of(symbol)}));
-    if (const auto buffer = known.buffer.lock()) store_.expect(tier::whole(buffer), known.next_use);
+    tell_host(known);
+    if (!known.on_device.expired()) {
+      device_->replicas.expect(tensor_of(symbol), order_.now(), known.next_use);
+    }
   }
-  read_ahead();
+}
+
+void Prefetcher::begin_phase() {
+  const MutexLock lock(mutex_);
+  reads_ = uploads_ = {};
+  fetch_ahead();
 }
 
 void Prefetcher::forget(TensorId tensor) {
@@ -70,9 +143,10 @@ void Prefetcher::forget(TensorId tensor) {
   for (const bool gradient : {false, true}) known_.erase(symbol_of({tensor, gradient}));
 }
 
-void Prefetcher::set_depth(uint64_t bytes) {
+void Prefetcher::set_depths(const Thresholds& thresholds) {
+  depth_bytes_ = store_.settings().prefetch_bytes(thresholds);
   const MutexLock lock(mutex_);
-  depth_bytes_ = bytes;
+  device_depth_ = thresholds.device_prefetch_depth;
 }
 
 Tick Prefetcher::now() const {
@@ -85,10 +159,7 @@ Tick Prefetcher::cycle() const {
   return order_.cycle();
 }
 
-uint64_t Prefetcher::depth_bytes() const {
-  const MutexLock lock(mutex_);
-  return depth_bytes_;
-}
+uint64_t Prefetcher::depth_bytes() const { return depth_bytes_; }
 
 Tick Prefetcher::next_use(Subject subject) const {
   const MutexLock lock(mutex_);

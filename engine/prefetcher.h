@@ -1,4 +1,4 @@
-// Turns the predicted order of use into the store's eviction hints and prefetches.
+// Turns the predicted order of use into eviction hints and prefetches, for the host and the device.
 #pragma once
 
 #include <deque>
@@ -10,22 +10,36 @@
 
 namespace spillway::engine {
 
+struct DeviceTier;
+class Tensor;
+
 // Gradients come and go, so they are known by the weights that they belong to.
 struct Subject {
   TensorId tensor;
   bool gradient = false;
 };
 
+struct Use {
+  std::shared_ptr<tier::Buffer> buffer;  // null if it is not known yet
+  Access access = Access::kRead;
+  std::shared_ptr<Tensor> on_device;  // null for a use on the host
+};
+
 // Safe from several threads.
 class Prefetcher {
  public:
   explicit Prefetcher(tier::TensorStore& store);
+  void attach(DeviceTier& device);
 
-  // Notes a use of the whole of `buffer`, reads ahead of it, and returns when it is next needed.
-  Tick use(Subject subject, const std::shared_ptr<tier::Buffer>& buffer, Access access);
+  // Notes a use of a whole tensor, fetches ahead of it, and returns when it is next needed.
+  Tick use(Subject subject, const Use& use);
+  // Gives the buffer of a use that was noted without one. Returns the same.
+  Tick describe_last_use(Subject subject, const Use& use);
+  // Updates are handed over between these two, so that no old weights are fetched.
   void end_phase(TensorId optimizer);
+  void begin_phase();
   void forget(TensorId tensor);
-  void set_depth(uint64_t bytes);
+  void set_depths(const Thresholds& thresholds);
 
   Tick now() const;
   Tick cycle() const;
@@ -37,21 +51,37 @@ class Prefetcher {
  private:
   struct Known {
     std::weak_ptr<tier::Buffer> buffer;
+    std::weak_ptr<Tensor> on_device;
     Tick next_use = tier::kNever;
-    // Every use so far replaced all of its bytes, so reading them ahead would be wasted.
+    // Every use so far replaced all of its bytes, so fetching them would be wasted.
     bool only_overwritten = true;
   };
 
+  // The upcoming uses that one leg has dealt with, and the bytes that it asked for.
+  struct Window {
+    void push(uint64_t size) { bytes += sizes.emplace_back(size); }
+    void pop();
+
+    std::deque<uint64_t> sizes;
+    uint64_t bytes = 0;
+  };
+
+  void describe(Known& known, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void tell_host(const Known& known) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void fetch_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void upload_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Known* worth_fetching(UseOrder::Symbol symbol) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   tier::TensorStore& store_;
-  mutable Mutex mutex_;  // taken before the store's
+  std::atomic<uint64_t> depth_bytes_ = 0;
+  mutable Mutex mutex_;  // taken before the store's, the replicas' and the uploader's
+  DeviceTier* device_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::optional<Bytes> device_depth_ ABSL_GUARDED_BY(mutex_);
   UseOrder order_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
-  uint64_t depth_bytes_ ABSL_GUARDED_BY(mutex_);
-  // The size of each upcoming use that has been asked for, and their sum.
-  std::deque<uint64_t> window_ ABSL_GUARDED_BY(mutex_);
-  uint64_t window_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Window reads_ ABSL_GUARDED_BY(mutex_);
+  Window uploads_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace spillway::engine

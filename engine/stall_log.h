@@ -10,6 +10,20 @@
 
 namespace spillway::engine {
 
+// While one exists, this thread works in the background and its waits hold up no caller.
+class Unattended {
+ public:
+  Unattended() { active() = true; }
+  ~Unattended() { active() = false; }
+  Unattended(const Unattended&) = delete;
+  Unattended& operator=(const Unattended&) = delete;
+
+  static bool& active() {
+    static thread_local bool unattended = false;
+    return unattended;
+  }
+};
+
 class StallLog {
  public:
   // Counts one stall.
@@ -20,6 +34,7 @@ class StallLog {
       sum->disk_seconds += stall.disk_seconds;
       sum->host_seconds += stall.host_seconds;
       sum->update_seconds += stall.update_seconds;
+      sum->device_seconds += stall.device_seconds;
     }
   }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/status.h"
+#include "engine/device_tier.h"
 #include "engine/gradients.h"
 
 namespace spillway::engine {
@@ -26,6 +27,7 @@ absl::StatusOr<std::shared_ptr<Tensor>> present_gradient(Core& core, const Param
   if (parameter.gradient == TensorId::kNone) return nullptr;
   SPILLWAY_ASSIGN_OR_RETURN(auto found, find_gradient(core, parameter.gradient));
   Tensor& gradient = *found;
+  SPILLWAY_RETURN_IF_ERROR(core.await_downloads(gradient));
   const MutexLock lock(gradient.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_unleased(gradient));
   return gradient.gradient.present ? found : nullptr;
@@ -33,7 +35,7 @@ absl::StatusOr<std::shared_ptr<Tensor>> present_gradient(Core& core, const Param
 
 absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
                                    std::shared_ptr<Tensor> gradient, const AdamOptions& options) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto found, core.find(parameter.weights));
+  SPILLWAY_ASSIGN_OR_RETURN(auto found, core.find_on_host(parameter.weights));
   SPILLWAY_ASSIGN_OR_RETURN(auto state, core.find(parameter.state));
   Tensor& weights = *found;
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
@@ -86,6 +88,8 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
     const MutexLock lock(weights.mutex);
     const uint64_t offset = participant.range.begin;
     weights.trained = true;
+    ++weights.leases.host_writers;
+    core.invalidate_replica(weights);
     update.streams[Update::kWeights] = {weights.values, size_of(weights.dtype), Access::kWrite,
                                         update.due, offset};
     update.streams[Update::kMaster] = {weights.master, optim::master_bytes(weights.dtype),
@@ -125,6 +129,7 @@ absl::Status launch(Core& core, std::span<const Participant> participants) {
     for (Tensor* tensor : {participants[i].weights.get(), participants[i].gradient.get()}) {
       const MutexLock lock(tensor->mutex);
       tensor->updates.push_back(tickets[i]);
+      if (!tensor->is_gradient()) --tensor->leases.host_writers;
     }
   }
   return absl::OkStatus();
@@ -195,18 +200,21 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
                                 enlist(core, parameter, std::move(gradient), options));
     }
   }
+  if (DeviceTier* const tier = core.device(); tier != nullptr && !participants.empty()) {
+    SPILLWAY_RETURN_IF_ERROR(core.fail_device(*participants[0].weights, tier->replicas.settle()));
+  }
   // Every refusal comes before this line, while nothing has changed.
   SPILLWAY_RETURN_IF_ERROR(core.store->reserve());
 
   core.prefetcher.end_phase(optimizer);
   ++(finite ? core.steps : core.skipped_steps);
-  if (!finite) return false;
-  for (std::span<const Participant> rest = participants; !rest.empty();) {
+  for (std::span<const Participant> rest = participants; finite && !rest.empty();) {
     const size_t count = count_independent(rest);
     SPILLWAY_RETURN_IF_ERROR(launch(core, rest.first(count)));
     rest = rest.subspan(count);
   }
-  return true;
+  core.prefetcher.begin_phase();
+  return finite;
 }
 
 absl::Status make_trainable(Core& core, Tensor& weights) {
@@ -224,7 +232,7 @@ absl::Status make_trainable(Core& core, Tensor& weights) {
 }
 
 absl::Status check_unleased(Tensor& tensor) {
-  if (tensor.leases == 0) return absl::OkStatus();
+  if (tensor.leases.host + tensor.leases.device == 0) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       tensor.name(),
       " is leased; end the lease before accumulating, clipping, stepping or clearing"));

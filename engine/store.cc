@@ -3,7 +3,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "core/status.h"
-#include "engine/access.h"
+#include "engine/device_access.h"
 #include "optim/adam.h"
 
 namespace spillway {
@@ -55,7 +55,7 @@ absl::Status Store::reserve() {
   return core_->store->reserve();
 }
 
-absl::Status Store::check_fits(std::span<const TensorId> tensors) const {
+absl::Status Store::check_fits(std::span<const TensorId> tensors, Tier tier) const {
   std::vector<std::string> names;
   std::vector<uint64_t> bytes;
   for (const TensorId tensor : tensors) {
@@ -63,12 +63,18 @@ absl::Status Store::check_fits(std::span<const TensorId> tensors) const {
     names.push_back(found->name());
     bytes.push_back(found->bytes());
   }
-  const absl::Status status = core_->store->check_fits(bytes);
-  return status.ok() ? status : engine::with_names(status, names);
+  absl::Status status;
+  if (tier == Tier::kDevice) {
+    SPILLWAY_ASSIGN_OR_RETURN(engine::DeviceTier* const device, core_->require_device());
+    status = device->replicas.check_fits(bytes);
+  } else if (tier == Tier::kHost) {
+    status = core_->store->check_fits(bytes);
+  }
+  return status.ok() || names.empty() ? status : engine::with_names(status, names);
 }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, engine::Borrowing::begin(core_, ranges));
+  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, engine::HostBorrowing::begin(core_, ranges));
   return Lease(std::move(borrowing));
 }
 
@@ -77,15 +83,31 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
   return lease({&range, 1});
 }
 
+absl::Status Store::use_device(int index) { return core_->use_device(index); }
+
+absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges, DeviceStream stream) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, engine::DeviceBorrowing::begin(core_, ranges, stream));
+  return Lease(std::move(borrowing));
+}
+
+absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access, DeviceStream stream) {
+  const Range range{tensor, access};
+  return lease({&range, 1}, stream);
+}
+
+void Store::release_device_memory() {
+  if (!core_->forked() && core_->device() != nullptr) core_->device()->replicas.give_way();
+}
+
 absl::Status Store::write(TensorId tensor, std::span<const std::byte> bytes,
                           uint64_t offset_elements) {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(tensor));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
   SPILLWAY_ASSIGN_OR_RETURN(const auto range, range_of(*found, offset_elements, bytes.size()));
   return engine::write(*core_, *found, range, bytes.data());
 }
 
 absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements) {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(tensor));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
   SPILLWAY_ASSIGN_OR_RETURN(const auto range, range_of(*found, offset_elements, bytes.size()));
   return engine::read(*core_, *found, range, bytes.data());
 }
@@ -102,6 +124,12 @@ Stats Store::stats() const {
   if (core_->forked()) return {};
   Stats stats = core_->store->stats();
   core_->stall_log.report(stats);
+  if (const engine::DeviceTier* const tier = core_->device()) {
+    tier->replicas.report(stats);
+    stats.device_name = tier->device.name();
+    stats.uploaded_bytes = tier->uploader.uploaded_bytes();
+    stats.downloaded_bytes = tier->downloader.downloaded_bytes();
+  }
   stats.steps = core_->steps;
   stats.skipped_steps = core_->skipped_steps;
   stats.simd = optim::simd_target();
@@ -115,7 +143,7 @@ Thresholds Store::thresholds() const {
 absl::Status Store::set_thresholds(const Thresholds& thresholds) {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
   SPILLWAY_RETURN_IF_ERROR(core_->store->set_thresholds(thresholds));
-  core_->prefetcher.set_depth(core_->store->settings().prefetch_bytes(thresholds));
+  core_->prefetcher.set_depths(thresholds);
   return absl::OkStatus();
 }
 

@@ -7,9 +7,6 @@
 namespace spillway::engine {
 namespace {
 
-// Small enough that a second pass over a piece finds it in the core's own cache.
-constexpr uint64_t kMaxPieceElements = 32 << 10;
-
 tier::Extent extent_of(const Stream& stream, Segment segment) {
   return {stream.buffer, (stream.offset_elements + segment.begin) * stream.element_bytes,
           (segment.end - segment.begin) * stream.element_bytes, stream.access};
@@ -44,7 +41,7 @@ void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment 
 }
 
 absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
-                           Stalls& stalls, Visit visit) {
+                           Stalls& stalls, Visit visit, size_t piece_elements) {
   absl::InlinedVector<tier::Extent, kMaxStreams> extents;
   for (const Stream& stream : streams) {
     if (stream.buffer) extents.push_back(extent_of(stream, segment));
@@ -53,7 +50,7 @@ absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Seg
 
   for (Piece piece{.first = segment.begin}; piece.first < segment.end;
        piece.first += piece.elements) {
-    piece.elements = kMaxPieceElements;
+    piece.elements = piece_elements;
     for (size_t i = 0, extent = 0; i < kMaxStreams; ++i) {
       if (!streams[i].buffer) continue;
       const size_t width = streams[i].element_bytes;
@@ -69,21 +66,32 @@ absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Seg
   return absl::OkStatus();
 }
 
+ReadAhead::ReadAhead(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,
+                     Segment range)
+    : store_(store),
+      streams_(streams),
+      now_(prefetcher.now()),
+      depth_bytes_(prefetcher.depth_bytes()),
+      rest_(range) {}
+
+std::optional<Segment> ReadAhead::next() {
+  if (rest_.begin >= rest_.end) return std::nullopt;
+  const Segment segment = segment_at(store_, streams_, rest_.begin, rest_.end);
+  rest_.begin = segment.end;
+  fetched_ = std::max(fetched_, segment.end);
+  while (fetched_ < rest_.end && bytes_of(streams_, {segment.end, fetched_}) < depth_bytes_) {
+    const Segment ahead = segment_at(store_, streams_, fetched_, rest_.end);
+    prefetch_segment(store_, streams_, ahead, now_);
+    fetched_ = ahead.end;
+  }
+  return segment;
+}
+
 absl::Status sweep(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,
                    Segment range, Stalls& stalls, Visit visit) {
-  const Tick now = prefetcher.now();
-  const uint64_t depth_bytes = prefetcher.depth_bytes();
-  uint64_t fetched = range.begin;
-  for (uint64_t at = range.begin; at < range.end;) {
-    const Segment segment = segment_at(store, streams, at, range.end);
-    at = segment.end;
-    fetched = std::max(fetched, at);
-    while (fetched < range.end && bytes_of(streams, {at, fetched}) < depth_bytes) {
-      const Segment ahead = segment_at(store, streams, fetched, range.end);
-      prefetch_segment(store, streams, ahead, now);
-      fetched = ahead.end;
-    }
-    SPILLWAY_RETURN_IF_ERROR(visit_segment(store, streams, segment, stalls, visit));
+  ReadAhead ahead(store, prefetcher, streams, range);
+  while (const std::optional<Segment> segment = ahead.next()) {
+    SPILLWAY_RETURN_IF_ERROR(visit_segment(store, streams, *segment, stalls, visit));
   }
   return absl::OkStatus();
 }

@@ -35,6 +35,13 @@ struct Piece {
 };
 using Visit = absl::FunctionRef<void(const Piece&)>;
 
+// Small enough that a second pass over a piece finds it in the core's own cache.
+inline constexpr size_t kCachedElements = 32 << 10;
+inline constexpr size_t kWholeChunks = SIZE_MAX;
+
+// The bytes of a tensor from an offset on, at least to the end of that piece. Offsets only rise.
+using Source = absl::FunctionRef<const std::byte*(uint64_t offset_bytes)>;
+
 // Elements that are pinned together: one chunk of the narrowest stream.
 struct Segment {
   uint64_t begin = 0;
@@ -47,7 +54,23 @@ Segment segment_at(const tier::TensorStore& store, const Streams& streams, uint6
 uint64_t bytes_of(const Streams& streams, Segment segment);
 void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment, Tick due);
 absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
-                           Stalls& stalls, Visit visit);
+                           Stalls& stalls, Visit visit, size_t piece_elements = kCachedElements);
+
+// Yields the segments of a range in order, and asks the disk for those that follow.
+class ReadAhead {
+ public:
+  ReadAhead(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,
+            Segment range);
+  std::optional<Segment> next();
+
+ private:
+  tier::TensorStore& store_;
+  const Streams& streams_;
+  const Tick now_;
+  const uint64_t depth_bytes_;
+  Segment rest_;
+  uint64_t fetched_ = 0;
+};
 
 // Visits [begin, end) in order on this thread, reading ahead.
 absl::Status sweep(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,

@@ -21,6 +21,15 @@ struct Gradient {
   absl::Status damage;
 };
 
+// How many are open. The writers are among them, except that a step counts as a host writer while
+// it hands the update over.
+struct Leases {
+  int host = 0;
+  int host_writers = 0;
+  int device = 0;
+  int device_writers = 0;
+};
+
 class Tensor {
  public:
   Tensor(TensorId own_id, const TensorSpec& spec, TensorId weights, BufferPtr buffer)
@@ -58,7 +67,9 @@ class Tensor {
   Gradient gradient ABSL_GUARDED_BY(mutex);
   // Updates that write these weights, or read this gradient.
   std::vector<Ticket> updates ABSL_GUARDED_BY(mutex);
-  int leases ABSL_GUARDED_BY(mutex) = 0;
+  Leases leases ABSL_GUARDED_BY(mutex);
+  // The ends of device leases that wrote, while another such lease is still open.
+  std::vector<tier::EventPtr> unsent_writes ABSL_GUARDED_BY(mutex);
 
  private:
   mutable Mutex name_mutex_;

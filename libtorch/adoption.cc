@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "libtorch/devices.h"
+
 namespace spillway::libtorch {
 
 std::string describe(const char* kind, size_t index, const at::Tensor& tensor) {
@@ -10,6 +12,7 @@ std::string describe(const char* kind, size_t index, const at::Tensor& tensor) {
 
 ManagedStorage& enrol(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
                       c10::ScalarType type, const std::string& name) {
+  check(use_device(runtime, storage.device()));
   DType dtype = dtype_of(type);
   if (storage.nbytes() % size_of(dtype) != 0) dtype = DType::kByte;
   const TensorId id = check(runtime->engine.add({name, dtype, storage.nbytes() / size_of(dtype)}));
@@ -24,8 +27,8 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
   TORCH_CHECK(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
               "spillway: ", name, " is sparse, nested or quantized; only dense tensors can be ",
               "offloaded, so convert it or leave it out");
-  TORCH_CHECK(tensor.is_cpu(), "spillway: ", name, " is on ", tensor.device(),
-              ", and this build offloads only tensors on the CPU; leave the model there");
+  TORCH_CHECK(is_supported(tensor.device()), "spillway: ", name, " is on ", tensor.device(),
+              "; only tensors on the CPU or on a CUDA device can be offloaded");
   if (tensor.numel() == 0) return nullptr;
 
   ManagedStorage* storage = ManagedStorage::of(tensor);
@@ -33,7 +36,7 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
     storage =
         &enrol(runtime_, *tensor.storage().unsafeGetStorageImpl(), tensor.scalar_type(), name);
     enrolled_.push_back(storage);
-    note_size(*storage, tensor);
+    largest_[tensor.is_cpu() ? 0 : 1].note(storage->id(), tensor);
   }
   TORCH_CHECK(storage->runtime() == runtime_, "spillway: ", storage->name(),
               " belongs to another Offload; pass that one here, or use a clone of the tensor");
@@ -42,26 +45,33 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
   return storage;
 }
 
-void Adoption::note_size(const ManagedStorage& storage, const at::Tensor& tensor) {
-  const bool follows_largest = std::exchange(last_was_largest_, false);
-  if (tensor.storage().nbytes() > largest_bytes_) {
-    largest_bytes_ = tensor.storage().nbytes();
-    largest_ = {storage.id()};
-    last_was_largest_ = true;
+void Adoption::Largest::note(TensorId id, const at::Tensor& tensor) {
+  const bool follows_largest = std::exchange(was_last, false);
+  if (tensor.storage().nbytes() > bytes) {
+    *this = {{id}, tensor.storage().nbytes(), tensor.device(), true};
   } else if (follows_largest && tensor.dim() == 1) {
-    largest_.push_back(storage.id());
+    ids.push_back(id);
   }
 }
 
 std::vector<ManagedStorage*> Adoption::commit() {
-  if (!largest_.empty() && !runtime_->engine.check_fits(largest_.front()).ok()) {
-    check(runtime_->engine.check_fits(largest_));
+  const Engine& engine = runtime_->engine;
+  for (const Largest& largest : largest_) {
+    // Without a budget of its own, the device's room is known only once these tensors have left it.
+    const Tier tier = tier_of(largest.device);
+    if (largest.ids.empty() || (tier == Tier::kDevice && !runtime_->has_device_budget)) continue;
+    if (!engine.check_fits(largest.ids.front(), tier).ok())
+      check(engine.check_fits(largest.ids, tier));
   }
   check(runtime_->engine.reserve());
   enrolled_.clear();
+  std::optional<c10::Device> vacated;
   for (ManagedStorage* storage : mirrored_) {
-    if (!storage->has_strangers()) storage->take_over();
+    if (storage->has_strangers()) continue;
+    storage->take_over();
+    if (!storage->device().is_cpu()) vacated = storage->device();
   }
+  if (vacated) empty_cache(*vacated);
   std::erase_if(mirrored_, [](const ManagedStorage* storage) { return !storage->mirrored(); });
   return std::move(mirrored_);
 }

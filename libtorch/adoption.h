@@ -29,17 +29,22 @@ class Adoption {
   std::vector<ManagedStorage*> commit();
 
  private:
-  void note_size(const ManagedStorage& storage, const at::Tensor& tensor);
+  // The largest new tensor, and the vector after it if there is one. That is likely its bias, so a
+  // budget that is worth suggesting holds both.
+  struct Largest {
+    void note(TensorId id, const at::Tensor& tensor);
+
+    std::vector<TensorId> ids;
+    size_t bytes = 0;
+    c10::Device device = c10::kCPU;
+    bool was_last = false;
+  };
 
   const std::shared_ptr<Runtime> runtime_;
   std::vector<ManagedStorage*> enrolled_;
   std::vector<ManagedStorage*> mirrored_;
   absl::flat_hash_set<ManagedStorage*> seen_;
-  // The largest new tensor, and the vector after it if there is one. That is likely its bias, so a
-  // budget that is worth suggesting holds both.
-  std::vector<TensorId> largest_;
-  size_t largest_bytes_ = 0;
-  bool last_was_largest_ = false;
+  std::array<Largest, 2> largest_;  // on the CPU, and on the device
 };
 
 }  // namespace spillway::libtorch

@@ -1,6 +1,7 @@
 #include "libtorch/building.h"
 
 #include "libtorch/adoption.h"
+#include "libtorch/devices.h"
 #include "libtorch/internals.h"
 
 namespace spillway::libtorch {
@@ -26,7 +27,8 @@ Building* Building::current() { return building; }
 
 void Building::note_made(const at::Tensor& tensor) {
   const size_t bytes = tensor.storage().nbytes();
-  if (!tensor.is_cpu() || dtype_of(tensor.scalar_type()) == DType::kByte || bytes < kMinBytes) {
+  if (!is_supported(tensor.device()) || dtype_of(tensor.scalar_type()) == DType::kByte ||
+      bytes < kMinBytes) {
     return;
   }
   tag(tensor);
@@ -53,7 +55,7 @@ void Building::move_oldest() {
   // One that is too large may yet be converted or dropped. If the module keeps it, managing the
   // module refuses it by name.
   ManagedStorage& managed = enrol(runtime_, *storage, made.type, made.name);
-  if (runtime_->engine.check_fits(managed.id()).ok()) {
+  if (runtime_->engine.check_fits(managed.id(), tier_of(managed.device())).ok()) {
     managed.take_over();
   } else {
     managed.detach();

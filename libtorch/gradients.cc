@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "libtorch/devices.h"
 #include "libtorch/internals.h"
 
 namespace spillway::libtorch {
@@ -16,13 +17,15 @@ namespace autograd = torch::autograd;
 void accumulate(Engine& engine, TensorId id, const at::Tensor& pattern, at::Tensor values) {
   const bool usable = ManagedStorage::of(values) == nullptr && !values.is_neg() &&
                       !values._is_zerotensor() && values.dtype() == pattern.dtype() &&
+                      values.device() == pattern.device() &&
                       same_layout(pattern.sizes(), pattern.strides(), values);
   if (!usable) {
     const c10::NoGradGuard no_grad;
     values = at::empty_strided(pattern.sizes(), pattern.strides(), pattern.options()).copy_(values);
   }
-  check(engine.accumulate(
-      id, {static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()}));
+  const std::span bytes(static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes());
+  const auto hand_in = [&](DeviceStream stream) { return engine.accumulate(id, bytes, stream); };
+  check(values.is_cpu() ? engine.accumulate(id, bytes) : on_stream(values.device(), hand_in));
 }
 
 // The storage, if the tensor is a whole gradient that the engine may change without a lease.
@@ -87,9 +90,10 @@ TensorId gradient_id(const at::Tensor& gradient, const at::Tensor& parameter,
 at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& parameter,
                             const ManagedStorage& weights) {
   const TensorId id = check(weights.engine().add_gradient(weights.id(), parameter.numel()));
-  at::Tensor gradient = at::detail::make_tensor<c10::TensorImpl>(
-      ManagedStorage::for_gradient(weights.runtime(), id, weights.dtype(), parameter.nbytes()),
-      c10::DispatchKeySet(c10::DispatchKey::CPU), parameter.dtype());
+  at::Tensor gradient =
+      tensor_on(ManagedStorage::for_gradient(weights.runtime(), id, weights.dtype(),
+                                             parameter.nbytes(), weights.device()),
+                parameter.scalar_type());
   gradient.unsafeGetTensorImpl()->set_sizes_and_strides(parameter.sizes(), parameter.strides());
   tag(gradient);
   accumulate(weights.engine(), id, parameter, values);
@@ -99,9 +103,10 @@ at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& paramete
 bool try_accumulate(const at::Tensor& gradient, const at::Tensor& addend) {
   const ManagedStorage* const storage = whole_gradient(gradient);
   if (storage == nullptr || storage->is_leased() || gradient.requires_grad() ||
-      (addend.requires_grad() && c10::GradMode::is_enabled()) || !addend.is_cpu() ||
-      addend.layout() != c10::kStrided || addend.is_nested() ||
-      addend.dtype() != gradient.dtype() || addend.sizes() != gradient.sizes()) {
+      (addend.requires_grad() && c10::GradMode::is_enabled()) ||
+      addend.device() != gradient.device() || addend.layout() != c10::kStrided ||
+      addend.is_nested() || addend.dtype() != gradient.dtype() ||
+      addend.sizes() != gradient.sizes()) {
     return false;
   }
   accumulate(storage->engine(), storage->id(), gradient, addend);

@@ -37,7 +37,9 @@ class Call {
       case OpKind::kShapeOnly:
         return run_kernel();
       case OpKind::kComposite:
-        return touches_managed() ? op_.redispatchBoxed(keys_, &stack_) : run_kernel();
+        return run_composite();
+      case OpKind::kRecurrent:
+        return run_recurrent();
       case OpKind::kPerTensor:
         return splittable() ? run_per_tensor() : run_leased();
       case OpKind::kGather:
@@ -80,6 +82,14 @@ class Call {
       });
     }
     lease.acquire();
+  }
+
+  void run_composite() { touches_managed() ? op_.redispatchBoxed(keys_, &stack_) : run_kernel(); }
+
+  void run_recurrent() {
+    StorageLease lease;
+    if (!tensor(0).is_cpu()) lease_arguments(lease);
+    run_composite();
   }
 
   void run_leased() {
@@ -129,7 +139,7 @@ class Call {
         if (!value.isList()) continue;
         c10::impl::GenericList one(value.toList().elementType());
         one.push_back(value.toListRef()[i]);
-        value = std::move(one);
+        value = one;
       }
       op_.callBoxed(single);
       if (!single.empty()) results.append(single[0].toTensorList());
@@ -146,7 +156,7 @@ class Call {
     } catch (const c10::OutOfMemoryError&) {
       c10::List<at::Tensor> copies;
       each_tensor(values()[0], [&](const at::Tensor& input) { copies.push_back(input.clone()); });
-      stack_[base_] = std::move(copies);
+      stack_[base_] = copies;
       return run_leased();
     }
     run_kernel();

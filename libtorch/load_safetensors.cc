@@ -91,8 +91,18 @@ void load(const SafetensorsReader& reader, const StoredTensor& stored, const at:
   const c10::ScalarType stored_type = *scalar_type_of(stored);
   const DType dtype = libtorch::dtype_of(tensor.scalar_type());
   const bool converts = dtype != DType::kByte && c10::isFloatingType(stored_type);
-  if (tensor.is_cpu() && tensor.is_contiguous() && converts) {
-    read_into(reader, stored, dtype, tensor);
+  const auto* managed = libtorch::ManagedStorage::of(tensor);
+  const bool fills_storage = managed != nullptr && !managed->mirrored() &&
+                             managed->dtype() == dtype && libtorch::covers_storage(tensor);
+  if ((tensor.is_cpu() || fills_storage) && tensor.is_contiguous() && converts) {
+    if (fills_storage) {
+      managed->each_chunk(Access::kOverwrite,
+                          [&](uint64_t offset_bytes, std::span<std::byte> chunk) {
+                            check(reader.read(stored, dtype, offset_bytes / size_of(dtype), chunk));
+                          });
+    } else {
+      read_into(reader, stored, dtype, tensor);
+    }
     tensor.unsafeGetTensorImpl()->bump_version();
   } else {
     const at::Tensor as_stored = at::empty(tensor.sizes(), stored_type);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "libtorch/cpu_allocator.h"
+#include "libtorch/devices.h"
 #include "libtorch/internals.h"
 
 namespace spillway::libtorch {
@@ -40,21 +41,22 @@ ManagedStorage::ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtim
       runtime_(std::move(runtime)),
       id_(id),
       dtype_(dtype),
+      device_(storage.device()),
       name_(std::move(name)) {}
 
 ManagedStorage& ManagedStorage::attach(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
                                        TensorId id, DType dtype, std::string name) {
   void* const data = storage.mutable_data();
   auto* self = new ManagedStorage(storage, std::move(runtime), id, dtype, std::move(name));
-  self->own_memory_ = storage.set_data_ptr({data, self, &destroy, c10::kCPU});
+  self->own_memory_ = storage.set_data_ptr({data, self, &destroy, self->device_});
   Registry& all = registry();
   const MutexLock lock(all.mutex);
   return *(all.managed[&storage] = self);
 }
 
 c10::Storage ManagedStorage::for_gradient(std::shared_ptr<Runtime> runtime, TensorId id,
-                                          DType dtype, size_t bytes) {
-  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, c10::kCPU));
+                                          DType dtype, size_t bytes, c10::Device device) {
+  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, device));
   ManagedStorage& self =
       attach(*storage.unsafeGetStorageImpl(), std::move(runtime), id, dtype, "a gradient");
   self.is_gradient_ = true;
@@ -105,12 +107,31 @@ void ManagedStorage::become_absent() {
   mirrored_ = false;
 }
 
-void ManagedStorage::copy_to_engine() const {
-  check(engine().write(id_, {static_cast<const std::byte*>(own_memory_.get()), storage_.nbytes()}));
+void ManagedStorage::copy_to_engine() const { copy_mirror(Access::kOverwrite); }
+void ManagedStorage::copy_from_engine() const { copy_mirror(Access::kRead); }
+
+// From a device it goes straight to the host, so it needs no room on a card that may be full.
+void ManagedStorage::copy_mirror(Access access) const {
+  const std::span own(static_cast<std::byte*>(own_memory_.get()), storage_.nbytes());
+  if (device_.is_cpu()) {
+    return check(access == Access::kRead ? engine().read(id_, own) : engine().write(id_, own));
+  }
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  each_chunk(access, [&](uint64_t offset_bytes, std::span<std::byte> chunk) {
+    const at::Tensor stored = bytes_at(chunk.data(), chunk.size(), c10::kCPU);
+    const at::Tensor mirror = bytes_at(&own[offset_bytes], chunk.size(), device_);
+    access == Access::kRead ? mirror.copy_(stored) : stored.copy_(mirror);
+  });
 }
 
-void ManagedStorage::copy_from_engine() const {
-  check(engine().read(id_, {static_cast<std::byte*>(own_memory_.get()), storage_.nbytes()}));
+void ManagedStorage::each_chunk(
+    Access access, absl::FunctionRef<void(uint64_t, std::span<std::byte>)> visit) const {
+  const size_t width = size_of(dtype_);
+  for (uint64_t at = 0; at < storage_.nbytes(); at += runtime_->chunk_bytes) {
+    const uint64_t bytes = std::min(runtime_->chunk_bytes, storage_.nbytes() - at);
+    const Range range{id_, access, at / width, bytes / width};
+    visit(at, check(engine().lease({&range, 1})).bytes());
+  }
 }
 
 void ManagedStorage::warn_still_mirrored() {
@@ -132,7 +153,7 @@ void ManagedStorage::rename(std::string name) {
 
 void ManagedStorage::point_at(void* data) {
   storage_._mutable_data_ptr_no_checks().release_context();
-  storage_.set_data_ptr_noswap({data, this, &destroy, c10::kCPU});
+  storage_.set_data_ptr_noswap({data, this, &destroy, device_});
   forbid_raw_access(storage_, data == nullptr);
 }
 
@@ -150,6 +171,11 @@ void ManagedStorage::close() {
 StorageLease::~StorageLease() {
   for (const Wanted& wanted : wanted_) {
     if (wanted.open) wanted.managed->close();
+  }
+  for (auto& [device, lease] : leases_) {
+    if (device.is_cpu()) continue;
+    const c10::DeviceGuard guard(device);
+    const Lease ended = std::move(lease);
   }
 }
 
@@ -169,12 +195,18 @@ void StorageLease::acquire() {
   for (const Wanted& first : wanted_) {
     if (first.open) continue;
     Engine& engine = first.managed->engine();
-    const auto together = [&](const Wanted& other) { return &other.managed->engine() == &engine; };
+    const c10::Device device = first.managed->device();
+    const auto together = [&](const Wanted& other) {
+      return &other.managed->engine() == &engine && other.managed->device() == device;
+    };
     absl::InlinedVector<Range, 4> ranges;
     for (const Wanted& wanted : wanted_) {
       if (together(wanted)) ranges.push_back({wanted.managed->id(), wanted.access});
     }
-    const Lease& lease = leases_.emplace_back(check(engine.lease(ranges)));
+    const auto on_device = [&](DeviceStream stream) { return engine.lease(ranges, stream); };
+    leases_.emplace_back(
+        device, check(device.is_cpu() ? engine.lease(ranges) : on_stream(device, on_device)));
+    const Lease& lease = leases_.back().second;
     size_t range = 0;
     for (Wanted& wanted : wanted_) {
       if (!together(wanted)) continue;

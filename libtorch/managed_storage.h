@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/inlined_vector.h>
+#include <absl/functional/function_ref.h>
 
 #include "core/mutex.h"
 #include "libtorch/runtime.h"
@@ -27,7 +28,7 @@ class ManagedStorage {
                                 TensorId id, DType dtype, std::string name);
   // A new storage that never had memory of its own.
   static c10::Storage for_gradient(std::shared_ptr<Runtime> runtime, TensorId id, DType dtype,
-                                   size_t bytes);
+                                   size_t bytes, c10::Device device);
   // Makes a mirrored storage ordinary again, and destroys this object.
   void detach();
 
@@ -38,6 +39,9 @@ class ManagedStorage {
   void take_over();
   void copy_to_engine() const;
   void copy_from_engine() const;
+  // Visits the engine's bytes in host memory, a chunk at a time, wherever the storage is.
+  void each_chunk(Access access,
+                  absl::FunctionRef<void(uint64_t offset_bytes, std::span<std::byte>)> visit) const;
   void warn_still_mirrored();
 
   bool mirrored() const { return mirrored_; }
@@ -46,6 +50,7 @@ class ManagedStorage {
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   Engine& engine() const { return runtime_->engine; }
   TensorId id() const { return id_; }
+  c10::Device device() const { return device_; }
   DType dtype() const { return dtype_; }
   const std::string& name() const { return name_; }
   void rename(std::string name);
@@ -56,6 +61,7 @@ class ManagedStorage {
                  DType dtype, std::string name);
   static void destroy(void* self);
   void point_at(void* data);
+  void copy_mirror(Access access) const;
   void become_absent();
   void open(void* data);
   void close();
@@ -64,6 +70,7 @@ class ManagedStorage {
   const std::shared_ptr<Runtime> runtime_;
   const TensorId id_;
   const DType dtype_;
+  const c10::Device device_;
   std::string name_;
   bool is_gradient_ = false;
   bool mirrored_ = true;
@@ -76,7 +83,8 @@ class ManagedStorage {
   int leases_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// Gives the storages of some tensors their data pointers, until it is destroyed.
+// Gives the storages of some tensors their data pointers, until it is destroyed. On a device they
+// are for the work that goes on the thread's current stream meanwhile.
 class StorageLease {
  public:
   StorageLease() = default;
@@ -99,7 +107,7 @@ class StorageLease {
   };
 
   absl::InlinedVector<Wanted, 4> wanted_;
-  absl::InlinedVector<Lease, 1> leases_;  // one for each Offload
+  absl::InlinedVector<std::pair<c10::Device, Lease>, 1> leases_;  // one for each Offload and tier
 };
 
 // Whether the tensor's elements are exactly the bytes of its storage, in some order.

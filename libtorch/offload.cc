@@ -1,7 +1,13 @@
+#include <ATen/Context.h>
+
+#include "core/notice.h"
+#include "libtorch/accelerator.h"
 #include "libtorch/adoption.h"
 #include "libtorch/building.h"
 #include "libtorch/cpu_allocator.h"
+#include "libtorch/devices.h"
 #include "libtorch/intercept.h"
+#include "libtorch/placement.h"
 #include "spillway/libtorch.h"
 
 namespace spillway {
@@ -15,7 +21,8 @@ struct TensorLease::Impl {
 void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
 
 Offload::Offload(const Config& config)
-    : runtime_(new libtorch::Runtime{check(Engine::create(config))}) {
+    : runtime_(
+          new libtorch::Runtime{check(Engine::create(config)), config.device_budget.has_value()}) {
   libtorch::install_interceptor();
   libtorch::install_cpu_allocator();
 }
@@ -23,6 +30,26 @@ Offload::Offload(const Config& config)
 Offload Offload::process_default() {
   static const Offload instance;
   return instance;
+}
+
+torch::Device Offload::device(int index) const {
+  const torch::Device gpu(libtorch::accelerator_type(), static_cast<c10::DeviceIndex>(index));
+  absl::Status status = libtorch::use_device(runtime_, gpu);
+  if (status.ok() && gpu.is_cuda() && !at::hasCUDA()) {
+    status = absl::UnavailableError(
+        "LibTorch has no CUDA in this program; use a CUDA build of it, and link LibTorch::cuda");
+  }
+  if (!absl::IsUnavailable(status)) {
+    check(status);
+    return gpu;
+  }
+  notice("running on the CPU, because " + std::string(status.message()));
+  return torch::kCPU;
+}
+
+void Offload::manage(torch::nn::Module& module, torch::Device device) const {
+  libtorch::move_module(runtime_, module, device);
+  manage(module);
 }
 
 void Offload::manage(const torch::nn::Module& module) const {

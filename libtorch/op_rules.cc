@@ -16,7 +16,7 @@ constexpr std::string_view kAten = "aten::";
 bool only_composite(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
   return op.hasKernelForDispatchKey(CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(CPU) &&
+         !op.hasKernelForDispatchKey(CPU) && !op.hasKernelForDispatchKey(CUDA) &&
          !op.hasKernelForDispatchKey(CompositeExplicitAutograd) &&
          !op.hasKernelForDispatchKey(CompositeExplicitAutogradNonFunctional);
 }
@@ -34,6 +34,9 @@ OpKind classify(const c10::OperatorHandle& op) {
   if (name == "tensor_split" || name == "ctc_loss") return OpKind::kLease;
   // It touches no bytes, but asks for both data pointers to see if the storages are one.
   if (name == "set_") return OpKind::kLease;
+  if (name == "lstm" || name == "gru" || name == "rnn_tanh" || name == "rnn_relu") {
+    return OpKind::kRecurrent;
+  }
   if (only_composite(op)) return OpKind::kComposite;
   if (returns_only_views(schema) || op.hasTag(at::Tag::inplace_view)) return OpKind::kShapeOnly;
   if (name.starts_with("_foreach_") || name.starts_with("_amp_foreach_")) {

@@ -11,6 +11,7 @@ enum class OpKind {
   kLease,       // its kernel touches the bytes
   kShapeOnly,   // a view, or a factory that takes a tensor as its pattern
   kComposite,   // it only calls other operations, which are intercepted in their turn
+  kRecurrent,   // a composite that, on a GPU, compares its weights' addresses first
   kPerTensor,   // it does the same to each tensor of a list, so it can take them one at a time
   kGather,      // it copies a list of tensors into one
   kAccumulate,  // add_, which is how autograd sums gradients

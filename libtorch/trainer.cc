@@ -2,7 +2,9 @@
 
 #include <c10/core/GradMode.h>
 
+#include "libtorch/accelerator.h"
 #include "libtorch/adoption.h"
+#include "libtorch/devices.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -127,6 +129,9 @@ void Trainer::step(std::span<const TensorGroup> groups) {
     storage->warn_still_mirrored();
     storage->copy_to_engine();
   }
+  // The step measures the card, and must not wake another that happens to be current.
+  const c10::DeviceIndex index = runtime_->device_index;
+  const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(accelerator_type(), index));
   skipped_ = !check(runtime_->engine.step(engine_groups));
   if (skipped_) return;
   for (Slot* slot : roll.with_gradient) {

@@ -1,18 +1,27 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-# spillway_test(<name> SOURCES ... LINK ...) makes bin/<name> and registers its tests.
-function(spillway_test name)
-  spillway_program(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
+# For a program or an object library with tests in it.
+function(spillway_test_options target)
+  target_link_libraries(${target} PRIVATE GTest::gmock)
   # The time goes into the libraries, and optimising the tests further only slows the build.
-  target_compile_options(${name} PRIVATE -O1)
+  target_compile_options(${target} PRIVATE -O1)
   # Spill files belong on a disk, and the system's temporary folder may be in RAM.
-  target_compile_definitions(${name} PRIVATE SPILLWAY_SCRATCH_DIR="${PROJECT_BINARY_DIR}")
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+  target_compile_definitions(${target} PRIVATE SPILLWAY_SCRATCH_DIR="${PROJECT_BINARY_DIR}")
 endfunction()
 
-foreach(folder core io tier optim checkpoint engine)
+# spillway_test(<name> [PREFIX <text>] [FILTER <pattern>] SOURCES ... LINK ...) makes bin/<name> and
+# registers its tests.
+function(spillway_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PREFIX;FILTER" "")
+  spillway_program(${name} ${arg_UNPARSED_ARGUMENTS})
+  spillway_test_options(${name})
+  target_link_libraries(${name} PRIVATE GTest::gtest_main)
+  gtest_discover_tests(${name} TEST_PREFIX "${arg_PREFIX}" TEST_FILTER "${arg_FILTER}"
+                       DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()
+
+foreach(folder core io tier optim checkpoint engine device)
   add_subdirectory(${folder})
 endforeach()
 if(TARGET spillway_libtorch)

@@ -1,9 +1,18 @@
 spillway_library(tier
-  SOURCES arena.cc chunk_cache.cc frame_table.cc mover.cc no_device.cc packer.cc refusal.cc
-          residency.cc tensor_store.cc windows.cc
+  SOURCES arena.cc chunk_cache.cc device_arena.cc device_budget.cc frame_table.cc mover.cc packer.cc
+          refusal.cc residency.cc tensor_store.cc windows.cc
   PUBLIC spillway_core spillway_io absl::btree absl::flat_hash_map absl::flat_hash_set
          absl::inlined_vector absl::node_hash_map
   PRIVATE PkgConfig::spillway_xxhash)
+
+# The static runtime loads the driver when it is first called, so programs start without one. Tests
+# that define `open_device` themselves never pull either file out of the archive.
+if(SPILLWAY_WITH_CUDA)
+  target_sources(spillway_tier PRIVATE cuda_device.cc)
+  target_link_libraries(spillway_tier PRIVATE CUDA::cudart_static)
+else()
+  target_sources(spillway_tier PRIVATE no_device.cc)
+endif()
 
 include(CheckCXXSymbolExists)
 block()

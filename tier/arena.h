@@ -3,6 +3,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <atomic>
 #include <memory>
 #include <span>
 
@@ -12,8 +13,8 @@ namespace spillway::tier {
 
 class Arena {
  public:
-  // `bytes` is a multiple of 4 KiB. Pages cost nothing until touched. `device` outlives the arena.
-  static absl::StatusOr<std::unique_ptr<Arena>> create(uint64_t bytes, Device& device);
+  // `bytes` is a multiple of 4 KiB. Pages cost nothing until touched.
+  static absl::StatusOr<std::unique_ptr<Arena>> create(uint64_t bytes);
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -21,14 +22,16 @@ class Arena {
   // Aligned to 2 MiB. A forked child does not have it.
   std::span<std::byte> memory() const { return memory_; }
   uint64_t pinned_bytes() const { return pinned_bytes_; }
+  // Pins all of it for copies by `device`, which outlives the arena. Call it once.
+  absl::Status pin_for(Device& device);
 
  private:
-  explicit Arena(Device& device) : device_(device) {}
+  Arena() = default;
 
-  Device& device_;
+  Device* device_ = nullptr;
   std::span<std::byte> mapping_;
   std::span<std::byte> memory_;
-  uint64_t pinned_bytes_ = 0;
+  std::atomic<uint64_t> pinned_bytes_ = 0;
 };
 
 }  // namespace spillway::tier

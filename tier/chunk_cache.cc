@@ -59,28 +59,81 @@ absl::Status ChunkCache::reserve() {
   return reserve_under(residency_.thresholds());
 }
 
-absl::Status ChunkCache::reserve_under(const Thresholds& thresholds) {
+absl::Status ChunkCache::reserve_under(const Thresholds& thresholds, uint64_t withdrawing) {
+  const uint64_t frames = frames_.size() - withdrawing;
   const uint64_t host_only = ledger_.bound_for(Tier::kHost, thresholds);
   uint64_t fixed = host_only + kWorkingChunks;
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] == Tier::kDisk) fixed += held_chunks_[role];
   }
-  if (fixed > frames_.size()) {
+  if (fixed > frames) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "lowest_tier keeps ", format_bytes(host_only * settings_.chunk_bytes),
         " off the disk and the host budget is ", format_bytes(settings_.host_budget_bytes),
         "; let those roles spill, or set host_budget to ",
-        format_at_least(fixed * settings_.chunk_bytes), " or more with chunk_size at ",
-        format_bytes(settings_.chunk_bytes)));
+        format_at_least((fixed + settings_.frames() - frames) * settings_.chunk_bytes),
+        " or more with chunk_size at ", format_bytes(settings_.chunk_bytes)));
   }
   // A role that has been taken off the disk keeps the slots that it already had.
-  uint64_t slots = ledger_.slots_needed(frames_.size(), thresholds);
+  uint64_t slots = ledger_.slots_needed(frames, thresholds);
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] != Tier::kDisk) slots += residency_.slots_taken(role);
   }
   SPILLWAY_RETURN_IF_ERROR(disk_->reserve(slots));
   reserved_serial_ = last_serial_;
   return absl::OkStatus();
+}
+
+absl::Status ChunkCache::withdraw(uint64_t chunks) {
+  const MutexLock lock(mutex_);
+  if (frames_.size() < kWorkingChunks + chunks) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the host budget is ", format_bytes(settings_.host_budget_bytes), "; set host_budget to ",
+        format_at_least((kWorkingChunks + chunks) * settings_.chunk_bytes), " or more"));
+  }
+  SPILLWAY_RETURN_IF_ERROR(reserve_under(residency_.thresholds(), chunks));
+  double unseen = 0;
+  begin_turn(unseen);
+  Verdict verdict = Verdict::kWait;
+  for (;; wait(unseen)) {
+    const std::optional<Verdict> lack = lack_of_room(chunks);
+    verdict = lack ? *lack : verdict_on(frames_.withdraw(chunks));
+    if (verdict != Verdict::kWait) break;
+  }
+  end_turn();
+  if (verdict == Verdict::kCannotWrite) return residency_.write_error();
+  return verdict == Verdict::kPlaced
+             ? absl::OkStatus()
+             : absl::FailedPreconditionError("leases are in the way; end them first");
+}
+
+uint64_t ChunkCache::withdrawn() const {
+  const MutexLock lock(mutex_);
+  return settings_.frames() - frames_.size();
+}
+
+void ChunkCache::begin_turn(double& seconds) {
+  for (const uint64_t ticket = next_ticket_++; turn_ != ticket;) wait(seconds);
+}
+
+void ChunkCache::end_turn() {
+  draining_ = false;
+  ++turn_;
+  settle();
+}
+
+// Nothing once that many frames are free.
+std::optional<ChunkCache::Verdict> ChunkCache::lack_of_room(uint64_t frames) {
+  if (residency_.make_room(frames)) return std::nullopt;
+  if (residency_.transferring() || brief_requests_ > 0) return Verdict::kWait;
+  return residency_.write_error().ok() ? Verdict::kBlockedByLeases : Verdict::kCannotWrite;
+}
+
+ChunkCache::Verdict ChunkCache::verdict_on(FrameUse obstacle) {
+  if (obstacle == FrameUse::kHeld) return Verdict::kBlockedByLeases;
+  if (obstacle != FrameUse::kBusy) return Verdict::kPlaced;
+  draining_ = true;
+  return Verdict::kWait;
 }
 
 absl::StatusOr<std::optional<Refusal>> ChunkCache::pin(const PinRequest& request, Stalls& stalls) {
@@ -118,7 +171,7 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
     Verdict verdict = try_place(request, /*has_turn=*/false);
     const bool queued = verdict == Verdict::kNeedsTurn;
     if (queued) {
-      for (const uint64_t ticket = next_ticket_++; turn_ != ticket;) wait(stalls.host_seconds);
+      begin_turn(stalls.host_seconds);
       claim(request, true);
       while ((verdict = try_place(request, /*has_turn=*/true)) == Verdict::kWait) {
         wait(stalls.host_seconds);
@@ -127,9 +180,7 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
     if (verdict == Verdict::kPlaced) take_pins(request);
     if (queued) {
       claim(request, false);
-      draining_ = false;
-      ++turn_;
-      settle();
+      end_turn();
     }
     if (verdict == Verdict::kPlaced) return std::nullopt;
     if (verdict == Verdict::kCannotWrite) return residency_.write_error();
@@ -144,7 +195,7 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
 ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_turn) {
   const bool held = request.tenure == Tenure::kHeld;
   if (held) {
-    const auto [wanted, by_others, host_only] = demand_of(request);
+    const auto [wanted, by_others, host_only, withdrawn] = demand_of(request);
     if (wanted + by_others + host_only + kWorkingChunks > frames_.size()) {
       return Verdict::kBlockedByLeases;
     }
@@ -156,15 +207,10 @@ ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_tu
     return in_place && (held || !draining_) ? Verdict::kPlaced : Verdict::kNeedsTurn;
   }
 
-  if (!residency_.make_room(absent)) {
-    if (residency_.transferring() || brief_requests_ > 0) return Verdict::kWait;
-    return residency_.write_error().ok() ? Verdict::kBlockedByLeases : Verdict::kCannotWrite;
-  }
-  const FrameUse obstacle = frames_.arrange(request.runs);
-  if (obstacle == FrameUse::kHeld) return Verdict::kBlockedByLeases;
-  if (obstacle == FrameUse::kBusy) {
-    draining_ = true;
-    return Verdict::kWait;
+  if (const std::optional<Verdict> lack = lack_of_room(absent)) return *lack;
+  if (const Verdict verdict = verdict_on(frames_.arrange(request.runs));
+      verdict != Verdict::kPlaced) {
+    return verdict;
   }
   for (const auto& [chunk, access] : request.needs) {
     if (chunk->frame == kNoFrame) frames_.assign(*chunk);
@@ -177,7 +223,8 @@ ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_tu
 
 Refusal ChunkCache::demand_of(const PinRequest& request) const {
   const Thresholds& thresholds = residency_.thresholds();
-  Refusal demand{.host_only_chunks = ledger_.bound_for(Tier::kHost, thresholds)};
+  Refusal demand{.host_only_chunks = ledger_.bound_for(Tier::kHost, thresholds),
+                 .withdrawn_chunks = settings_.frames() - frames_.size()};
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] == Tier::kDisk) demand.held_chunks += held_chunks_[role];
   }
@@ -311,8 +358,10 @@ absl::Status ChunkCache::set_thresholds(const Thresholds& thresholds) {
 void ChunkCache::report(Stats& stats) const {
   const MutexLock lock(mutex_);
   residency_.report(stats);
-  stats.host.used_bytes = (frames_.size() - frames_.free()) * settings_.chunk_bytes;
-  stats.host.peak_bytes = frames_.peak_used() * settings_.chunk_bytes;
+  stats.host.used_bytes = (settings_.frames() - frames_.free()) * settings_.chunk_bytes;
+  stats.host.peak_bytes =
+      std::min(frames_.peak_used() + settings_.frames() - frames_.size(), settings_.frames()) *
+      settings_.chunk_bytes;
   stats.disk.used_bytes = stats.disk.peak_bytes = disk_->reserved_slots() * settings_.chunk_bytes;
   stats.relocated_bytes = frames_.relocated_bytes();
 }

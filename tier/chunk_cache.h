@@ -38,6 +38,7 @@ struct Refusal {
   uint64_t wanted_chunks = 0;
   uint64_t held_chunks = 0;       // by other leases
   uint64_t host_only_chunks = 0;  // by Thresholds::lowest_tier
+  uint64_t withdrawn_chunks = 0;
 };
 
 class ChunkCache {
@@ -51,6 +52,10 @@ class ChunkCache {
   void announce(Role role, uint64_t chunks);
   // Makes sure that the tiers can hold every chunk added or announced so far.
   absl::Status reserve();
+
+  // Takes the arena's last chunks out of the cache for good.
+  absl::Status withdraw(uint64_t chunks);
+  uint64_t withdrawn() const;
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
@@ -71,9 +76,14 @@ class ChunkCache {
  private:
   enum class Verdict { kPlaced, kNeedsTurn, kWait, kBlockedByLeases, kCannotWrite };
 
-  absl::Status reserve_under(const Thresholds& thresholds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status reserve_under(const Thresholds& thresholds, uint64_t withdrawing = 0)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::optional<Refusal>> admit(const PinRequest& request, Stalls& stalls)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void begin_turn(double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void end_turn() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<Verdict> lack_of_room(uint64_t frames) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Verdict verdict_on(FrameUse obstacle) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Verdict try_place(const PinRequest& request, bool has_turn) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Refusal demand_of(const PinRequest& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void claim(const PinRequest& request, bool claimed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -5,24 +5,77 @@
 
 #include <memory>
 #include <span>
+#include <string>
 
-#include "spillway/config.h"
-#include "spillway/stats.h"
+#include "spillway/types.h"
 
 namespace spillway::tier {
 
-class Device {
+// A point in a stream's work. It may be dropped before that point is reached, and is dropped before
+// its device is.
+class Event {
  public:
-  virtual ~Device() = default;
+  virtual ~Event() = default;
+};
+using EventPtr = std::shared_ptr<const Event>;
 
-  // Keeps host memory at fixed physical addresses, as far as the limits allow, until `unpin`.
-  // Returns how many of its leading bytes that covers. Contents are unchanged.
-  virtual absl::StatusOr<uint64_t> pin(std::span<std::byte> host) = 0;
-  virtual void unpin(std::span<std::byte> host) = 0;
-
-  virtual TierStats stats() const = 0;
+// Every reason to wait for an event. Tests leave out each in turn, and must then fail.
+enum class Reason {
+  kBlockBeforeLease,      // for the upload, or for the block's last tenant
+  kBlockBeforeHandIn,     // for the block's last tenant
+  kBlockBeforeUpload,     // the same
+  kBlockBeforeFree,       // the same
+  kUploadBeforeUnpin,     // host memory may be reused once its copy is done
+  kValuesBeforeDownload,  // for the kernels that make them
+  kDownloadBeforeRead,
 };
 
-absl::StatusOr<std::unique_ptr<Device>> open_device(const Config& config);
+enum class Direction { kUp, kDown, kWithin };
+
+struct DeviceMemory {
+  uint64_t total_bytes = 0;
+  uint64_t free_bytes = 0;
+};
+
+// Safe from any thread, and it leaves each thread's current device as it was. Only `free` and
+// `unpin` may wait for the whole device.
+class Device {
+ public:
+  // Enough for any vendor library's loads.
+  static constexpr uint64_t kAlignment = 256;
+
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+  // For a thread that works with this device alone, so that it never wakes another.
+  virtual void adopt_thread() = 0;
+  // Of the whole card, other processes included.
+  virtual absl::StatusOr<DeviceMemory> memory() = 0;
+  // kResourceExhausted leaves the device usable. After any other error it may not be.
+  virtual absl::StatusOr<std::byte*> allocate(uint64_t bytes) = 0;
+  // No stream may still have work on it.
+  virtual void free(std::byte* memory) = 0;
+
+  // Makes copies asynchronous that lie within `host`. Its contents are unchanged.
+  virtual absl::Status pin(std::span<std::byte> host) = 0;
+  // Waits for the work on `upload_stream` and `download_stream` first.
+  virtual void unpin(std::span<std::byte> host) = 0;
+
+  // They are ordered with no other stream.
+  virtual DeviceStream upload_stream() const = 0;
+  virtual DeviceStream download_stream() const = 0;
+
+  virtual absl::Status copy(DeviceStream stream, Direction direction, std::byte* to,
+                            const std::byte* from, uint64_t bytes) = 0;
+  // The point after the work that the stream has been given so far.
+  virtual absl::StatusOr<EventPtr> record(DeviceStream stream) = 0;
+  // Holds back the stream's later work, and returns at once.
+  virtual absl::Status wait(DeviceStream stream, const Event& event, Reason reason) = 0;
+  // Holds back this thread, without spinning. An error of the device ends the wait.
+  virtual absl::Status synchronize(const Event& event, Reason reason) = 0;
+};
+
+// kUnavailable, with the reason, if there is no accelerator at all.
+absl::StatusOr<std::unique_ptr<Device>> open_device(int index);
 
 }  // namespace spillway::tier

@@ -1,4 +1,4 @@
-// Chunks ranked by how long they can be spared. Not thread-safe.
+// Chunks or replicas, ranked by how long they can be spared. Not thread-safe.
 #pragma once
 
 #include <absl/container/btree_set.h>
@@ -14,23 +14,24 @@ constexpr Tick distance(Tick next_use, Tick now) {
   return next_use > now ? next_use - now : now - next_use;
 }
 
+template <typename Item>
 class EvictionOrder {
  public:
-  // A chunk's next_use must not change while it is in here.
-  void insert(Chunk& chunk) { chunks_.emplace(chunk.next_use, &chunk); }
-  void erase(Chunk& chunk) { chunks_.erase({chunk.next_use, &chunk}); }
+  // An item's next_use must not change while it is in here.
+  void insert(Item& item) { items_.emplace(item.next_use, &item); }
+  void erase(Item& item) { items_.erase({item.next_use, &item}); }
 
-  // The chunk whose use is furthest from `now`, or null.
-  Chunk* furthest(Tick now) const {
-    if (chunks_.empty()) return nullptr;
-    const auto& earliest = *chunks_.begin();
-    const auto& latest = *chunks_.rbegin();
+  // The item whose use is furthest from `now`, or null.
+  Item* furthest(Tick now) const {
+    if (items_.empty()) return nullptr;
+    const auto& earliest = *items_.begin();
+    const auto& latest = *items_.rbegin();
     return distance(earliest.first, now) > distance(latest.first, now) ? earliest.second
                                                                        : latest.second;
   }
 
  private:
-  absl::btree_set<std::pair<Tick, Chunk*>> chunks_;
+  absl::btree_set<std::pair<Tick, Item*>> items_;
 };
 
 }  // namespace spillway::tier

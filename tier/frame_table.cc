@@ -119,10 +119,24 @@ FrameUse FrameTable::arrange(std::span<const std::span<Chunk>> runs) {
   return plan.obstacle;
 }
 
+FrameUse FrameTable::withdraw(uint64_t count) {
+  const auto first = static_cast<Frame>(size() - count);
+  FrameUse obstacle = FrameUse::kFree;
+  for (Frame frame = first; frame < std::ssize(owners_); ++frame) {
+    obstacle = std::max(obstacle, use_of(frame));
+  }
+  if (obstacle > FrameUse::kMovable) return obstacle;
+  for (Frame frame = first; frame < std::ssize(owners_); ++frame) {
+    if (owners_[frame] != nullptr) move(*owners_[frame], *free_.begin());
+  }
+  free_.erase(free_.lower_bound(first), free_.end());
+  owners_.resize(first);
+  return obstacle;
+}
+
 bool FrameTable::adjacent(std::span<const Chunk> run) {
-  Frame expected = run.front().frame;
-  return expected != kNoFrame &&
-         std::ranges::all_of(run, [&](const Chunk& chunk) { return chunk.frame == expected++; });
+  const auto apart = [](const Chunk& a, const Chunk& b) { return b.frame != a.frame + 1; };
+  return run.front().frame != kNoFrame && std::ranges::adjacent_find(run, apart) == run.end();
 }
 
 }  // namespace spillway::tier

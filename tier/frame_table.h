@@ -34,6 +34,8 @@ class FrameTable {
   // Makes each run adjacent, and assigns frames to those of its chunks that have none. Enough must
   // be free. If something is in the way (above kMovable), it changes nothing and returns that.
   FrameUse arrange(std::span<const std::span<Chunk>> runs);
+  // Gives up the last `count` frames for good, on the same terms. As many must be free.
+  FrameUse withdraw(uint64_t count);
   static bool adjacent(std::span<const Chunk> run);
 
  private:

@@ -18,11 +18,12 @@ uint64_t smallest_host_budget(const Settings& settings, const Refusal& refusal,
                               std::span<const uint64_t> range_bytes) {
   const uint64_t others = refusal.held_chunks + refusal.host_only_chunks;
   uint64_t chunk = settings.chunk_bytes;
-  uint64_t budget = round_for_people((refusal.wanted_chunks + others + kWorkingChunks) * chunk);
+  const uint64_t own = kWorkingChunks + refusal.withdrawn_chunks;
+  uint64_t budget = round_for_people((refusal.wanted_chunks + others + own) * chunk);
   // A larger budget may bring larger chunks, which round every range up further.
   while (settings.chunk_bytes_under(budget) > chunk) {
     chunk = settings.chunk_bytes_under(budget);
-    uint64_t chunks = divide_up(others * settings.chunk_bytes, chunk) + kWorkingChunks;
+    uint64_t chunks = divide_up(others * settings.chunk_bytes, chunk) + own;
     for (const uint64_t bytes : range_bytes) chunks += divide_up(bytes, chunk);
     budget = std::max(budget, round_for_people(chunks * chunk));
   }

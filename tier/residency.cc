@@ -26,7 +26,7 @@ void Residency::set_thresholds(const Thresholds& thresholds) {
 }
 
 // Null for a chunk that may not leave now.
-EvictionOrder* Residency::order_of(const Chunk& chunk) {
+EvictionOrder<Chunk>* Residency::order_of(const Chunk& chunk) {
   if (!valid_on_host(chunk.state) || in_flight(chunk.state) || chunk.pins > 0 || chunk.claimed ||
       thresholds_.lowest_tier[chunk.role] != Tier::kDisk ||
       (chunk.state == ChunkState::kDirty && !write_error_.ok())) {

@@ -27,9 +27,9 @@ class Residency {
   // Runs `edit` on a chunk and ranks it again. Every change to a chunk goes through here.
   template <typename Edit>
   void change(Chunk& chunk, Edit edit) {
-    if (EvictionOrder* order = order_of(chunk)) order->erase(chunk);
+    if (EvictionOrder<Chunk>* order = order_of(chunk)) order->erase(chunk);
     edit();
-    if (EvictionOrder* order = order_of(chunk)) order->insert(chunk);
+    if (EvictionOrder<Chunk>* order = order_of(chunk)) order->insert(chunk);
   }
   void apply(Chunk& chunk, ChunkEvent event);
 
@@ -55,7 +55,7 @@ class Residency {
   void report(Stats& stats) const;
 
  private:
-  EvictionOrder* order_of(const Chunk& chunk);
+  EvictionOrder<Chunk>* order_of(const Chunk& chunk);
   void transfer(Chunk& chunk, Lane lane);
   void evict(Chunk& chunk);
   bool prefetch();
@@ -68,8 +68,8 @@ class Residency {
 
   Thresholds thresholds_;
   Tick now_ = 0;
-  EvictionOrder spillable_;
-  EvictionOrder last_resort_;  // below Thresholds::min_spill_size
+  EvictionOrder<Chunk> spillable_;
+  EvictionOrder<Chunk> last_resort_;  // below Thresholds::min_spill_size
   std::deque<Chunk*> wishes_;
   bool above_watermark_ = false;
 

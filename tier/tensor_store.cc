@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
 #include "tier/refusal.h"
@@ -53,20 +54,33 @@ absl::StatusOr<std::unique_ptr<TensorStore>> TensorStore::create(const Settings&
   SPILLWAY_ASSIGN_OR_RETURN(
       auto queue, io::make_queue({config.io_backend, disk->files(), settings.queue_depth}));
   if (seams.wrap_queue) queue = seams.wrap_queue(std::move(queue));
-  SPILLWAY_ASSIGN_OR_RETURN(store->device_, open_device(config));
-  SPILLWAY_ASSIGN_OR_RETURN(
-      store->arena_, Arena::create(settings.frames() * settings.chunk_bytes, *store->device_));
+  SPILLWAY_ASSIGN_OR_RETURN(store->arena_, Arena::create(settings.frames() * settings.chunk_bytes));
 
   Stats& constants = store->constants_;
   constants.host.budget_bytes = settings.host_budget_bytes;
   constants.disk.budget_bytes = disk_budget.value_or(0);
   constants.chunk_bytes = settings.chunk_bytes;
-  constants.pinned_bytes = store->arena_->pinned_bytes();
   constants.io_backend = queue->name();
   constants.direct_io = std::ranges::all_of(disk->files(), &io::FileRef::direct);
   store->cache_ = std::make_unique<ChunkCache>(settings, store->arena_->memory(), std::move(disk),
                                                std::move(queue));
   return store;
+}
+
+absl::StatusOr<AttachedDevice> TensorStore::attach_device(int index, uint64_t staging_chunks) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto device, open_device(index));
+  SPILLWAY_ASSIGN_OR_RETURN(const DeviceMemory card, device->memory());
+  SPILLWAY_RETURN_IF_ERROR(
+      annotate(cache_->withdraw(staging_chunks), "cannot set host memory aside for the device"));
+  device_ = std::move(device);
+  if (const absl::Status pinned = arena_->pin_for(*device_); !pinned.ok()) {
+    notice(
+        "the host budget cannot be pinned, so copies to and from the device are slower; lower "
+        "host_budget. " +
+        std::string(pinned.message()));
+  }
+  return AttachedDevice{device_.get(), card.total_bytes,
+                        arena_->memory().last(staging_chunks * settings_.chunk_bytes)};
 }
 
 TensorStore::Pool& TensorStore::pool_of(const Buffer& buffer) {
@@ -148,11 +162,12 @@ void TensorStore::announce(Role role, uint64_t bytes, int count) {
 }
 
 absl::Status TensorStore::check_fits(std::span<const uint64_t> buffer_bytes) const {
-  Refusal alone;
+  Refusal alone{.withdrawn_chunks = cache_->withdrawn()};
   for (const uint64_t bytes : buffer_bytes) {
     alone.wanted_chunks += divide_up(bytes, settings_.chunk_bytes);
   }
-  if (alone.wanted_chunks + kWorkingChunks <= settings_.frames()) return absl::OkStatus();
+  if (alone.wanted_chunks + alone.withdrawn_chunks + kWorkingChunks <= settings_.frames())
+    return absl::OkStatus();
   return explain(settings_, alone, buffer_bytes);
 }
 
@@ -245,7 +260,7 @@ void TensorStore::prefetch(const Extent& extent, Tick next_use) {
 
 Stats TensorStore::stats() const {
   Stats stats = constants_;
-  stats.device = device_->stats();
+  stats.pinned_bytes = arena_->pinned_bytes();
   cache_->report(stats);
   return stats;
 }

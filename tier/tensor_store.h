@@ -82,6 +82,12 @@ class Pin {
   PinRequest request_;
 };
 
+struct AttachedDevice {
+  Device* device = nullptr;
+  uint64_t card_bytes = 0;
+  std::span<std::byte> staging;  // chunks of the arena that are the caller's from now on
+};
+
 // What tests replace.
 struct Seams {
   std::function<std::unique_ptr<io::Queue>(std::unique_ptr<io::Queue>)> wrap_queue;
@@ -93,6 +99,9 @@ class TensorStore {
   static absl::StatusOr<std::unique_ptr<TensorStore>> create(const Settings& settings,
                                                              const Seams& seams = {});
   const Settings& settings() const { return settings_; }
+
+  // Opens the device and pins the arena for it. It succeeds once at most, and the store owns it.
+  absl::StatusOr<AttachedDevice> attach_device(int index, uint64_t staging_chunks);
 
   std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes);
   // Says that buffers of this size will come and go, so that `reserve` counts `count` more of

@@ -23,6 +23,9 @@ struct Thresholds {
   Bytes min_spill_size = Bytes::kib(16);
   // How far ahead of use to read. Default: an eighth of the host budget, at most 512 MiB.
   std::optional<Bytes> prefetch_depth;
+  // How far ahead of use to upload when that evicts something. Free room is always used.
+  // Default: a quarter of the device budget.
+  std::optional<Bytes> device_prefetch_depth;
   // kHost keeps a role off the disk. If it then outgrows the host budget, it is refused.
   PerRole<Tier> lowest_tier = {Tier::kDisk, Tier::kDisk, Tier::kDisk, Tier::kDisk};
 };
@@ -41,8 +44,11 @@ struct Config {
   // The most host memory that holds tensors, those in use included.
   // Default: half of what the machine and the cgroup have free.
   std::optional<Bytes> host_budget;
-  // The most device memory. Unused while there is no device.
+  // The most device memory that holds tensors. Default: what `device_limit` leaves after the
+  // measured peak of everything else on the card. Spillway then gives way when that grows.
   std::optional<Bytes> device_budget;
+  // The most of the card in use by anyone, when there is no `device_budget`. Default: all of it.
+  std::optional<Bytes> device_limit;
   // The most spill space over all folders. Default: what the drives have free.
   std::optional<Bytes> disk_budget;
   // Existing folders, best one for each drive. Default: $TMPDIR, or /var/tmp if that is in RAM.

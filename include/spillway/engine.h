@@ -50,6 +50,11 @@ class Engine : public Store {
   // Adds one micro-batch's values, in the weights' dtype, to a gradient. If it fails, the gradient
   // reports that error until it is cleared.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values);
+  // The same for values in device memory, once the work so far on `stream` has made them. Later
+  // work on that stream may reuse their memory: they are copied into the device budget, and from
+  // there to the host in the background.
+  absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
+                          DeviceStream stream);
   // Frees a gradient's bytes without waiting for its update. After `clear`, steps pass its
   // parameter over, as they do with a new gradient. After `zero`, they update it with zeros.
   absl::Status clear(TensorId gradient);
@@ -65,7 +70,7 @@ class Engine : public Store {
   absl::StatusOr<bool> step(std::span<const ParameterGroup> groups);
   absl::StatusOr<bool> step(std::span<const Parameter> parameters, const AdamOptions& options);
 
-  // Waits for every update in flight.
+  // Waits for every update and download in flight.
   absl::Status synchronize();
 
  protected:

@@ -33,20 +33,32 @@ class [[nodiscard]] TensorLease {
   std::unique_ptr<Impl, Deleter> impl_;
 };
 
+struct BuildOptions {
+  // Where the module goes afterwards, as by `manage(module, device)`.
+  std::optional<torch::Device> device;
+};
+
 // A shared handle to one set of budgets. Copies refer to the same one, and the tensors that it
 // manages keep it alive. Safe to use from several threads.
 //
-// A managed tensor works in every LibTorch operation, and its bytes are brought to memory for just
-// that operation. Raw access (`data_ptr`, `accessor`, `torch::save`) throws outside a `lease`.
+// A managed tensor works in every LibTorch operation, and its bytes are brought to its device for
+// just that operation, on the current stream of the thread that runs it. Raw access (`data_ptr`,
+// `accessor`, `torch::save`) throws outside a `lease`.
 class Offload {
  public:
   explicit Offload(const Config& config = {});
   // The one that optimizers use when given none. It has the default Config.
   static Offload process_default();
 
+  // That GPU, which this Offload uses from now on. Where there is none it is the CPU, and a notice
+  // on stderr says why. An Offload serves the CPU and one GPU.
+  torch::Device device(int index = 0) const;
+
   // Moves parameters and buffers that no optimizer owns into the store: a frozen base, a teacher,
   // an EMA copy. Given a module, it also takes their names for messages and statistics.
   void manage(const torch::nn::Module& module) const;
+  // As `module.to(device)` and then `manage(module)`, without ever being whole on the device.
+  void manage(torch::nn::Module& module, torch::Device device) const;
   void manage(const std::vector<torch::Tensor>& tensors) const;
   void manage(const torch::Tensor& tensor) const { manage(std::vector{tensor}); }
   // A std::shared_ptr to a module, or a holder such as torch::nn::Linear.
@@ -60,9 +72,15 @@ class Offload {
   // Returns `make()`, moving tensors into the store as they are made, so that the model is never
   // whole in RAM. Their values are those of an ordinary construction. `make` may convert dtypes.
   template <std::invocable Make>
-  auto build(Make&& make) const {
+  auto build(Make&& make, const BuildOptions& options = {}) const {
     std::optional<std::invoke_result_t<Make>> made;
     run_building([&] { made.emplace(std::forward<Make>(make)()); });
+    if constexpr (requires { manage(**made, torch::kCPU); }) {
+      if (options.device) manage(**made, *options.device);
+    } else {
+      TORCH_CHECK(!options.device, "spillway: build can move only a module to a device; return a ",
+                  "std::shared_ptr to one, or a holder");
+    }
     if constexpr (requires { manage(*made); }) manage(*made);
     return *std::move(made);
   }
@@ -88,8 +106,8 @@ class Offload {
 };
 
 // What AdamW and Adam share. Constructing one moves its parameters into the store and reserves the
-// disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors on the CPU.
-// One thread at a time uses an optimizer.
+// disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors, on the CPU
+// or a GPU. One thread at a time uses an optimizer.
 class Optimizer : public torch::optim::Optimizer {
  public:
   ~Optimizer() override;

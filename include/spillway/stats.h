@@ -11,7 +11,7 @@ namespace spillway {
 struct TierStats {
   // Zero for a tier that is absent, and for a disk with no budget set.
   uint64_t budget_bytes = 0;
-  // Counted in whole chunks. For the disk it is the space reserved.
+  // Whole chunks for the host. For the device and the disk it is the space reserved.
   uint64_t used_bytes = 0;
   uint64_t peak_bytes = 0;
   // Chunks with a valid copy in this tier. One can be on the host and the disk at once.
@@ -24,8 +24,11 @@ struct Stalls {
   double disk_seconds = 0;    // a read
   double host_seconds = 0;    // room in host memory
   double update_seconds = 0;  // an optimizer update
+  // A copy to or from the device, or room there. A caller that has run ahead of the device waits
+  // here too, and the device is busy meanwhile.
+  double device_seconds = 0;
 
-  double seconds() const { return disk_seconds + host_seconds + update_seconds; }
+  double seconds() const { return disk_seconds + host_seconds + update_seconds + device_seconds; }
 };
 
 struct TensorStalls {
@@ -42,6 +45,10 @@ struct Stats {
   uint64_t disk_written_bytes = 0;
   // Part of disk_read_bytes that no prefetch had asked for by the time it was needed.
   uint64_t demand_read_bytes = 0;
+  uint64_t uploaded_bytes = 0;
+  // Part of uploaded_bytes that no prefetch had asked for by the time it was needed.
+  uint64_t demand_uploaded_bytes = 0;
+  uint64_t downloaded_bytes = 0;
   // Copied within host memory to make leases contiguous.
   uint64_t relocated_bytes = 0;
 
@@ -55,9 +62,10 @@ struct Stats {
   uint64_t chunk_bytes = 0;
   // Host memory that is locked against swapping, or will be once touched.
   uint64_t pinned_bytes = 0;
-  std::string io_backend;  // "io_uring" or "threads"
-  bool direct_io = false;  // whether every spill folder bypasses the page cache
-  std::string simd;        // the instruction set of the Adam kernel, such as "AVX2"
+  std::string device_name;  // empty while no device is in use
+  std::string io_backend;   // "io_uring" or "threads"
+  bool direct_io = false;   // whether every spill folder bypasses the page cache
+  std::string simd;         // the instruction set of the Adam kernel, such as "AVX2"
 };
 
 }  // namespace spillway

@@ -1,4 +1,4 @@
-// Named tensors that live in host memory or on disk, within hard budgets.
+// Named tensors that live on a device, in host memory or on disk, within hard budgets.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -37,16 +37,17 @@ struct Range {
   uint64_t elements = kToEnd;
 };
 
-// Holds ranges in host memory, each contiguous, until it is destroyed. It may move between threads
-// and outlive its tensors and its store. It excludes nobody: as with any memory, two threads that
-// use the same bytes must order their accesses.
+// Holds ranges in host or device memory, each contiguous, until it is destroyed. It may move
+// between threads and outlive its tensors and its store. It excludes nobody: as with any memory,
+// two threads that use the same bytes must order their accesses.
 class [[nodiscard]] Lease {
  public:
   Lease(Lease&&) noexcept;
   Lease& operator=(Lease&&) noexcept;
   ~Lease();
 
-  // `range` counts in the order asked for. A whole tensor is aligned to 64 bytes.
+  // `range` counts in the order asked for. A whole tensor is aligned to 64 bytes, and to
+  // 256 on the device.
   std::span<std::byte> bytes(size_t range = 0) const;
   template <typename T>
   std::span<T> as(size_t range = 0) const {
@@ -82,15 +83,32 @@ class Store {
 
   // Reserves the disk for everything added so far. The first use of a new tensor implies it.
   absl::Status reserve();
-  // Whether the host budget allows one lease of these whole tensors, with nothing else leased.
-  absl::Status check_fits(std::span<const TensorId> tensors) const;
-  absl::Status check_fits(TensorId tensor) const { return check_fits({&tensor, 1}); }
+  // Whether the tier's budget allows one lease of these whole tensors, with nothing else leased.
+  absl::Status check_fits(std::span<const TensorId> tensors, Tier tier = Tier::kHost) const;
+  absl::Status check_fits(TensorId tensor, Tier tier = Tier::kHost) const {
+    return check_fits({&tensor, 1}, tier);
+  }
 
   // All or nothing. If other threads' leases are in the way it waits for them, 30 seconds at most.
   // Lease in one call what is needed together: an earlier lease cannot be moved to make room.
   // If a drive fails during the call, ranges asked for with kOverwrite may have lost their values.
   absl::StatusOr<Lease> lease(std::span<const Range> ranges);
   absl::StatusOr<Lease> lease(TensorId tensor, Access access = Access::kRead);
+
+  // Opens a GPU and pins the host budget for it. A store has one; asking for it again does nothing.
+  // kUnavailable says why there is none. After a failure the store works on without one.
+  absl::Status use_device(int index = 0);
+  // A lease in device memory, for the work that is put on `stream` while it lasts. It may end
+  // before that work has run, and what the work writes is then brought down in the background. A
+  // tensor is on the device whole, even for a part of it, and need not fit the host budget. It
+  // cannot be leased on the host and the device at once if either lease writes.
+  //
+  // An error of the device is the result of every later call.
+  absl::StatusOr<Lease> lease(std::span<const Range> ranges, DeviceStream stream);
+  absl::StatusOr<Lease> lease(TensorId tensor, Access access, DeviceStream stream);
+  // Call it before others allocate more of the card than they have so far. Unless there is a
+  // `device_budget`, it frees the device memory that no lease holds, but for 1/64 of the limit.
+  void release_device_memory();
 
   // Copy a piece at a time, so they work on tensors larger than the budget.
   absl::Status write(TensorId tensor, std::span<const std::byte> bytes,

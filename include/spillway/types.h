@@ -39,6 +39,11 @@ std::string to_string(DType dtype);
 // Where bytes live, fastest first.
 enum class Tier { kDevice, kHost, kDisk };
 
+// A queue of work on the device: `DeviceStream{stream}` for a cudaStream_t.
+struct DeviceStream {
+  void* handle = nullptr;
+};
+
 // What a tensor is for. Thresholds and statistics go by role.
 enum class Role { kParameter, kGradient, kOptimizerState, kActivation };
 inline constexpr std::array kRoles = {Role::kParameter, Role::kGradient, Role::kOptimizerState,

@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "core/status.h"
 #include "engine/core.h"
 #include "spillway/engine.h"
 #include "tests/support/budgets.h"
@@ -46,8 +47,7 @@ absl::Status write_all(Store& store, TensorId id, const std::vector<T>& values) 
 template <typename T = uint8_t>
 absl::StatusOr<std::vector<T>> read_all(Store& store, TensorId id, size_t count) {
   std::vector<T> values(count);
-  const absl::Status status = store.read(id, std::as_writable_bytes(std::span(values)));
-  if (!status.ok()) return status;
+  SPILLWAY_RETURN_IF_ERROR(store.read(id, std::as_writable_bytes(std::span(values))));
   return values;
 }
 

@@ -1,7 +1,10 @@
+// Training through the engine, with leases and gradients on the host and on the linked device.
+
 #include <cmath>
 
 #include "core/float16.h"
 #include "optim/adam_reference.h"
+#include "tests/device/workbench.h"
 #include "tests/engine/fixture.h"
 
 namespace spillway::testing {
@@ -30,30 +33,80 @@ ByteVector random_values(DType dtype, size_t count, uint64_t seed) {
   return encode(dtype, values);
 }
 
-class TrainingTest : public ::testing::Test {
+// Reaches an engine's tensors as a trainer does, in host memory or on a stream of the device.
+class Route {
+ public:
+  explicit Route(bool on_device) {
+    if (on_device) gradient_ = bench_.emplace().allocate(1 << 20);
+  }
+
+  Engine ready(Engine engine) const {
+    if (bench_) must(engine.use_device(back_end::device_index()));
+    return engine;
+  }
+  Lease lease(Engine& engine, TensorId id, Access access = Access::kRead) const {
+    return must(bench_ ? engine.lease(id, access, bench_->stream()) : engine.lease(id, access));
+  }
+  ByteVector read(Engine& engine, TensorId id) {
+    if (!bench_) return copy_of(lease(engine, id));
+    return bench_->finished(bench_->read(bench_->stream(), lease(engine, id).bytes()));
+  }
+  // Sets some bytes under a lease of the whole tensor.
+  void poke(Engine& engine, TensorId id, size_t offset_bytes, const ByteVector& bytes) {
+    const Lease held = lease(engine, id, Access::kWrite);
+    if (bench_) return bench_->write(bench_->stream(), held.bytes().subspan(offset_bytes), bytes);
+    std::ranges::copy(bytes, &held.as<uint8_t>()[offset_bytes]);
+  }
+  void accumulate(Engine& engine, TensorId id, const ByteVector& bytes) {
+    if (!bench_) return must(engine.accumulate(id, std::as_bytes(std::span(bytes))));
+    bench_->write(bench_->stream(), gradient_, bytes);
+    must(engine.accumulate(id, gradient_.first(bytes.size()), bench_->stream()));
+  }
+
+ private:
+  std::optional<Workbench> bench_;
+  std::span<std::byte> gradient_;
+};
+
+class TrainingTest : public ::testing::TestWithParam<bool> {
  protected:
+  void SetUp() override {
+    if (GetParam()) {
+      SKIP_WITHOUT_DEVICE();
+      // Downloads take two chunks for each four threads.
+      config.threads = 2;
+      config.host_budget = Bytes::kib(264);
+      config.device_budget = Bytes::kib(640);
+    }
+    route.emplace(GetParam());
+    engine = open(config);
+  }
+
+  Engine open(const Config& with) const { return route->ready(must(Engine::create(with))); }
   Parameter add(DType dtype, const std::vector<float>& values) {
     const Parameter parameter = must(engine.add_parameter({"w", dtype, values.size()}));
     must(write_all(engine, parameter.weights, encode(dtype, values)));
     return parameter;
   }
   void accumulate(const Parameter& parameter, DType dtype, const std::vector<float>& values) {
-    const ByteVector bytes = encode(dtype, values);
-    must(engine.accumulate(parameter.gradient, std::as_bytes(std::span(bytes))));
+    route->accumulate(engine, parameter.gradient, encode(dtype, values));
   }
   std::vector<float> values_of(TensorId id, DType dtype) {
-    const Lease lease = must(engine.lease(id));
-    std::vector<float> values(lease.bytes().size() / size_of(dtype));
+    const ByteVector bytes = route->read(engine, id);
+    std::vector<float> values(bytes.size() / size_of(dtype));
     for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = optim::load_element(dtype, lease.bytes().data(), i);
+      values[i] = optim::load_element(dtype, bytes.data(), i);
     }
     return values;
   }
 
   const ScratchDir dir;
   Config config = config_in(dir, Bytes::kib(256));
+  std::optional<Route> route;
   Engine engine = must(Engine::create(config));
 };
+INSTANTIATE_TEST_SUITE_P(On, TrainingTest, ::testing::Bool(),
+                         [](const auto& each) { return each.param ? "Device" : "Host"; });
 
 struct Shape {
   DType dtype;
@@ -83,7 +136,7 @@ struct Recipe {
   bool look_at_gradients = false;
 };
 
-std::vector<ByteVector> train(Engine& engine, const Recipe& recipe) {
+std::vector<ByteVector> train(Route& route, Engine& engine, const Recipe& recipe) {
   std::vector<Parameter> parameters;
   for (size_t i = 0; i < kShapes.size(); ++i) {
     const auto [dtype, elements] = kShapes[i];
@@ -92,31 +145,29 @@ std::vector<ByteVector> train(Engine& engine, const Recipe& recipe) {
   }
   for (int step = 0; step < kSteps; ++step) {
     for (int micro_batch = 0; micro_batch < recipe.micro_batches; ++micro_batch) {
-      for (const Parameter& parameter : parameters) (void)must(engine.lease(parameter.weights));
+      for (const Parameter& parameter : parameters) (void)route.lease(engine, parameter.weights);
       for (size_t i = parameters.size(); i-- > 0;) {
         if (!is_used(i, step)) continue;
-        const ByteVector gradient = gradient_for(i, step, micro_batch);
-        must(engine.accumulate(parameters[i].gradient, std::as_bytes(std::span(gradient))));
+        route.accumulate(engine, parameters[i].gradient, gradient_for(i, step, micro_batch));
       }
     }
     must(engine.clip_grad_norm(parameters, recipe.max_norm));
     for (const Parameter& parameter : parameters) {
-      if (recipe.look_at_gradients) (void)must(engine.lease(parameter.gradient));
+      if (recipe.look_at_gradients) (void)route.lease(engine, parameter.gradient);
     }
     EXPECT_TRUE(must(engine.step(parameters, recipe.options)));
     for (const Parameter& parameter : parameters) must(engine.clear(parameter.gradient));
   }
   std::vector<ByteVector> weights;
   weights.reserve(parameters.size());
-  for (const Parameter& each : parameters)
-    weights.push_back(copy_of(must(engine.lease(each.weights))));
+  for (const Parameter& each : parameters) weights.push_back(route.read(engine, each.weights));
   return weights;
 }
 
-TEST_F(TrainingTest, GivesTheBitsOfTheScalarAdamWithAStepCountForEachParameter) {
+TEST_P(TrainingTest, GivesTheBitsOfTheScalarAdamWithAStepCountForEachParameter) {
   for (const bool amsgrad : {false, true}) {
     const AdamOptions options{.lr = 0.01, .decoupled_weight_decay = !amsgrad, .amsgrad = amsgrad};
-    const std::vector<ByteVector> trained = train(engine, {options});
+    const std::vector<ByteVector> trained = train(*route, engine, {options});
     for (size_t i = 0; i < kShapes.size(); ++i) {
       const auto [dtype, count] = kShapes[i];
       ByteVector weights = random_values(dtype, count, i);
@@ -135,13 +186,14 @@ TEST_F(TrainingTest, GivesTheBitsOfTheScalarAdamWithAStepCountForEachParameter) 
   EXPECT_GT(engine.stats().disk.bytes_by_role.optimizer_state, 0);
 }
 
-TEST_F(TrainingTest, PlacementNeverChangesTheAnswer) {
+TEST_P(TrainingTest, PlacementNeverChangesTheAnswer) {
   for (const bool in_fp32 : {false, true}) {
     Recipe recipe{.micro_batches = 3, .max_norm = 1};
     Config roomy = config_in(dir, Bytes::mib(32));
     roomy.accumulate_in_fp32 = in_fp32;
     Engine in_memory = must(Engine::create(roomy));
-    const std::vector<ByteVector> expected = train(in_memory, recipe);
+    Route on_host(false);
+    const std::vector<ByteVector> expected = train(on_host, in_memory, recipe);
     EXPECT_EQ(in_memory.stats().disk_written_bytes, 0);
 
     for (int seed = 0; seed < 6; ++seed) {
@@ -149,21 +201,23 @@ TEST_F(TrainingTest, PlacementNeverChangesTheAnswer) {
       Config tight = roomy;
       tight.chunk_size = Bytes::kib(4 << seed % 3);
       tight.host_budget = Bytes::kib(160 + (56 << seed % 3) + seed / 3 * 300);
+      tight.device_budget = Bytes::kib(160 + 70 * seed);
       tight.threads = 1 + seed;
       tight.io_backend = seed % 2 == 0 ? IoBackend::kAuto : IoBackend::kThreads;
       tight.thresholds.prefetch_depth = Bytes::kib(uint64_t{40} * seed);
       recipe.look_at_gradients = seed % 2 == 1;
       const auto faults = std::make_shared<Faults>();
       faults->seed = seed;
-      Engine spilling = seed < 4 ? must(Engine::create(tight)) : faulty_engine(tight, faults);
-      EXPECT_TRUE(train(spilling, recipe) == expected);
+      Engine spilling = seed < 4 ? open(tight) : route->ready(faulty_engine(tight, faults));
+      EXPECT_TRUE(train(*route, spilling, recipe) == expected);
       EXPECT_GT(spilling.stats().disk_read_bytes, 0);
       EXPECT_LE(spilling.stats().host.peak_bytes, tight.host_budget->count());
+      EXPECT_LE(spilling.stats().device.peak_bytes, tight.device_budget->count());
     }
   }
 }
 
-TEST_F(TrainingTest, ClippingIsGlobalAndShowsInTheGradientsBeforeAndAfterTheStep) {
+TEST_P(TrainingTest, ClippingIsGlobalAndShowsInTheGradientsBeforeAndAfterTheStep) {
   const std::array parameters = {add(DType::kFloat32, {0}), add(DType::kBFloat16, {0, 0})};
   accumulate(parameters[0], DType::kFloat32, {3});
   accumulate(parameters[1], DType::kBFloat16, {0, -4});
@@ -176,14 +230,14 @@ TEST_F(TrainingTest, ClippingIsGlobalAndShowsInTheGradientsBeforeAndAfterTheStep
   EXPECT_NEAR(must(engine.clip_grad_norm(parameters, 10)).norm, 2.5, 1e-6);
 }
 
-TEST_F(TrainingTest, AGradientWrittenByHandIsMeasuredAgain) {
+TEST_P(TrainingTest, AGradientWrittenByHandIsMeasuredAgain) {
   const Parameter parameter = add(DType::kFloat32, {0, 0});
   accumulate(parameter, DType::kFloat32, {3, 4});
-  must(engine.lease(parameter.gradient, Access::kWrite)).as<float>()[0] = 0;
+  route->poke(engine, parameter.gradient, 0, encode(DType::kFloat32, {0}));
   EXPECT_EQ(must(engine.clip_grad_norm({&parameter, 1}, 10)).norm, 4);
 }
 
-TEST_F(TrainingTest, ANonFiniteGradientSkipsTheWholeStepAndItsCount) {
+TEST_P(TrainingTest, ANonFiniteGradientSkipsTheWholeStepAndItsCount) {
   const std::array parameters = {add(DType::kFloat32, {1}), add(DType::kFloat16, {1})};
   for (const float bad : {NAN, INFINITY}) {
     accumulate(parameters[0], DType::kFloat32, {100});
@@ -200,10 +254,10 @@ TEST_F(TrainingTest, ANonFiniteGradientSkipsTheWholeStepAndItsCount) {
   EXPECT_EQ(engine.stats().steps, 1);
 }
 
-TEST_F(TrainingTest, AccumulatingInFp32KeepsWhatBf16WouldRoundAway) {
+TEST_P(TrainingTest, AccumulatingInFp32KeepsWhatBf16WouldRoundAway) {
   for (const bool in_fp32 : {false, true}) {
     config.accumulate_in_fp32 = in_fp32;
-    engine = must(Engine::create(config));
+    engine = open(config);
     const Parameter parameter = add(DType::kBFloat16, {0});
     accumulate(parameter, DType::kBFloat16, {256});
     for (int i = 0; i < 8; ++i) {
@@ -214,7 +268,7 @@ TEST_F(TrainingTest, AccumulatingInFp32KeepsWhatBf16WouldRoundAway) {
   }
 }
 
-TEST_F(TrainingTest, AZeroGradientUpdatesAndAClearedOneDoesNot) {
+TEST_P(TrainingTest, AZeroGradientUpdatesAndAClearedOneDoesNot) {
   const std::array parameters = {add(DType::kFloat32, {1}), add(DType::kFloat32, {1})};
   must(engine.zero(parameters[0].gradient));
   must(engine.clear(parameters[1].gradient));
@@ -223,7 +277,7 @@ TEST_F(TrainingTest, AZeroGradientUpdatesAndAClearedOneDoesNot) {
   EXPECT_THAT(values_of(parameters[1].weights, DType::kFloat32), Each(1));
 }
 
-TEST_F(TrainingTest, WritingAWeightForgetsTheMasterOfJustThatElement) {
+TEST_P(TrainingTest, WritingAWeightForgetsTheMasterOfJustThatElement) {
   // Each step moves the master by 0.4 of the gap between bf16 values just below 1.
   AdamOptions options = kSignStep;
   options.lr = 0.4 / 256;
@@ -233,7 +287,7 @@ TEST_F(TrainingTest, WritingAWeightForgetsTheMasterOfJustThatElement) {
     must(engine.step({&parameter, 1}, options));
     ASSERT_THAT(values_of(parameter.weights, DType::kBFloat16), Each(1));
     if (through_lease) {
-      must(engine.lease(parameter.weights, Access::kWrite)).as<uint16_t>()[1] = 0;
+      route->poke(engine, parameter.weights, 2, encode(DType::kBFloat16, {0}));
     } else {
       must(write_all(engine, parameter.weights, encode(DType::kBFloat16, {1, 0})));
     }
@@ -243,7 +297,7 @@ TEST_F(TrainingTest, WritingAWeightForgetsTheMasterOfJustThatElement) {
   }
 }
 
-TEST_F(TrainingTest, ParametersMayShareAFlatTensorAndEvenOverlap) {
+TEST_P(TrainingTest, ParametersMayShareAFlatTensorAndEvenOverlap) {
   const TensorId flat = must(engine.add({"flat", DType::kBFloat16, 9000}));
   std::vector<Parameter> parameters;
   for (const uint64_t offset : {1, 3001, 5000}) {
@@ -259,7 +313,7 @@ TEST_F(TrainingTest, ParametersMayShareAFlatTensorAndEvenOverlap) {
   }
 }
 
-TEST_F(TrainingTest, AnUpdateFinishesWhileLeasesHoldAllThatTheyMay) {
+TEST_P(TrainingTest, AnUpdateFinishesWhileLeasesHoldAllThatTheyMay) {
   const Lease hog = must(engine.lease(add_random(engine, 200 << 10, 1)));
   const Parameter parameter = must(engine.add_parameter({"w", DType::kFloat16, 300'000}, true));
   accumulate(parameter, DType::kFloat16, std::vector<float>(300'000, 1));
@@ -270,7 +324,7 @@ TEST_F(TrainingTest, AnUpdateFinishesWhileLeasesHoldAllThatTheyMay) {
               Each(float_to_fp16(-0.25F)));
 }
 
-TEST_F(TrainingTest, MistakesAreNamedAndChangeNothing) {
+TEST_P(TrainingTest, MistakesAreNamedAndChangeNothing) {
   const Parameter parameter = add(DType::kFloat32, {1});
   EXPECT_THAT(error_of(engine.add_parameter({"ids", DType::kByte, 8})),
               HasSubstr("ids is a parameter of dtype byte"));
@@ -281,35 +335,36 @@ TEST_F(TrainingTest, MistakesAreNamedAndChangeNothing) {
   EXPECT_THAT(error_of(engine.step({&parameter, 1}, {.beta2 = 1})), HasSubstr("beta2 is 1"));
   EXPECT_THAT(error_of(engine.clip_grad_norm({&parameter, 1}, -1)), HasSubstr("max_norm is -1"));
   {
-    const Lease lease = must(engine.lease(parameter.weights));
+    const Lease lease = route->lease(engine, parameter.weights);
     EXPECT_THAT(error_of(engine.step({&parameter, 1}, {})), HasSubstr("w is leased"));
   }
   must(engine.step({&parameter, 1}, kSignStep));
   EXPECT_THAT(values_of(parameter.weights, DType::kFloat32), Each(FloatNear(0.75, 1e-6)));
 }
 
-TEST_F(TrainingTest, TheDiskForGradientsIsReservedBeforeTheFirstOneExists) {
+TEST_P(TrainingTest, TheDiskForGradientsIsReservedBeforeTheFirstOneExists) {
   must(engine.add_parameter({"w", DType::kBFloat16, 1 << 20}));
   must(engine.reserve());
   EXPECT_EQ(engine.stats().disk.used_bytes, (14 << 20) + config.host_budget->count())
       << "14 bytes a parameter, and a copy of as many weights as one lease can write";
 }
 
-TEST_F(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
+TEST_P(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
   // The reference workload's proportions: the budget is 2.66 bytes for each parameter.
   constexpr size_t kLayers = 48;
   constexpr size_t kElements = 32 << 10;
-  engine = must(Engine::create(config_in(dir, Bytes::mib(4))));
+  config.host_budget = Bytes::mib(4);
+  engine = open(config);
   std::vector<Parameter> parameters(kLayers);
   for (Parameter& parameter : parameters)
     parameter = add(DType::kBFloat16, std::vector<float>(kElements));
   const ByteVector gradient = random_values(DType::kBFloat16, kElements, 0);
   const auto steps = [&](int count) {
     for (int step = 0; step < count; ++step) {
-      for (const Parameter& parameter : parameters) (void)must(engine.lease(parameter.weights));
+      for (const Parameter& parameter : parameters) (void)route->lease(engine, parameter.weights);
       for (size_t i = kLayers; i-- > 0;) {
-        (void)must(engine.lease(parameters[i].weights));
-        must(engine.accumulate(parameters[i].gradient, std::as_bytes(std::span(gradient))));
+        (void)route->lease(engine, parameters[i].weights);
+        route->accumulate(engine, parameters[i].gradient, gradient);
       }
       must(engine.step(parameters, {}));
       for (const Parameter& parameter : parameters) must(engine.clear(parameter.gradient));

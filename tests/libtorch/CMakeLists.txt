@@ -1,4 +1,21 @@
-spillway_test(libtorch_test SOURCES interception_test.cc setup_test.cc training_test.cc
-              LINK spillway_libtorch)
 # Against LibTorch's headers even -O1 doubles the time to compile.
-target_compile_options(libtorch_test PRIVATE -O0)
+function(spillway_libtorch_tests name)
+  spillway_objects(${name} SOURCES ${ARGN} LINK spillway_libtorch)
+  spillway_test_options(${name})
+  target_compile_options(${name} PRIVATE -O0)
+endfunction()
+
+spillway_libtorch_tests(tests_anywhere interception_test.cc training_test.cc)
+spillway_libtorch_tests(tests_on_cpu on_cpu.cc setup_test.cc)
+spillway_libtorch_tests(tests_on_device device_test.cc)
+spillway_libtorch_tests(simulated_libtorch on_simulated_gpu.cc simulated_kernels.cc)
+
+spillway_test(libtorch_test LINK tests_anywhere tests_on_cpu)
+spillway_test(libtorch_simulated_test PREFIX Simulated. FILTER -Host*
+              SOURCES ../device/simulated_back_end.cc
+              LINK tests_anywhere tests_on_device simulated_libtorch spillway_simulated_device)
+
+if(SPILLWAY_WITH_CUDA AND TARGET LibTorch::cuda)
+  spillway_test(libtorch_gpu_test PREFIX Gpu. FILTER -Host* SOURCES on_gpu.cc ../device/cuda_back_end.cc
+                LINK tests_anywhere tests_on_device LibTorch::cuda CUDA::cudart_static)
+endif()

@@ -55,8 +55,8 @@ inline void expect_close(const Tensors& actual, const Tensors& expected, double 
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {
     ASSERT_EQ(actual[i].sizes(), expected[i].sizes()) << "tensor " << i;
-    const auto wanted = expected[i].to(torch::kDouble);
-    const auto error = (actual[i].to(torch::kDouble) - wanted).abs() / (1 + wanted.abs());
+    const auto wanted = expected[i].cpu().to(torch::kDouble);
+    const auto error = (actual[i].cpu().to(torch::kDouble) - wanted).abs() / (1 + wanted.abs());
     EXPECT_LE(error.numel() == 0 ? 0 : error.max().item<double>(), tolerance) << "tensor " << i;
   }
 }
@@ -87,7 +87,17 @@ class OffloadTest : public ::testing::Test {
  protected:
   using Run = std::function<Tensors(const Side&)>;
 
-  OffloadTest() { torch::manual_seed(0); }
+  void SetUp() override {
+    if (!find_test_device()) GTEST_SKIP() << "there is no GPU";
+    torch::manual_seed(0);
+  }
+
+  // A device holds three quarters of a Stack.
+  Config config_with(Bytes host_budget) const {
+    Config made = config_in(dir, host_budget);
+    made.device_budget = Bytes::kib(96);
+    return made;
+  }
 
   static Tensors run_on(const Side& side, const Run& run) {
     torch::manual_seed(0);
@@ -99,11 +109,13 @@ class OffloadTest : public ::testing::Test {
     expect_close(run_on({offload}, run), run_on({}, run), tolerance);
     EXPECT_GT(offload.stats().disk_read_bytes, 0);
     EXPECT_LE(offload.stats().host.peak_bytes, config.host_budget->count());
+    EXPECT_LE(offload.stats().device.peak_bytes, config.device_budget->count());
+    EXPECT_EQ(offload.stats().uploaded_bytes > 0, !test_device().is_cpu());
   }
 
   const ScratchDir dir;
   // Leases may hold 64 KiB of it, and a Stack has 130 KiB of weights.
-  Config config = config_in(dir, Bytes::kib(120));
+  Config config = config_with(Bytes::kib(120));
   Offload offload{config};
 };
 

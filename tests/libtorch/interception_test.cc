@@ -32,7 +32,10 @@ class Interception : public OffloadTest {
   }
 };
 
-TEST_F(Interception, RawAccessThrowsExceptUnderALease) {
+// Those that touch bytes from the host, or use what only the CPU has.
+using HostInterception = Interception;
+
+TEST_F(HostInterception, RawAccessThrowsExceptUnderALease) {
   const auto tensor = managed(torch::arange(3000.0));
   EXPECT_THAT(thrown_by([&] { tensor.const_data_ptr<float>(); }), HasSubstr("offload.lease"));
   EXPECT_THAT(thrown_by([&] { (void)tensor.view({-1}).data_ptr(); }), HasSubstr("offload.lease"));
@@ -52,7 +55,7 @@ TEST_F(Interception, RawAccessThrowsExceptUnderALease) {
 }
 
 TEST_F(Interception, ResultsAreOrdinaryTensors) {
-  const auto tensor = managed(torch::ones({100}));
+  const auto tensor = managed(ones({100}));
   for (const auto& result : {tensor.clone(), tensor * 1, tensor.to(torch::kDouble)}) {
     EXPECT_FALSE(is_offloaded(result));
   }
@@ -67,18 +70,18 @@ TEST_F(Interception, OperationsThatReachBytesInUnusualWaysGiveTheSameBits) {
       [](const auto& x) { return torch::rms_norm(x, {40}, x[0]); },
       [](const auto& x) { return x.unsafe_split(10)[1] + 1; },
       [](const auto& x) { return torch::_unsafe_view(x, {1600}) + 1; },
-      [](const auto& x) { return torch::empty({0}).set_(x) + 1; },
+      [](const auto& x) { return zeros({0}).set_(x) + 1; },
       [](const auto& x) { return x.view(torch::kInt) + 1; },
       [](const auto& x) { return x.t().reshape({-1}); },
       [](const auto& x) { return x.index({x > 0}); },
       [](const auto& x) { return torch::einsum("ij,kj->ik", {x, x}); },
       [](const auto& x) { return x.new_zeros({2}) + torch::ones_like(x).sum(); },
-      [](torch::Tensor x) { return torch::add_out(x, torch::ones({40, 40}), x); },
-      [](const auto& x) { return x.transpose_(0, 1).index_put_({torch::tensor({1, 3})}, 7); },
+      [](torch::Tensor x) { return torch::add_out(x, ones({40, 40}), x); },
+      [](const auto& x) { return x.transpose_(0, 1).index_put_({here(torch::tensor({1, 3}))}, 7); },
       [](const auto& x) { return torch::_foreach_norm({x, x[1]})[1]; }};
   for (size_t i = 0; i < ops.size(); ++i) {
     SCOPED_TRACE(i);
-    const auto plain = torch::randn({40, 40});
+    const auto plain = randn({40, 40});
     const auto offloaded = managed(plain);
     flush();
     const auto result = ops[i](offloaded);
@@ -87,8 +90,8 @@ TEST_F(Interception, OperationsThatReachBytesInUnusualWaysGiveTheSameBits) {
   }
 }
 
-TEST_F(Interception, CompositesThatReadIntegerArgumentsThemselves) {
-  const auto x = torch::randn({12, 2, 5}).log_softmax(2);
+TEST_F(HostInterception, CompositesThatReadIntegerArgumentsThemselves) {
+  const auto x = randn({12, 2, 5}).log_softmax(2);
   const auto cuts = torch::tensor({2, 7});
   expect_identical(x.tensor_split(managed(cuts)), x.tensor_split(cuts));
   const auto targets = torch::randint(1, 5, {2, 3});
@@ -101,10 +104,12 @@ TEST_F(Interception, CompositesThatReadIntegerArgumentsThemselves) {
 TEST_F(Interception, BatchNormsRunningStatisticsSurviveEviction) {
   nn::BatchNorm1d plain(2000);
   nn::BatchNorm1d offloaded(2000);
+  plain->to(test_device());
+  offloaded->to(test_device());
   offload.manage(offloaded);
   for (int i = 0; i < 2; ++i) {
     flush();
-    const auto x = torch::randn({4, 2000}) + 3;
+    const auto x = randn({4, 2000}) + 3;
     plain(x);
     offloaded(x);
   }
@@ -120,8 +125,8 @@ TEST_F(Interception, ListOperationsTakeMoreThanTheBudget) {
         model.loss().backward();
         Tensors gradients;
         for (const auto& parameter : model.parameters()) gradients.push_back(parameter.grad());
-        auto found = torch::zeros({1});
-        torch::_amp_foreach_non_finite_check_and_unscale_(gradients, found, torch::full({1}, 0.5));
+        auto found = zeros({1});
+        torch::_amp_foreach_non_finite_check_and_unscale_(gradients, found, ones({1}) / 2);
         Tensors seen = torch::_foreach_norm(gradients);
         seen.push_back(nn::utils::parameters_to_vector(model.parameters()).detach());
         return seen;
@@ -129,10 +134,10 @@ TEST_F(Interception, ListOperationsTakeMoreThanTheBudget) {
       0);
 }
 
-TEST_F(Interception, AUsersOwnOperationGetsItsPointers) {
+TEST_F(HostInterception, AUsersOwnOperationGetsItsPointers) {
   torch::Library library(torch::Library::DEF, "spillway_test", std::nullopt, __FILE__, __LINE__);
   library.def("poke", [](const torch::Tensor& tensor) { tensor.data_ptr<float>()[0] = 9; });
-  const auto tensor = managed(torch::zeros({3000}));
+  const auto tensor = managed(zeros({3000}));
   flush();
   c10::Dispatcher::singleton()
       .findSchemaOrThrow("spillway_test::poke", "")
@@ -160,7 +165,7 @@ TEST_F(Interception, ReloadedAndReplacedParametersAreAdoptedAgain) {
     for (int step = 0; step < 6; ++step) {
       auto reloaded = model;
       if (step == 2) torch::load(reloaded, file);
-      if (step == 4) model->layers[1]->weight.set_data(torch::eye(64));
+      if (step == 4) model->layers[1]->weight.set_data(here(torch::eye(64)));
       take_step(*optimizer, *model);
     }
     EXPECT_EQ(is_offloaded(model->layers[1]->weight), side.offload.has_value());
@@ -203,7 +208,7 @@ TEST_F(Interception, AnAliasFromBeforeKeepsWorkingAndIsWarnedOf) {
               AllOf(HasSubstr("parameter 0 [64, 64]"), HasSubstr("outside the budget")));
 }
 
-TEST_F(Interception, AutocastGivesTheSameBits) {
+TEST_F(HostInterception, AutocastGivesTheSameBits) {
   expect_same_as_plain(
       [](const Side& side) {
         Stack model;
@@ -237,16 +242,21 @@ TEST_F(Interception, SeveralThreadsEvaluateOneModel) {
 }
 
 TEST_F(Interception, TensorsKeepTheirOffloadAliveAndFreeTheirBytes) {
-  const auto orphan = torch::full({10'000}, 2.0).requires_grad_();
-  AdamW({orphan}, {}, Offload(config));
-  expect_identical({orphan + managed(torch::ones({10'000}))}, {torch::full({10'000}, 3.0)});
+  const auto orphan = (2 * ones({10'000})).requires_grad_();
+  {
+    const AdamW ended({orphan}, {}, Offload(config));
+  }
+  expect_identical({orphan + managed(ones({10'000}))}, {torch::full({10'000}, 3.0)});
   {
     Stack model;
     AdamW optimizer(model.parameters(), {}, offload);
     take_step(optimizer, model);
     offload.synchronize();
   }
-  EXPECT_EQ(offload.stats().host.used_bytes, 0);
+  for (const Role role : kRoles) {
+    EXPECT_EQ(offload.stats().host.bytes_by_role[role] + offload.stats().device.bytes_by_role[role],
+              0);
+  }
 }
 
 TEST_F(Interception, WithoutAnOffloadTheProcessDefaultIsUsed) {

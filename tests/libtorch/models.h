@@ -1,11 +1,27 @@
-// Small stock models. Each makes its own batch from LibTorch's generator and returns the loss.
+// Small stock models, on the test's device.
+// Each makes its own batch from LibTorch's generator and returns the loss.
 #pragma once
 
 #include <torch/nn.h>
 
+#include "tests/libtorch/test_device.h"
+
 namespace spillway::testing {
 
 namespace nn = torch::nn;
+
+// Made on the CPU and then moved, so that a seed gives the same values everywhere.
+using Sizes = c10::IntArrayRef;
+inline torch::Tensor randn(Sizes sizes) { return here(torch::randn(sizes)); }
+inline torch::Tensor randint(int64_t high, Sizes sizes) {
+  return here(torch::randint(high, sizes));
+}
+inline torch::Tensor ones(Sizes sizes, torch::Dtype dtype = torch::kFloat) {
+  return here(torch::ones(sizes, dtype));
+}
+inline torch::Tensor zeros(Sizes sizes, torch::Dtype dtype = torch::kFloat) {
+  return here(torch::zeros(sizes, dtype));
+}
 
 struct Model : nn::Module {
   virtual torch::Tensor loss() = 0;
@@ -18,8 +34,9 @@ struct Transformer : Model {
       "encoder", nn::TransformerEncoder(nn::TransformerEncoderOptions(
                      nn::TransformerEncoderLayerOptions(32, 4).dim_feedforward(64), 3)));
 
+  Transformer() { to(test_device()); }
   torch::Tensor loss() override {
-    const auto tokens = torch::randint(50, {9, 4});
+    const auto tokens = randint(50, {9, 4});
     const auto logits = torch::linear(encoder(embed(tokens)), embed->weight) / 8;
     return torch::cross_entropy_loss(logits.flatten(0, 1), tokens.roll(1, 0).flatten());
   }
@@ -36,10 +53,11 @@ struct ConvNet : Model {
   ConvNet() {
     const auto& weight = layers[3]->as<nn::Conv2d>()->weight;
     weight.set_data(weight.contiguous(c10::MemoryFormat::ChannelsLast));
+    to(test_device());
   }
   torch::Tensor loss() override {
-    const auto images = torch::randn({6, 3, 8, 8});
-    return torch::cross_entropy_loss(layers->forward(images), torch::randint(10, {6}));
+    const auto images = randn({6, 3, 8, 8});
+    return torch::cross_entropy_loss(layers->forward(images), randint(10, {6}));
   }
 };
 
@@ -48,8 +66,11 @@ struct Recurrent : Model {
   nn::GRU gru = register_module("gru", nn::GRU(32, 32));
   nn::Linear head = register_module("head", nn::Linear(32, 24));
 
+  explicit Recurrent(bool place = true) {
+    if (place) to(test_device());
+  }
   torch::Tensor loss() override {
-    const auto x = torch::randn({7, 3, 24});
+    const auto x = randn({7, 3, 24});
     return torch::mse_loss(head(std::get<0>(gru(std::get<0>(lstm(x))))), x.roll(1, 0));
   }
 };
@@ -63,8 +84,9 @@ struct Stack : Model {
     for (int i = 0; i < depth; ++i) {
       layers.push_back(register_module("fc" + std::to_string(i), nn::Linear(kWidth, kWidth)));
     }
+    to(test_device());
   }
-  torch::Tensor batch() const { return torch::randn({5, kWidth}, layers[0]->weight.options()); }
+  torch::Tensor batch() const { return randn({5, kWidth}).to(layers[0]->weight.dtype()); }
   torch::Tensor forward(torch::Tensor x) {
     for (auto& layer : layers) x = x + torch::tanh(layer(x));
     return x;

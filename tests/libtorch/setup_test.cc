@@ -229,6 +229,17 @@ TEST_F(BadInput, UnsupportedDtypesAndSparseGradientsAreNamed) {
       AllOf(HasSubstr("parameter 0 [10, 4] has a sparse gradient"), HasSubstr("sparse(false)")));
 }
 
+TEST_F(BadInput, WithoutAGpuItRunsOnTheCpuAndSaysWhy) {
+  ::testing::internal::CaptureStderr();
+  EXPECT_EQ(offload.device(), torch::kCPU);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("running on the CPU, because"));
+  Stack model;
+  EXPECT_THAT(thrown_by([&] { offload.manage(model, torch::kMeta); }),
+              HasSubstr("a model on meta"));
+  offload.manage(model, offload.device());
+  EXPECT_THAT(thrown_by([&] { model.layers[0]->weight.data_ptr(); }), HasSubstr("offloaded"));
+}
+
 TEST_F(BadInput, OtherMistakesAreNamed) {
   Stack model;
   offload.manage(model);

@@ -28,11 +28,11 @@ template <typename Net>
 class StockModel : public OffloadTest {
  protected:
   void expect_placement_changes_nothing(const Run& run) {
-    const Offload roomy(config_in(dir, Bytes::mib(64)));
+    const Offload roomy(config_with(Bytes::mib(64)));
     const Tensors expected = run_on({roomy}, run);
     EXPECT_EQ(roomy.stats().disk_written_bytes, 0);
     for (int i = 0; i < 3; ++i) {
-      Config tight = config_in(dir, Bytes::kib(std::array{140, 220, 320}[i]));
+      Config tight = config_with(Bytes::kib(std::array{140, 220, 320}[i]));
       tight.chunk_size = Bytes::kib(4 << i);
       tight.threads = 1 + 2 * i;
       tight.io_backend = i == 1 ? IoBackend::kThreads : IoBackend::kAuto;
@@ -68,7 +68,7 @@ TEST_F(SixteenBits, AreBitIdenticalAcrossPlacementsToo) {
 
 TEST_F(SixteenBits, FollowAnFp32MasterWhereTheyWouldNeverMoveAlone) {
   for (const auto dtype : {torch::kBFloat16, torch::kHalf}) {
-    const auto weight = torch::ones({30'000}, dtype).requires_grad_();
+    const auto weight = ones({30'000}, dtype).requires_grad_();
     AdamW optimizer({weight}, torch::optim::AdamWOptions(1.0 / 8192).weight_decay(0), offload);
     for (int step = 0; step < 64; ++step) {
       optimizer.zero_grad();
@@ -117,7 +117,7 @@ TEST_F(Patterns, TiedFrozenUnusedAndReorderedParameters) {
     Stack model;
     model.layers[1]->weight.set_data(model.layers[0]->weight);   // two tensors on one storage
     model.register_parameter("again", model.layers[2]->weight);  // one tensor, listed twice
-    model.register_parameter("empty", torch::zeros({0}));
+    model.register_parameter("empty", zeros({0}));
     model.layers[3]->weight.set_requires_grad(false);
     const auto optimizer = side.adamw(model.parameters());
     for (int step = 0; step < 10; ++step) {
@@ -139,15 +139,15 @@ TEST_F(Patterns, ViewsOfWeightsAndWeightsThatAreViews) {
   expect_same_as_plain([](const Side& side) {
     Tensors parameters;
     for (int i = 0; i < 4; ++i) {
-      for (const auto& half : (torch::randn({8192}) / 8).chunk(2)) {
+      for (const auto& half : (randn({8192}) / 8).chunk(2)) {
         parameters.push_back(half.view({64, 64}).t().detach().requires_grad_());
       }
     }
-    parameters.push_back(torch::randn({64, 2}).select(1, 0).detach().requires_grad_());
+    parameters.push_back(randn({64, 2}).select(1, 0).detach().requires_grad_());
     const auto optimizer = side.adamw(parameters);
     for (int step = 0; step < 6; ++step) {
       optimizer->zero_grad();
-      auto x = torch::randn({3, 64}) * parameters.back();
+      auto x = randn({3, 64}) * parameters.back();
       for (int i = 0; i < 8; ++i) {
         const auto parts = parameters[i].split(32);
         x = torch::tanh(torch::cat({x.mm(parts[1].t()), x.mm(parts[0].flip(0).t())}, 1));
@@ -169,7 +169,7 @@ TEST_F(Patterns, WeightsAreReadClampedAndPrunedBetweenSteps) {
       const torch::NoGradGuard no_grad;
       seen.push_back(model.layers[7]->weight.norm());
       for (auto& parameter : model.parameters()) parameter.clamp_(-0.1, 0.1);
-      model.layers[2]->weight.data().mul_(torch::rand({64, 64}) > 0.5);
+      model.layers[2]->weight.data().mul_(randn({64, 64}) > 0);
       model.layers[3]->weight[step].zero_();
     }
     for (auto& tensor : state_of(model)) seen.push_back(tensor);
@@ -218,13 +218,13 @@ TEST_F(Patterns, GradientsSetByHandStayTheUsersOwn) {
   expect_same_as_plain([](const Side& side) {
     Stack model;
     const auto optimizer = side.adamw(model.parameters());
-    const auto flat = torch::zeros({2, 64, 64});
+    const auto flat = zeros({2, 64, 64});
     model.layers[0]->weight.mutable_grad() = flat[0].detach();
     model.layers[1]->weight.mutable_grad() = flat[1].detach();
     for (int step = 0; step < 3; ++step) {
       optimizer->zero_grad(/*set_to_none=*/false);
       model.loss().backward();
-      model.layers[2]->weight.mutable_grad() = torch::randn({64, 64}).t() / 100;
+      model.layers[2]->weight.mutable_grad() = randn({64, 64}).t() / 100;
       side.clip(*optimizer, 0.1);
       optimizer->step();
     }
@@ -250,7 +250,7 @@ TEST_F(Patterns, ANonFiniteGradientSkipsTheStep) {
 TEST_F(Patterns, MicroBatchesAreSummedInFp32WhenAsked) {
   for (const bool in_fp32 : {false, true}) {
     config.accumulate_in_fp32 = in_fp32;
-    const auto weight = torch::zeros({30'000}, torch::kBFloat16).requires_grad_();
+    const auto weight = zeros({30'000}, torch::kBFloat16).requires_grad_();
     const AdamW optimizer({weight}, {}, Offload(config));
     (weight.sum() * 256).backward();
     for (int i = 0; i < 8; ++i) (weight.sum() / 2).backward();
@@ -267,8 +267,8 @@ TEST_F(Patterns, LoraOverAFrozenBaseThatIsWrittenOnce) {
     Stack base(16);
     for (auto& parameter : base.parameters()) parameter.set_requires_grad(false);
     side.manage(base);
-    const Tensors adapter = {(torch::randn({64, 9}) / 8).requires_grad_(),
-                             torch::zeros({9, 64}).requires_grad_()};
+    const Tensors adapter = {(randn({64, 9}) / 8).requires_grad_(),
+                             zeros({9, 64}).requires_grad_()};
     const auto optimizer = side.adamw(adapter);
     for (int step = 0; step < 20; ++step) {
       optimizer->zero_grad();
@@ -346,7 +346,7 @@ TEST_F(Patterns, AStockOptimizerTrainsManagedWeightsBitForBit) {
 
 TEST_F(Patterns, PrefetchIsOnTrackAgainWithinAStepOfEvaluation) {
   Stack model(128);
-  const Offload tight(config_in(dir, Bytes::kib(768)));
+  const Offload tight(config_with(Bytes::kib(768)));
   AdamW optimizer(model.parameters(), {}, tight);
   // Of the reads of one forward and backward pass, the share that prefetch had not asked for.
   const auto missed_in_step = [&] {
@@ -359,7 +359,8 @@ TEST_F(Patterns, PrefetchIsOnTrackAgainWithinAStepOfEvaluation) {
     return static_cast<double>(after.demand_read_bytes - before.demand_read_bytes) /
            static_cast<double>(after.disk_read_bytes - before.disk_read_bytes);
   };
-  EXPECT_GT(missed_in_step(), 0.5) << "nothing is known in the first step";
+  // An upload reads ahead within its own tensor, which has four chunks.
+  EXPECT_GT(missed_in_step(), test_device().is_cpu() ? 0.5 : 0.25) << "nothing is known at first";
   missed_in_step();
   EXPECT_LT(missed_in_step(), 0.2);
   {

@@ -10,7 +10,7 @@
 
 namespace spillway::testing {
 
-inline const absl::Status& status_of(const absl::Status& status) { return status; }
+inline absl::Status status_of(const absl::Status& status) { return status; }
 template <typename T>
 const absl::Status& status_of(const absl::StatusOr<T>& result) {
   return result.status();

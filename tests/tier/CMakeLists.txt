@@ -1,1 +1,1 @@
-spillway_test(tier_test SOURCES device_test.cc placement_test.cc LINK spillway_tier)
+spillway_test(tier_test SOURCES arena_test.cc placement_test.cc LINK spillway_tier)

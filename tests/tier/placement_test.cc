@@ -93,7 +93,7 @@ TEST(EvictionOrder, GivesUpWhatIsNeededLastOrLongOverdue) {
   Chunk early{.next_use = 10};
   Chunk middle{.next_use = 50};
   Chunk late{.next_use = 100};
-  EvictionOrder order;
+  EvictionOrder<Chunk> order;
   EXPECT_EQ(order.furthest(0), nullptr);
   for (Chunk* chunk : {&middle, &late, &early}) order.insert(*chunk);
   EXPECT_EQ(order.furthest(20), &late);

@@ -1,6 +1,4 @@
-// The contract that every device passes, and the arena on top of it.
-
-#include "tier/device.h"
+#include "tier/arena.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +7,6 @@
 #include <sstream>
 
 #include "tests/support/status.h"
-#include "tier/arena.h"
 
 namespace spillway::tier {
 namespace {
@@ -36,22 +33,15 @@ std::string flags_of(const void* address) {
   return "";
 }
 
-TEST(Device, PinsNoMoreThanItIsAskedToAndKeepsTheBytes) {
-  const auto device = must(open_device({}));
+TEST(Arena, PinsNoMoreThanItIsAskedTo) {
   const uint64_t bytes = Bytes::mib(4).count() + 4096;  // just above a power of two
-  const auto arena = must(Arena::create(bytes, *device));
+  const auto arena = must(Arena::create(bytes));
   EXPECT_EQ(arena->memory().size(), bytes);
   EXPECT_LE(arena->pinned_bytes(), bytes);
-
-  std::ranges::fill(arena->memory(), std::byte{7});
-  device->unpin(arena->memory().first(arena->pinned_bytes()));
-  EXPECT_EQ(must(device->pin(arena->memory())), arena->pinned_bytes());
-  EXPECT_EQ(std::ranges::count(arena->memory(), std::byte{7}), bytes);
 }
 
 TEST(Arena, IsAlignedForHugePagesAndHiddenFromForkedChildren) {
-  const auto device = must(open_device({}));
-  const auto arena = must(Arena::create(Bytes::mib(4).count(), *device));
+  const auto arena = must(Arena::create(Bytes::mib(4).count()));
   const std::string flags = flags_of(arena->memory().data());
   EXPECT_EQ(reinterpret_cast<uintptr_t>(arena->memory().data()) % Bytes::mib(2).count(), 0);
   EXPECT_THAT(flags, HasSubstr(" dc"));
@@ -61,8 +51,7 @@ TEST(Arena, IsAlignedForHugePagesAndHiddenFromForkedChildren) {
 }
 
 TEST(Arena, ABudgetBeyondTheAddressSpaceIsAnError) {
-  const auto device = must(open_device({}));
-  EXPECT_THAT(error_of(Arena::create(uint64_t{1} << 60, *device)), HasSubstr("lower host_budget"));
+  EXPECT_THAT(error_of(Arena::create(uint64_t{1} << 60)), HasSubstr("lower host_budget"));
 }
 
 }  // namespace

@@ -1,0 +1,40 @@
+// Joins an engine to the device that LibTorch uses, through c10's device-generic interfaces.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "libtorch/runtime.h"
+
+namespace spillway::libtorch {
+
+// The CPU, or the accelerator.
+bool is_supported(c10::Device device);
+inline Tier tier_of(c10::Device device) { return device.is_cpu() ? Tier::kHost : Tier::kDevice; }
+
+// Gives the engine that device, if it is not the CPU.
+absl::Status use_device(const std::shared_ptr<Runtime>& runtime, c10::Device device);
+
+// Of the calling thread.
+DeviceStream current_stream(c10::Device device);
+
+// Has LibTorch return the device memory that it only caches.
+void empty_cache(c10::Device device);
+
+// Calls the engine with the device current and the thread's stream. If the engine finds no room,
+// it is called once more after `empty_cache`.
+template <typename Call>
+auto on_stream(c10::Device device, const Call& call) {
+  const c10::DeviceGuard guard(device);
+  auto result = call(current_stream(device));
+  if (!absl::IsResourceExhausted(status_of(result))) return result;
+  empty_cache(device);
+  return call(current_stream(device));
+}
+
+// A tensor of no elements on the storage, to be given its sizes.
+at::Tensor tensor_on(c10::Storage storage, c10::ScalarType type);
+// Bytes that someone else owns.
+at::Tensor bytes_at(void* data, size_t bytes, c10::Device device);
+
+}  // namespace spillway::libtorch

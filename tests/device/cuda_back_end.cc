@@ -1,0 +1,52 @@
+// For the real CUDA runtime and for its stand-in.
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <thread>
+
+#include "tests/device/back_end.h"
+#ifdef SPILLWAY_CUDA_STAND_IN
+#include "tests/device/cuda_stand_in.h"
+#endif
+
+namespace spillway::testing::back_end {
+namespace {
+
+using std::chrono::milliseconds;
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+}
+
+}  // namespace
+
+int device_index() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? std::max(count - 1, 0) : 0;
+}
+
+void dawdle(DeviceStream stream, milliseconds duration) {
+  const auto sleep = [](void* argument) {
+    std::this_thread::sleep_for(
+        *std::unique_ptr<milliseconds>(static_cast<milliseconds*>(argument)));
+  };
+  check(cudaLaunchHostFunc(static_cast<cudaStream_t>(stream.handle), sleep,
+                           new milliseconds(duration)));
+}
+
+void finish(DeviceStream stream) {
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream.handle)));
+}
+
+std::string take_violations() {
+#ifdef SPILLWAY_CUDA_STAND_IN
+  return cuda_stand_in().take_violations();
+#else
+  return "";
+#endif
+}
+
+}  // namespace spillway::testing::back_end

@@ -1,0 +1,107 @@
+// The CUDA device against what the runtime may do to it.
+
+#include "tests/device/cuda_stand_in.h"
+#include "tests/device/workbench.h"
+#include "tests/engine/fixture.h"
+
+namespace spillway::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+constexpr size_t kBytes = 64 << 10;
+
+class Cuda : public ::testing::Test {
+ protected:
+  Cuda() { reset_cuda_stand_in(); }
+  ~Cuda() override {
+    EXPECT_EQ(cuda_stand_in().open_handles, 0);
+    EXPECT_EQ(cudaGetLastError(), cudaSuccess) << "it would be blamed on the caller's next kernel";
+    reset_cuda_stand_in();
+  }
+
+  // A few steps on device 1.
+  static absl::Status train(Engine& engine, Workbench& bench) {
+    SPILLWAY_RETURN_IF_ERROR(engine.use_device(1));
+    SPILLWAY_ASSIGN_OR_RETURN(const Parameter layer,
+                              engine.add_parameter({"fc", DType::kFloat32, kBytes / 4}));
+    for (int step = 0; step < 3; ++step) {
+      {
+        SPILLWAY_ASSIGN_OR_RETURN(const Lease lease,
+                                  engine.lease(layer.weights, Access::kRead, bench.stream()));
+        SPILLWAY_RETURN_IF_ERROR(engine.accumulate(layer.gradient, lease.bytes(), bench.stream()));
+      }
+      SPILLWAY_RETURN_IF_ERROR(engine.step({&layer, 1}, {}).status());
+    }
+    return engine.synchronize();
+  }
+
+  const ScratchDir dir;
+  const Config config = config_in(dir, Bytes::kib(256));
+};
+
+TEST_F(Cuda, AStubAnOldDriverAndNoCardAllMeanNoGpuAndTheStoreWorksOn) {
+  for (const auto& [error, reason] : {std::pair(cudaErrorStubLibrary, "stub"),
+                                      {cudaErrorInsufficientDriver, "driver is missing, or older"},
+                                      {cudaErrorNoDevice, "CUDA_VISIBLE_DEVICES"}}) {
+    cuda_stand_in().driver = error;
+    Store store = must(Store::create(config));
+    EXPECT_THAT(error_of(store.use_device()), AllOf(HasSubstr("UNAVAILABLE"), HasSubstr(reason)));
+    EXPECT_EQ(copy_of(must(store.lease(add_random(store, kBytes, 0)))), random_bytes(kBytes, 0));
+  }
+}
+
+TEST_F(Cuda, AStoreThatUsesNoDeviceMakesNoContext) {
+  Store store = must(Store::create(config));
+  add_random(store, kBytes, 0);
+  EXPECT_FALSE(cuda_stand_in().has_context[0] || cuda_stand_in().has_context[1]);
+}
+
+TEST_F(Cuda, TheCallersCurrentDeviceStaysAsItWas) {
+  Workbench bench;
+  Engine engine = must(Engine::create(config));
+  must(train(engine, bench));
+  int current = -1;
+  ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
+  EXPECT_EQ(current, 0);
+  EXPECT_EQ(cuda_stand_in().cards[0].memory().free_bytes, GpuModel{}.memory_bytes);
+  EXPECT_EQ(engine.stats().device_name, "Stand-in (cuda:1)");
+}
+
+TEST_F(Cuda, TrainingOnTheSecondDeviceNeverWakesTheFirst) {
+  ASSERT_EQ(cudaSetDevice(1), cudaSuccess);
+  Workbench bench;
+  Engine engine = must(Engine::create(config));
+  must(train(engine, bench));
+  EXPECT_FALSE(cuda_stand_in().has_context[0]);
+}
+
+TEST_F(Cuda, WhereTheHostBudgetCannotBePinnedItTrainsUnpinnedAndSaysSo) {
+  Workbench bench;
+  cuda_stand_in().registration = cudaErrorMemoryAllocation;
+  Engine engine = must(Engine::create(config));
+  ::testing::internal::CaptureStderr();
+  must(train(engine, bench));
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("cannot be pinned"));
+  (void)must(engine.lease(add_random(engine, 1, 0), Access::kRead, bench.stream()));
+  engine = must(Engine::create(config));
+  EXPECT_THAT(back_end::take_violations(), HasSubstr("not within one pinned range"));
+}
+
+TEST_F(Cuda, AStickyErrorAtAnyCallIsNamedAndLeaksNothing) {
+  for (int calls = 0; calls < 200; calls += 3) {
+    SCOPED_TRACE(calls);
+    {
+      Workbench bench;
+      Engine engine = must(Engine::create(config));
+      cuda_stand_in().cards[1].fail_after(calls);
+      EXPECT_THAT(error_of(train(engine, bench)), HasSubstr("CUDA error 700 (an illegal address)"));
+    }
+    EXPECT_EQ(cuda_stand_in().open_handles, 0);
+    reset_cuda_stand_in();
+  }
+}
+
+}  // namespace
+}  // namespace spillway::testing

@@ -1,0 +1,118 @@
+// A card in software: memory that the host cannot touch, and streams that run on threads of their
+// own, late and in no order among themselves. Safe from several threads.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <span>
+#include <thread>
+
+#include "tier/device.h"
+
+namespace spillway::testing {
+
+struct GpuModel {
+  uint64_t seed = 0;
+  uint64_t memory_bytes = Bytes::mib(256).count();
+  // Each direction has its own.
+  double link_bytes_per_second = HUGE_VAL;
+  std::chrono::microseconds latency{0};
+  // One operation in eight is later still, by up to this.
+  std::chrono::microseconds jitter{200};
+  // Fills memory that is new, freed or about to be copied to with NaNs.
+  bool poison = true;
+};
+
+class SimulatedGpu {
+ public:
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+  struct Stream;
+  struct Point;
+
+  explicit SimulatedGpu(const GpuModel& model);
+  ~SimulatedGpu();
+
+  // Null if the card is full. Using the address on the host is a segmentation fault.
+  std::byte* allocate(uint64_t bytes);
+  // It waits for nothing.
+  void free(std::byte* address);
+  tier::DeviceMemory memory() const;
+  bool owns(const void* address) const;
+  // How a kernel sees device memory. A range that is not in one allocation is a violation.
+  std::byte* view(const void* address, uint64_t bytes);
+
+  Stream* create_stream();
+  void destroy_stream(Stream* stream);
+  // `work` runs on the stream's thread at the end of `duration`, and is told when that began.
+  void launch(Stream* stream, Seconds duration, std::function<void(Clock::time_point)> work = {});
+  void copy(Stream* stream, tier::Direction direction, void* to, const void* from, uint64_t bytes);
+  std::shared_ptr<Point> record(Stream* stream);
+  void wait(Stream* stream, std::shared_ptr<Point> point);
+  void synchronize(const Point& point);
+  void finish(Stream* stream) { synchronize(*record(stream)); }
+
+  // Host memory that copies may use.
+  void pin(std::span<std::byte> host);
+  void unpin(const void* host);
+
+  // After this many more calls of `healthy` the card fails for good, and does no more work.
+  void fail_after(int64_t calls) { calls_left_ = calls; }
+  bool healthy() { return calls_left_.fetch_sub(1) > 0; }
+
+  void violate(const std::string& rule);
+  // One line for each broken rule since the last call.
+  std::string take_violations();
+  uint64_t frees() const { return frees_; }
+
+ private:
+  struct Operation {
+    Clock::time_point enqueued;
+    Seconds duration{};
+    std::function<void()> begin;
+    std::function<void(Clock::time_point)> end;
+    std::shared_ptr<Point> awaits;
+    std::shared_ptr<Point> reaches;
+  };
+
+  void enqueue(Stream* stream, Operation operation);
+  void run(Stream& stream);
+  std::byte* backing_of(const void* address) const;
+  void poison(std::byte* memory, uint64_t bytes) const;
+
+  const GpuModel model_;
+  // Addresses are never used twice, so a stale one is always caught.
+  std::byte* addresses_;
+  std::byte* backing_;
+  std::atomic<int64_t> calls_left_ = INT64_MAX;
+  std::atomic<uint64_t> frees_ = 0;
+
+  mutable std::mutex mutex_;
+  std::condition_variable reached_;
+  std::mt19937_64 random_;
+  std::map<const std::byte*, uint64_t> allocations_;
+  std::map<const std::byte*, uint64_t> pinned_;
+  uint64_t next_offset_ = 0;
+  uint64_t used_bytes_ = 0;
+  std::list<Stream> streams_;
+  std::string violations_;
+};
+
+struct SimulatedGpu::Stream {
+  std::deque<Operation> operations;
+  std::condition_variable has_work;
+  bool stopping = false;
+  std::thread thread;
+};
+
+}  // namespace spillway::testing

@@ -1,0 +1,219 @@
+// The device on the CUDA runtime.
+
+#include <absl/strings/str_cat.h>
+#include <cuda_runtime_api.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include <vector>
+
+#include "core/mutex.h"
+#include "core/status.h"
+#include "core/trace.h"
+#include "tier/device.h"
+
+namespace spillway::tier {
+namespace {
+
+absl::Status check(cudaError_t error, const char* call) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  // Left in place, it would be blamed on the caller's next kernel launch.
+  cudaGetLastError();
+  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                             : absl::StatusCode::kInternal,
+          absl::StrCat(call, " gave CUDA error ", error, " (", cudaGetErrorString(error), ")")};
+}
+
+// Makes a call with the device current on this thread.
+template <typename Call>
+absl::Status on_device(int index, const char* name, const Call& call) {
+  int before = 0;
+  SPILLWAY_RETURN_IF_ERROR(check(cudaGetDevice(&before), "cudaGetDevice"));
+  // Even if it is current: on a new thread this is what binds the device's context.
+  SPILLWAY_RETURN_IF_ERROR(check(cudaSetDevice(index), "cudaSetDevice"));
+  absl::Status status = check(call(), name);
+  if (before != index) status.Update(check(cudaSetDevice(before), "cudaSetDevice"));
+  return status;
+}
+
+cudaStream_t native(DeviceStream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+class NvtxSink final : public TraceSink {
+ public:
+  void begin(const char* activity, const std::string& tensor) override {
+    nvtxRangePushA(absl::StrCat("spillway ", activity, " ", tensor).c_str());
+  }
+  void end() override { nvtxRangePop(); }
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int index) : index_(index) {}
+
+  absl::Status start() {
+    cudaDeviceProp properties{};
+    SPILLWAY_RETURN_IF_ERROR(
+        check(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties"));
+    name_ = absl::StrCat(properties.name, " (cuda:", index_, ")");
+    for (cudaStream_t& stream : streams_) {
+      SPILLWAY_RETURN_IF_ERROR(call("cudaStreamCreateWithFlags", [&] {
+        return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+      }));
+    }
+    return absl::OkStatus();
+  }
+
+  // Here and in `free` and `unpin`, an error means that the context or the runtime is gone already.
+  ~CudaDevice() override {
+    for (cudaEvent_t event : spare_events_) {
+      call("cudaEventDestroy", [&] { return cudaEventDestroy(event); }).IgnoreError();
+    }
+    for (cudaStream_t stream : streams_) {
+      if (stream == nullptr) continue;
+      call("cudaStreamDestroy", [&] { return cudaStreamDestroy(stream); }).IgnoreError();
+    }
+  }
+
+  std::string name() const override { return name_; }
+
+  // A failure comes again with the thread's first call.
+  void adopt_thread() override { check(cudaSetDevice(index_), "cudaSetDevice").IgnoreError(); }
+
+  absl::StatusOr<DeviceMemory> memory() override {
+    size_t free = 0;
+    size_t total = 0;
+    SPILLWAY_RETURN_IF_ERROR(call("cudaMemGetInfo", [&] { return cudaMemGetInfo(&free, &total); }));
+    return DeviceMemory{total, free};
+  }
+
+  absl::StatusOr<std::byte*> allocate(uint64_t bytes) override {
+    void* memory = nullptr;
+    SPILLWAY_RETURN_IF_ERROR(call("cudaMalloc", [&] { return cudaMalloc(&memory, bytes); }));
+    return static_cast<std::byte*>(memory);
+  }
+
+  void free(std::byte* memory) override {
+    call("cudaFree", [&] { return cudaFree(memory); }).IgnoreError();
+  }
+
+  absl::Status pin(std::span<std::byte> host) override {
+    return call("cudaHostRegister", [&] {
+      return cudaHostRegister(host.data(), host.size(), cudaHostRegisterDefault);
+    });
+  }
+
+  void unpin(std::span<std::byte> host) override {
+    for (cudaStream_t stream : streams_) {
+      call("cudaStreamSynchronize", [&] { return cudaStreamSynchronize(stream); }).IgnoreError();
+    }
+    call("cudaHostUnregister", [&] { return cudaHostUnregister(host.data()); }).IgnoreError();
+  }
+
+  DeviceStream upload_stream() const override { return {streams_[0]}; }
+  DeviceStream download_stream() const override { return {streams_[1]}; }
+
+  absl::Status copy(DeviceStream stream, Direction direction, std::byte* to, const std::byte* from,
+                    uint64_t bytes) override {
+    const cudaMemcpyKind kind = direction == Direction::kUp     ? cudaMemcpyHostToDevice
+                                : direction == Direction::kDown ? cudaMemcpyDeviceToHost
+                                                                : cudaMemcpyDeviceToDevice;
+    return call("cudaMemcpyAsync",
+                [&] { return cudaMemcpyAsync(to, from, bytes, kind, native(stream)); });
+  }
+
+  absl::StatusOr<EventPtr> record(DeviceStream stream) override {
+    SPILLWAY_ASSIGN_OR_RETURN(cudaEvent_t handle, take_event());
+    auto event = std::make_shared<const CudaEvent>(*this, handle);
+    SPILLWAY_RETURN_IF_ERROR(
+        call("cudaEventRecord", [&] { return cudaEventRecord(handle, native(stream)); }));
+    return event;
+  }
+
+  absl::Status wait(DeviceStream stream, const Event& event, Reason /*reason*/) override {
+    return call("cudaStreamWaitEvent",
+                [&] { return cudaStreamWaitEvent(native(stream), handle_of(event), 0); });
+  }
+
+  absl::Status synchronize(const Event& event, Reason /*reason*/) override {
+    return call("cudaEventSynchronize", [&] { return cudaEventSynchronize(handle_of(event)); });
+  }
+
+ private:
+  // A wait that is already enqueued is not affected when its event is recorded again, so an event
+  // can be used again as soon as nobody holds it.
+  struct CudaEvent final : Event {
+    CudaEvent(CudaDevice& owner, cudaEvent_t event) : device(owner), handle(event) {}
+    ~CudaEvent() override {
+      const MutexLock lock(device.mutex_);
+      device.spare_events_.push_back(handle);
+    }
+
+    CudaDevice& device;
+    cudaEvent_t handle;
+  };
+
+  static cudaEvent_t handle_of(const Event& event) {
+    return static_cast<const CudaEvent&>(event).handle;
+  }
+
+  template <typename Call>
+  absl::Status call(const char* name, const Call& call) const {
+    return on_device(index_, name, call);
+  }
+
+  absl::StatusOr<cudaEvent_t> take_event() {
+    cudaEvent_t event = nullptr;
+    const MutexLock lock(mutex_);
+    if (spare_events_.empty()) {
+      SPILLWAY_RETURN_IF_ERROR(call("cudaEventCreateWithFlags", [&] {
+        return cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync);
+      }));
+    } else {
+      event = spare_events_.back();
+      spare_events_.pop_back();
+    }
+    return event;
+  }
+
+  const int index_;
+  std::string name_;
+  std::array<cudaStream_t, 2> streams_{};
+  Mutex mutex_;
+  std::vector<cudaEvent_t> spare_events_ ABSL_GUARDED_BY(mutex_);
+};
+
+const char* remedy_for(cudaError_t error) {
+  switch (error) {
+    case cudaErrorStubLibrary:
+      return "libcuda is the toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH";
+    case cudaErrorInsufficientDriver:
+      return "the NVIDIA driver is missing, or older than the CUDA Toolkit that built Spillway";
+    case cudaErrorNoDevice:
+      return "the driver finds none; check CUDA_VISIBLE_DEVICES, and the container's devices";
+    default:
+      return "the driver does not start; see what nvidia-smi says";
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> open_device(int index) {
+  int count = 0;
+  cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess && count == 0) error = cudaErrorNoDevice;
+  if (error != cudaSuccess) {
+    cudaGetLastError();
+    return absl::UnavailableError(
+        absl::StrCat("there is no GPU: ", remedy_for(error), " (CUDA error ", error, ")"));
+  }
+  if (index < 0 || index >= count) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no GPU ", index, "; choose one from 0 to ", count - 1));
+  }
+  auto device = std::make_unique<CudaDevice>(index);
+  SPILLWAY_RETURN_IF_ERROR(annotate(device->start(), absl::StrCat("cannot open GPU ", index)));
+  static auto* const nvtx = new NvtxSink;
+  if (trace_sink() == nullptr) set_trace_sink(nvtx);
+  return device;
+}
+
+}  // namespace spillway::tier
