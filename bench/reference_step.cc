@@ -34,6 +34,7 @@ struct Options {
   uint64_t budget_mib = 768;
   std::vector<std::string> spill_dirs;
   bool stock_matmul = false;
+  bool gpu = false;
 };
 
 double seconds_between(Clock::time_point start, Clock::time_point end) {
@@ -52,6 +53,7 @@ nlohmann::json per_step(const spillway::Stats& before, const spillway::Stats& af
           {"disk_stall_seconds", rate(before.stalls.disk_seconds, after.stalls.disk_seconds)},
           {"host_stall_seconds", rate(before.stalls.host_seconds, after.stalls.host_seconds)},
           {"update_stall_seconds", rate(before.stalls.update_seconds, after.stalls.update_seconds)},
+          {"device_stall_seconds", rate(before.stalls.device_seconds, after.stalls.device_seconds)},
           {"disk_read_bytes", rate(before.disk_read_bytes, after.disk_read_bytes)},
           {"disk_written_bytes", rate(before.disk_written_bytes, after.disk_written_bytes)},
           {"demand_read_bytes", rate(before.demand_read_bytes, after.demand_read_bytes)},
@@ -69,14 +71,21 @@ nlohmann::json run(const Options& options) {
   config.spill_dirs.assign(options.spill_dirs.begin(), options.spill_dirs.end());
   const spillway::Offload offload(config);
 
+  const torch::Device device = options.gpu ? offload.device() : torch::kCPU;
+  TORCH_CHECK(options.gpu != device.is_cpu(), "--gpu needs a GPU, and reference_step_cuda");
+
   torch::manual_seed(0);
-  const auto model = offload.build([&] {
-    auto made = std::make_shared<Model>(options.layers, options.width);
-    made->to(torch::kBFloat16);
-    return made;
-  });
-  const torch::Tensor batch = torch::randint(
-      kVocabulary, {options.tokens / kSequenceTokens, kSequenceTokens + 1}, torch::kInt64);
+  const auto model = offload.build(
+      [&] {
+        auto made = std::make_shared<Model>(options.layers, options.width);
+        made->to(torch::kBFloat16);
+        return made;
+      },
+      {.device = device});
+  const torch::Tensor batch =
+      torch::randint(kVocabulary, {options.tokens / kSequenceTokens, kSequenceTokens + 1},
+                     torch::kInt64)
+          .to(device);
   spillway::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-4), offload);
   int64_t parameters = 0;
   for (const torch::Tensor& parameter : model->parameters()) parameters += parameter.numel();
@@ -121,6 +130,7 @@ nlohmann::json run(const Options& options) {
           {"disk_bytes_per_parameter",
            static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
           {"per_step", per_step(before, after, options.steps)},
+          {"device_peak_bytes", after.device.peak_bytes},
           {"io_backend", after.io_backend},
           {"direct_io", after.direct_io},
           {"simd", after.simd}};
@@ -135,6 +145,7 @@ int main(int argc, char** argv) {
   app.add_option("--spill-dir", options.spill_dirs, "A folder on each drive to spill to");
   app.add_flag("--no-wide-matmul", options.stock_matmul,
                "Use LibTorch's own bf16 products even where they are slow");
+  app.add_flag("--gpu", options.gpu, "Compute on the first GPU");
   app.option_defaults()->always_capture_default();
   const CLI::Range positive(1, 1 << 30, "POSITIVE");
   app.add_option("--layers", options.layers)->check(positive);

@@ -6,25 +6,16 @@
 
 #include <algorithm>
 #include <random>
-#include <stdexcept>
 #include <vector>
 
-namespace spillway {
+#include "bench/must.h"
+
+namespace spillway::bench {
 namespace {
 
 constexpr Bytes kBudget = Bytes::mib(256);
 constexpr Bytes kSpilledTensor = Bytes::mib(8);
 constexpr size_t kSpilledTensors = 256;
-
-void must(const absl::Status& status) {
-  if (!status.ok()) throw std::runtime_error(status.ToString());
-}
-
-template <typename T>
-T must(absl::StatusOr<T> result) {
-  must(result.status());
-  return *std::move(result);
-}
 
 // The bytes are random, because some drives and file systems compress.
 std::vector<TensorId> add_tensors(Store& store, size_t count, Bytes size) {
@@ -89,4 +80,4 @@ BENCHMARK_CAPTURE(disk, write, Access::kOverwrite)->Apply(disk_cases);
 BENCHMARK_CAPTURE(disk, read_and_write, Access::kWrite)->Apply(disk_cases);
 
 }  // namespace
-}  // namespace spillway
+}  // namespace spillway::bench

@@ -54,10 +54,14 @@ absl::Status Core::use_device(int index) {
                                                       "; make another one for device ", index));
   }
   const Settings& settings = store->settings();
-  SPILLWAY_ASSIGN_OR_RETURN(const tier::AttachedDevice attached,
-                            store->attach_device(index, Downloader::workers_for(settings) *
-                                                            Downloader::kChunksPerWorker));
-  owned_device_ = std::make_unique<DeviceTier>(*this, index, settings, attached);
+  const uint64_t staging_chunks = Downloader::workers_for(settings) * Downloader::kChunksPerWorker;
+  // Giving the caller its current device back afterwards would wake that one, if it is another.
+  absl::StatusOr<tier::AttachedDevice> attached;
+  start_thread("spillway-open", [&] {
+    attached = store->attach_device(index, staging_chunks);
+  }).join();
+  SPILLWAY_RETURN_IF_ERROR(attached.status());
+  owned_device_ = std::make_unique<DeviceTier>(*this, index, settings, *attached);
   prefetcher.attach(*owned_device_);
   device_ = owned_device_.get();
   return absl::OkStatus();

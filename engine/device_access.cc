@@ -31,6 +31,7 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
                                                                   DeviceStream stream) {
   Core& core = *shared_core;
   SPILLWAY_ASSIGN_OR_RETURN(DeviceTier* const tier, core.require_device());
+  SPILLWAY_RETURN_IF_ERROR(tier->device.check_stream(stream));
   auto self = std::make_unique<DeviceBorrowing>(std::move(shared_core), *tier, stream);
   if (ranges.empty()) return self;
   for (const Range& range : ranges) SPILLWAY_RETURN_IF_ERROR(self->open(range));
@@ -49,7 +50,7 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
       SPILLWAY_RETURN_IF_ERROR(self->bring(i));
     }
   }
-  self->granted_ = true;
+  SPILLWAY_RETURN_IF_ERROR(self->grant());
   for (size_t i = 0; i < ranges.size(); ++i) {
     const auto& tensor = self->tensors_[i];
     const Loan& loan = self->loans_[i];
@@ -66,10 +67,7 @@ absl::Status DeviceBorrowing::open(const Range& range) {
                             check_range(tensor, range.offset_elements, range.elements));
   const bool partial = segment.end - segment.begin < tensor.elements;
   const Access access = partial && range.access != Access::kRead ? Access::kWrite : range.access;
-  // A reader can share the replica with a download, and a writer would tear it.
-  if (access != Access::kRead || tensor.is_gradient()) {
-    SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
-  }
+  if (tensor.is_gradient()) SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
 
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kDevice, access));
@@ -94,6 +92,23 @@ absl::Status DeviceBorrowing::bring(size_t loan) {
       *replica.tensor, wait_on(tier_.device, stream_, *pending, tier::Reason::kBlockBeforeLease));
 }
 
+// From here on, other writers leave their download to this lease, whose pin keeps the replica.
+absl::Status DeviceBorrowing::grant() {
+  granted_ = true;
+  absl::Status status;
+  for (size_t i = 0; i < loans_.size(); ++i) {
+    if (loans_[i].access == Access::kRead) continue;
+    Tensor& tensor = *tensors_[i];
+    {
+      const MutexLock lock(tensor.mutex);
+      ++tensor.leases.granted_device_writers;
+    }
+    // A reader can share the replica with a download, and a writer would tear it.
+    status.Update(core_->await_downloads(tensor));
+  }
+  return status;
+}
+
 std::span<std::byte> DeviceBorrowing::bytes(size_t range) const {
   const size_t width = size_of(tensors_[range]->dtype);
   const auto [begin, end] = loans_[range].range;
@@ -111,9 +126,11 @@ DeviceBorrowing::~DeviceBorrowing() {
     const MutexLock lock(tensor.mutex);
     --tensor.leases.device;
     if (loans_[i].access == Access::kRead) continue;
+    --tensor.leases.device_writers;
+    if (!granted_) continue;
     // Writers whose leases overlap share one download, after the last of them.
     if (last_use) tensor.unsent_writes.push_back(last_use);
-    if (--tensor.leases.device_writers > 0 || !last_use) continue;
+    if (--tensor.leases.granted_device_writers > 0 || !last_use) continue;
     tier_.replicas.begin_download(*replicas_[i]);
     tier_.downloader.enqueue({replicas_[i], std::exchange(tensor.unsent_writes, {})});
   }
@@ -123,6 +140,7 @@ DeviceBorrowing::~DeviceBorrowing() {
 absl::Status hand_in(Core& core, const std::shared_ptr<Tensor>& gradient, const std::byte* values,
                      DeviceStream stream) {
   SPILLWAY_ASSIGN_OR_RETURN(DeviceTier* const tier, core.require_device());
+  SPILLWAY_RETURN_IF_ERROR(tier->device.check_stream(stream));
   Stalls stall;
   const absl::StatusOr<ReplicaPtr> staged = tier->replicas.stage(gradient, stall);
   core.charge(*gradient, stall);

@@ -26,6 +26,7 @@ class DeviceBorrowing final : public Borrowing {
 
   absl::Status open(const Range& range);
   absl::Status bring(size_t loan);
+  absl::Status grant();
 
   DeviceTier& tier_;
   const DeviceStream stream_;

@@ -28,6 +28,7 @@ struct Leases {
   int host_writers = 0;
   int device = 0;
   int device_writers = 0;
+  int granted_device_writers = 0;  // those that have their memory
 };
 
 class Tensor {

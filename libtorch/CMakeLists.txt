@@ -7,7 +7,7 @@ add_library(spillway::libtorch ALIAS spillway_libtorch)
 
 if(SPILLWAY_WITH_CUDA AND TARGET LibTorch::c10_cuda)
   target_sources(spillway_libtorch PRIVATE cuda_accelerator.cc)
-  target_link_libraries(spillway_libtorch PRIVATE LibTorch::c10_cuda CUDA::toolkit)
+  target_link_libraries(spillway_libtorch PRIVATE LibTorch::c10_cuda CUDA::cudart_static)
 else()
   target_sources(spillway_libtorch PRIVATE no_accelerator.cc)
 endif()

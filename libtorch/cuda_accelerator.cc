@@ -1,5 +1,6 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include "libtorch/accelerator.h"
 
@@ -14,7 +15,10 @@ class MakeWay final : public c10::FreeMemoryCallback {
 
   // True would say that the allocator's own cache has gained a block.
   bool Execute() override {
-    make_way_(c10::cuda::current_device());
+    // Freeing device memory would spoil a graph that is being captured.
+    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None) {
+      make_way_(c10::cuda::current_device());
+    }
     return false;
   }
 

@@ -95,6 +95,11 @@ class Call {
   void run_leased() {
     StorageLease lease;
     lease_arguments(lease);
+    // The host's memory is pinned, so such a copy would really go on after the lease has ended.
+    if (lease.holds_host_memory()) {
+      if (const auto index = schema_.argumentIndexWithName("non_blocking"))
+        stack_[base_ + *index] = false;
+    }
     run_kernel();
   }
 

@@ -191,6 +191,11 @@ void StorageLease::want(const at::TensorBase& tensor, Access access) {
   }
 }
 
+bool StorageLease::holds_host_memory() const {
+  return std::ranges::any_of(wanted_,
+                             [](const Wanted& each) { return each.managed->device().is_cpu(); });
+}
+
 void StorageLease::acquire() {
   for (const Wanted& first : wanted_) {
     if (first.open) continue;

@@ -94,7 +94,7 @@ class StorageLease {
 
   // Ignores a tensor that needs no lease.
   void want(const at::TensorBase& tensor, Access access);
-  bool empty() const { return wanted_.empty(); }
+  bool holds_host_memory() const;
   // Call it once, after every `want`.
   void acquire();
 

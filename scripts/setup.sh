@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Set-up that scripts/demo, scripts/test, scripts/lint and bench/compare share. Each function does
+# Set-up that the scripts here and bench/compare share. Each function does
 # nothing where its work is already done, and announces a download before it starts.
 
 set -euo pipefail
@@ -82,6 +82,12 @@ is_usable_libtorch() {
     printf '%s\n' "$oldest_libtorch" "$version" | sort --version-sort --check=quiet
 }
 
+# Prints the folder of python3's torch, if it has one.
+python_libtorch() {
+  python3 -c 'import importlib.util as util, os
+print(os.path.dirname(util.find_spec("torch").origin))' 2>/dev/null || true
+}
+
 need_pinned_libtorch() {
   need_python_packages torch
   libtorch=$(venv_site_packages)/torch
@@ -95,8 +101,7 @@ need_libtorch() {
         "name the folder that has include/ and lib/, or unset it to have one installed"
     libtorch=$(realpath "$LibTorch_ROOT")
   else
-    libtorch=$(python3 -c 'import importlib.util as util, os
-print(os.path.dirname(util.find_spec("torch").origin))' 2>/dev/null) || true
+    libtorch=$(python_libtorch)
     if [[ -z $libtorch ]]; then
       need_pinned_libtorch
     elif ! is_usable_libtorch "$libtorch"; then

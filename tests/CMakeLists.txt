@@ -17,8 +17,12 @@ function(spillway_test name)
   spillway_program(${name} ${arg_UNPARSED_ARGUMENTS})
   spillway_test_options(${name})
   target_link_libraries(${name} PRIVATE GTest::gtest_main)
+  # Some tests fill the card, or measure what is free on it.
+  if(arg_PREFIX STREQUAL Gpu.)
+    set(properties PROPERTIES RESOURCE_LOCK gpu)
+  endif()
   gtest_discover_tests(${name} TEST_PREFIX "${arg_PREFIX}" TEST_FILTER "${arg_FILTER}"
-                       DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+                       DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES ${properties})
 endfunction()
 
 foreach(folder core io tier optim checkpoint engine device)

@@ -4,6 +4,9 @@
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <atomic>
+#include <cstdlib>
+#include <shared_mutex>
 #include <vector>
 
 #include "core/mutex.h"
@@ -23,9 +26,27 @@ absl::Status check(cudaError_t error, const char* call) {
           absl::StrCat(call, " gave CUDA error ", error, " (", cudaGetErrorString(error), ")")};
 }
 
+// A store in a static variable is destroyed after the runtime, and its threads may be in a call
+// when the process exits. This lets those calls end first, and refuses later ones.
+struct ExitGate {
+  static ExitGate& instance() {
+    static auto* const gate = new ExitGate;
+    return *gate;
+  }
+  static void close() {
+    instance().closed = true;
+    const std::unique_lock drained(instance().calls);
+  }
+
+  std::shared_mutex calls;
+  std::atomic<bool> closed = false;
+};
+
 // Makes a call with the device current on this thread.
 template <typename Call>
 absl::Status on_device(int index, const char* name, const Call& call) {
+  const std::shared_lock inside(ExitGate::instance().calls);
+  if (ExitGate::instance().closed) return absl::CancelledError("the process is exiting");
   int before = 0;
   SPILLWAY_RETURN_IF_ERROR(check(cudaGetDevice(&before), "cudaGetDevice"));
   // Even if it is current: on a new thread this is what binds the device's context.
@@ -50,6 +71,7 @@ class CudaDevice final : public Device {
   explicit CudaDevice(int index) : index_(index) {}
 
   absl::Status start() {
+    adopt_thread();
     cudaDeviceProp properties{};
     SPILLWAY_RETURN_IF_ERROR(
         check(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties"));
@@ -110,6 +132,18 @@ class CudaDevice final : public Device {
 
   DeviceStream upload_stream() const override { return {streams_[0]}; }
   DeviceStream download_stream() const override { return {streams_[1]}; }
+
+  // Any other error comes again with the next call, which names the tensor.
+  absl::Status check_stream(DeviceStream stream) override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    call("cudaStreamIsCapturing", [&] {
+      return cudaStreamIsCapturing(native(stream), &capture);
+    }).IgnoreError();
+    if (capture == cudaStreamCaptureStatusNone) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "the stream is capturing a CUDA graph, and an offloaded tensor has no lasting address; use "
+        "it outside the graph");
+  }
 
   absl::Status copy(DeviceStream stream, Direction direction, std::byte* to, const std::byte* from,
                     uint64_t bytes) override {
@@ -211,6 +245,8 @@ absl::StatusOr<std::unique_ptr<Device>> open_device(int index) {
   }
   auto device = std::make_unique<CudaDevice>(index);
   SPILLWAY_RETURN_IF_ERROR(annotate(device->start(), absl::StrCat("cannot open GPU ", index)));
+  // After the runtime has started, so that this runs before its own handler.
+  [[maybe_unused]] static const int at_exit = std::atexit(&ExitGate::close);
   static auto* const nvtx = new NvtxSink;
   if (trace_sink() == nullptr) set_trace_sink(nvtx);
   return device;

@@ -65,6 +65,8 @@ class Device {
   virtual DeviceStream upload_stream() const = 0;
   virtual DeviceStream download_stream() const = 0;
 
+  // Refuses a stream whose work is recorded to be run later, and again.
+  virtual absl::Status check_stream(DeviceStream stream) = 0;
   virtual absl::Status copy(DeviceStream stream, Direction direction, std::byte* to,
                             const std::byte* from, uint64_t bytes) = 0;
   // The point after the work that the stream has been given so far.
@@ -75,7 +77,7 @@ class Device {
   virtual absl::Status synchronize(const Event& event, Reason reason) = 0;
 };
 
-// kUnavailable, with the reason, if there is no accelerator at all.
+// kUnavailable, with the reason, if there is no accelerator at all. It adopts the calling thread.
 absl::StatusOr<std::unique_ptr<Device>> open_device(int index);
 
 }  // namespace spillway::tier

@@ -47,7 +47,9 @@ uint64_t DeviceBudget::ceiling_bytes() const {
   return fixed_.value_or(minus(limit_bytes_, outside_bytes_));
 }
 
-uint64_t DeviceBudget::floor_bytes() const { return fixed_.value_or(limit_bytes_ / kFloorShare); }
+uint64_t DeviceBudget::floor_bytes() const {
+  return fixed_.value_or(std::min(limit_bytes_ / kFloorShare, ceiling_bytes() / 8));
+}
 
 // A slab can be freed only when none of it is leased, so slabs are small while others may need
 // them.
@@ -56,12 +58,15 @@ uint64_t DeviceBudget::slab_bytes(uint64_t needed_bytes, uint64_t own_bytes,
   const uint64_t room = minus(std::min(bytes(), minus(card_bytes_, outside_bytes_)), own_bytes) /
                         Device::kAlignment * Device::kAlignment;
   if (room < needed_bytes) return 0;
-  const uint64_t wanted = round_up(
-      settled() ? std::max(kWorkingLeases * needed_bytes, std::min(bytes() / 8, all_tensors_bytes))
-                : std::max(needed_bytes, floor_bytes() / 2),
-      Device::kAlignment);
+  const uint64_t wanted =
+      round_up(settled() ? std::max(kWorkingLeases * needed_bytes,
+                                    std::min(bytes() / (fixed() ? 8 : 32), all_tensors_bytes))
+                         : std::max(needed_bytes, floor_bytes() / 2),
+               Device::kAlignment);
+  if (whole)
+    return fixed() ? room : std::min(room, std::max(wanted, kWorkingLeases * demand_bytes_));
   const uint64_t useless_rest = settled() ? wanted / 2 : 0;
-  return whole || room < wanted + useless_rest ? room : wanted;
+  return room < wanted + useless_rest ? room : wanted;
 }
 
 absl::Status DeviceBudget::refusal(uint64_t needed_bytes, uint64_t held_bytes) const {

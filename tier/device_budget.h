@@ -31,7 +31,7 @@ class DeviceBudget {
   uint64_t ceiling_bytes() const;
   // What it keeps when others run short.
   uint64_t floor_bytes() const;
-  // The next slab for a block of `needed_bytes`, or zero. With `whole`, all that is left.
+  // The next slab for a block of `needed_bytes`, or zero. With `whole`, one that any lease fits in.
   uint64_t slab_bytes(uint64_t needed_bytes, uint64_t own_bytes, uint64_t all_tensors_bytes,
                       bool whole) const;
 

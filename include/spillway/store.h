@@ -103,11 +103,13 @@ class Store {
   // tensor is on the device whole, even for a part of it, and need not fit the host budget. It
   // cannot be leased on the host and the device at once if either lease writes.
   //
-  // An error of the device is the result of every later call.
+  // A stream that is capturing a graph is refused. An error of the device is the result of every
+  // later call.
   absl::StatusOr<Lease> lease(std::span<const Range> ranges, DeviceStream stream);
   absl::StatusOr<Lease> lease(TensorId tensor, Access access, DeviceStream stream);
   // Call it before others allocate more of the card than they have so far. Unless there is a
-  // `device_budget`, it frees the device memory that no lease holds, but for 1/64 of the limit.
+  // `device_budget`, it frees the device memory that no lease holds, but for 1/64 of the limit at
+  // most.
   void release_device_memory();
 
   // Copy a piece at a time, so they work on tensors larger than the budget.

@@ -1,11 +1,4 @@
 # Each back end is a set of objects that defines `open_device`, or the CUDA calls beneath it.
-function(spillway_objects name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
-  add_library(${name} OBJECT ${arg_SOURCES})
-  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
-  target_link_libraries(${name} PUBLIC ${arg_LINK})
-endfunction()
-
 add_library(spillway_simulated_gpu STATIC simulated_gpu.cc)
 target_include_directories(spillway_simulated_gpu PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(spillway_simulated_gpu PUBLIC spillway_core)

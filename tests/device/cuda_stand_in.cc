@@ -150,6 +150,12 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return health(stream->device);
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/,
+                                  cudaStreamCaptureStatus* pCaptureStatus) {
+  *pCaptureStatus = cuda_stand_in().capture;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   return on(stream->device, [&](SimulatedGpu& gpu) {
     if (event->point) gpu.wait(stream->stream, event->point);

@@ -29,6 +29,8 @@ struct CudaStandIn {
   // What cudaGetDeviceCount and cudaHostRegister return.
   cudaError_t driver = cudaSuccess;
   cudaError_t registration = cudaSuccess;
+  // Of every stream.
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   // Allocations, registrations, streams and events that have not been given back.
   std::atomic<int> open_handles = 0;
 };

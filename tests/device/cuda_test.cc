@@ -60,6 +60,7 @@ TEST_F(Cuda, AStoreThatUsesNoDeviceMakesNoContext) {
 
 TEST_F(Cuda, TheCallersCurrentDeviceStaysAsItWas) {
   Workbench bench;
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
   Engine engine = must(Engine::create(config));
   must(train(engine, bench));
   int current = -1;
@@ -70,11 +71,20 @@ TEST_F(Cuda, TheCallersCurrentDeviceStaysAsItWas) {
 }
 
 TEST_F(Cuda, TrainingOnTheSecondDeviceNeverWakesTheFirst) {
-  ASSERT_EQ(cudaSetDevice(1), cudaSuccess);
-  Workbench bench;
   Engine engine = must(Engine::create(config));
+  must(engine.use_device(1));
+  Workbench bench;  // makes it current
   must(train(engine, bench));
   EXPECT_FALSE(cuda_stand_in().has_context[0]);
+}
+
+TEST_F(Cuda, AStreamThatCapturesAGraphIsRefusedAndNothingIsLost) {
+  Workbench bench;
+  Engine engine = must(Engine::create(config));
+  cuda_stand_in().capture = cudaStreamCaptureStatusActive;
+  EXPECT_THAT(error_of(train(engine, bench)), HasSubstr("capturing a CUDA graph"));
+  cuda_stand_in().capture = cudaStreamCaptureStatusNone;
+  must(train(engine, bench));
 }
 
 TEST_F(Cuda, WhereTheHostBudgetCannotBePinnedItTrainsUnpinnedAndSaysSo) {

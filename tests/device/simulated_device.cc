@@ -51,6 +51,7 @@ class SimulatedDevice final : public tier::Device {
   DeviceStream upload_stream() const override { return streams_[0]; }
   DeviceStream download_stream() const override { return streams_[1]; }
 
+  absl::Status check_stream(DeviceStream /*stream*/) override { return absl::OkStatus(); }
   absl::Status copy(DeviceStream stream, tier::Direction direction, std::byte* to,
                     const std::byte* from, uint64_t bytes) override {
     SPILLWAY_RETURN_IF_ERROR(health());

@@ -88,6 +88,14 @@ TEST_F(SimulatedCard, ItGivesWayWhenOthersRunShortAndThenTakesWhatIsLeft) {
   EXPECT_GT(engine->stats().device.used_bytes, 100 * kBytes);
 }
 
+TEST_F(SimulatedCard, OnALargeCardThatIsNearlyFullItStillGivesWay) {
+  start(30, {.memory_bytes = Bytes::gib(8).count(), .poison = false});
+  gpu->allocate(gpu->memory().free_bytes - 16 * kBytes);
+  for (int i = 0; i < 2; ++i) must(step());
+  engine->release_device_memory();
+  EXPECT_GE(gpu->memory().free_bytes, 14 * kBytes);
+}
+
 TEST_F(SimulatedCard, ALoopWithoutStepsComesToUseTheCardToo) {
   start(60);
   const auto pass = [&] {

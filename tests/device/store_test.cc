@@ -145,6 +145,24 @@ TEST_F(DeviceStore, EachTierSeesWhatWasWrittenInTheOther) {
   EXPECT_EQ(copy_of(must(engine.lease(id))), expected);
 }
 
+TEST_F(DeviceStore, AWriteSurvivesAnotherWriterThatWaitsForRoom) {
+  Engine engine = open(2);
+  const auto ids = add_several(engine, 3, kBytes);
+  std::optional<Lease> first = must(engine.lease(ids[0], Access::kWrite, stream));
+  std::optional<Lease> obstacle = must(engine.lease(ids[1], Access::kRead, stream));
+  bench->write(stream, first->bytes(), floats(5));
+  auto second = std::async(std::launch::async, [&] {
+    const std::array<Range, 2> ranges = {{{ids[0], Access::kWrite}, {ids[2]}}};
+    return engine.lease(ranges, other).status();
+  });
+  EXPECT_EQ(second.wait_for(50ms), std::future_status::timeout);
+  first.reset();
+  EXPECT_EQ(second.wait_for(50ms), std::future_status::timeout);
+  obstacle.reset();
+  must(second.get());
+  EXPECT_EQ(must(read_all(engine, ids[0], kBytes)), floats(5));
+}
+
 TEST_F(DeviceStore, RandomWorkOnSeveralThreadsLosesNoByteAndIsNeverRefused) {
   config.host_budget = Bytes::kib(512);
   Engine engine = open(5);

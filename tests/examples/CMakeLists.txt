@@ -18,3 +18,8 @@ endif()
 if(TARGET engine_mlp)
   add_test(NAME engine_mlp COMMAND engine_mlp ${PROJECT_BINARY_DIR})
 endif()
+
+if(TARGET engine_cuda)
+  add_test(NAME Gpu.engine_cuda COMMAND engine_cuda ${PROJECT_BINARY_DIR})
+  set_tests_properties(Gpu.engine_cuda PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
+endif()

@@ -124,22 +124,23 @@ TEST_F(OnDevice, ForwardAndBackwardFollowAStreamThatIsLateAndNotTheDefault) {
       x.square().mean().backward();
       optimizer->step();
     }
-    return state_of(model);
+    Tensors state = state_of(model);
+    back_end::finish(libtorch::current_stream(test_device()));
+    return state;
   });
 }
 
 TEST_F(OnDevice, SpillwayTakesTheFreeCardAndGivesItBackBeforeLibTorchRunsOut) {
+  Stack().loss().backward();
+  const torch::Tensor others = fill_card_but(200 * kMib);
   const Offload sharing(config_in(dir, Bytes::mib(64)));
   nn::Sequential model = sharing.build([] { return deep_model(16); }, {.device = test_device()});
   AdamW optimizer(model->parameters(), {}, sharing);
   train(model, optimizer, 3);
-  const uint64_t held = sharing.stats().device.used_bytes;
-  ASSERT_GE(held, 64 * kMib);
-  const uint64_t kept = card().total_bytes / 64;
-  if (held < kept + 32 * kMib) GTEST_SKIP() << "the model is within what a card this large keeps";
+  ASSERT_GE(sharing.stats().device.used_bytes, 64 * kMib);
 
-  const torch::Tensor spike = bytes(card().free_bytes + 30 * kMib);
-  EXPECT_LE(sharing.stats().device.used_bytes, kept);
+  const torch::Tensor spike = bytes(card().free_bytes + 24 * kMib);
+  EXPECT_LE(sharing.stats().device.used_bytes, 25 * kMib);
   train(model, optimizer, 2);
   EXPECT_EQ(sharing.stats().steps, 5);
 }
@@ -158,6 +159,20 @@ TEST_F(OnDevice, AModelCanBePartlyOnTheCpu) {
     }
     return state_of(model);
   });
+}
+
+TEST_F(OnDevice, ACopyThatWouldNotBlockEndsWithinTheLeaseOfItsHostMemory) {
+  const auto values = torch::randn({3000});
+  const auto on_host = values.clone();
+  ASSERT_EQ(offload.device(test_device().index()), test_device());
+  offload.manage(on_host);
+  back_end::dawdle(libtorch::current_stream(test_device()), 50ms);
+  const auto up = on_host.to(test_device(), /*non_blocking=*/true);
+  on_host.zero_();
+  expect_identical({up}, {values});
+  back_end::dawdle(libtorch::current_stream(test_device()), 50ms);
+  on_host.copy_(up, /*non_blocking=*/true);
+  expect_identical({on_host}, {values});
 }
 
 TEST_F(OnDevice, ADeviceBudgetTooSmallIsRefusedAtTheStartWithOneThatWorks) {

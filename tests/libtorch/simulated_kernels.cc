@@ -42,13 +42,13 @@ void launch(std::function<void()> kernel) {
   });
 }
 
-Tensor copy_from(const Tensor& from, const Tensor& to, bool /*non_blocking*/) {
-  launch(
-      [target = host_view(to), source = from.is_cpu() ? from.detach().clone() : host_view(from)] {
-        const c10::InferenceMode any_tensor_may_change;
-        target.copy_(source);
-      });
-  if (to.is_cpu()) simulated_gpu()->finish(stream());
+Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
+  const bool staged = from.is_cpu() && !non_blocking;
+  launch([target = host_view(to), source = staged ? from.detach().clone() : host_view(from)] {
+    const c10::InferenceMode any_tensor_may_change;
+    target.copy_(source);
+  });
+  if (to.is_cpu() && !non_blocking) simulated_gpu()->finish(stream());
   return to;
 }
 
