@@ -9,7 +9,7 @@ spillway_program(link_bench LINK link_cases)
 
 # The simulated card is built with the tests.
 if(SPILLWAY_TESTS)
-  spillway_program(simulated_step SOURCES simulated_step.cc timeline.cc
+  spillway_program(simulated_step SOURCES drive_probe.cc simulated_step.cc timeline.cc
                    LINK spillway spillway_simulated_device CLI11::CLI11 nlohmann_json::nlohmann_json)
   spillway_program(link_bench_simulated LINK link_cases spillway_simulated_device)
   add_test(NAME link_bench_runs COMMAND link_bench_simulated --benchmark_min_time=0.01)

@@ -8,8 +8,10 @@
 #include <iostream>
 
 #include "bench/drive_probe.h"
+#include "bench/must.h"
 #include "bench/timeline.h"
 #include "core/float16.h"
+#include "core/stopwatch.h"
 #include "tests/device/simulated_device.h"
 
 namespace spillway::bench {
@@ -38,10 +40,11 @@ constexpr float kLearningRate = 1.0F / 128;
 // evicted for the next gradients can be written during backward.
 struct Floor {
   static constexpr double kStepBytes = 2.0 * (kStateBytes + kGradientBytes - kHostBytes);
+  static constexpr double kUpdateBytes = kStepBytes - kGradientBytes;
 
   double drive_seconds() const { return kStepBytes / drive_bytes_per_second; }
   double seconds(double compute_seconds) const {
-    const double update = (kStepBytes - kGradientBytes) / drive_bytes_per_second;
+    const double update = kUpdateBytes / drive_bytes_per_second;
     return std::max(drive_seconds(),
                     std::max(update, compute_seconds / 3) + compute_seconds * 2 / 3);
   }
@@ -131,18 +134,21 @@ double median(std::vector<double> values) {
 
 struct Point {
   double compute_over_drive;
+  std::vector<double> rates_alone;
   std::vector<double> rates;
   std::vector<double> seconds;
   std::vector<double> over_floor;
+  std::vector<double> over_floor_alone;
   std::vector<double> busy;
   std::vector<double> bytes_per_parameter;
 };
 
-// The drive's speed drifts, so it is measured again beside each run.
+// The drive's speed drifts, so it is measured again before each run.
 void measure(Point& point, Trainer& trainer, DriveProbe& probe) {
   constexpr int kSteps = 3;
   trainer.synchronize();
-  const Floor floor{probe.bytes_per_second()};
+  const Floor alone{probe.bytes_per_second()};
+  const Floor floor{probe.bytes_per_second(kParameters / Floor::kUpdateBytes)};
   const double compute_seconds = point.compute_over_drive * floor.drive_seconds();
   trainer.step(0);  // leaves an update in flight, as each timed step does
   const Stats before = trainer.stats();
@@ -155,6 +161,8 @@ void measure(Point& point, Trainer& trainer, DriveProbe& probe) {
   point.rates.push_back(floor.drive_bytes_per_second);
   point.seconds.push_back(seconds);
   point.over_floor.push_back(seconds / floor.seconds(compute_seconds));
+  point.rates_alone.push_back(alone.drive_bytes_per_second);
+  point.over_floor_alone.push_back(seconds / alone.seconds(compute_seconds));
   point.busy.push_back(compute_seconds / seconds);
   point.bytes_per_parameter.push_back(static_cast<double>(moved) / kSteps / kParameters);
 }
@@ -163,14 +171,17 @@ void print(const std::vector<Point>& points) {
   absl::PrintF(
       "SIMULATED GPU. %.0fM parameters. The least disk traffic is %.1f bytes a parameter.\n\n",
       kParameters / 1e6, Floor::kStepBytes / kParameters);
-  std::cout << "| Compute ÷ drive time | Drive GB/s | s/step | Step ÷ floor | Range | Device busy "
-               "| Disk bytes/parameter |\n|---|---|---|---|---|---|---|\n";
+  std::cout << "| Compute ÷ drive time | s/step | Device busy | Disk bytes/parameter "
+               "| Drive beside Adam, GB/s | Step ÷ floor | Range "
+               "| Drive alone, GB/s | Step ÷ floor at that rate "
+               "|\n|---|---|---|---|---|---|---|---|---|\n";
   for (const Point& point : points) {
     const auto [least, most] = std::ranges::minmax(point.over_floor);
-    absl::PrintF("| %g | %.1f | %.2f | %.2f | %.2f to %.2f | %.0f%% | %.1f |\n",
-                 point.compute_over_drive, median(point.rates) / 1e9, median(point.seconds),
-                 median(point.over_floor), least, most, 100 * median(point.busy),
-                 median(point.bytes_per_parameter));
+    absl::PrintF("| %g | %.2f | %.0f%% | %.1f | %.1f | %.2f | %.2f to %.2f | %.1f | %.2f |\n",
+                 point.compute_over_drive, median(point.seconds), 100 * median(point.busy),
+                 median(point.bytes_per_parameter), median(point.rates) / 1e9,
+                 median(point.over_floor), least, most, median(point.rates_alone) / 1e9,
+                 median(point.over_floor_alone));
   }
 }
 
@@ -189,7 +200,7 @@ void trace_one_step(Trainer& trainer, double compute_seconds, const std::string&
 }
 
 void run(const std::vector<std::filesystem::path>& folders, int rounds, const std::string& trace) {
-  DriveProbe probe(folders, kStateBytes);
+  DriveProbe probe(folders, kStateBytes, kHostBytes);
   const Floor first{probe.bytes_per_second()};
   Trainer trainer(folders, first.drive_bytes_per_second);
   for (int i = 0; i < 2; ++i) trainer.step(0);

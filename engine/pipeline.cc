@@ -97,8 +97,9 @@ absl::Status Pipeline::run(const Task& task) {
   const Update& update = *task.update;
   Stalls unseen;                  // nobody is held up by these until they wait for the update
   std::optional<TraceSpan> span;  // from when the state has arrived
-  const absl::Status status =
-      visit_segment(store_, update.streams, task.segment, unseen, [&](const Piece& piece) {
+  const absl::Status status = visit_segment(
+      store_, update.streams, task.segment, unseen,
+      [&](const Piece& piece) {
         if (!span) span.emplace("update", update.name);
         optim::adam_update(update.coefficients, {.elements = piece.elements,
                                                  .weight_dtype = update.weight_dtype,
@@ -109,7 +110,8 @@ absl::Status Pipeline::run(const Task& task) {
                                                  .m = piece.as<float>(Update::kM),
                                                  .v = piece.as<float>(Update::kV),
                                                  .v_max = piece.as<float>(Update::kVMax)});
-      });
+      },
+      {.seal = true});
   return status.ok() ? status : annotate(status, "the update of " + update.name + " failed");
 }
 

@@ -41,7 +41,7 @@ void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment 
 }
 
 absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
-                           Stalls& stalls, Visit visit, size_t piece_elements) {
+                           Stalls& stalls, Visit visit, const Manner& manner) {
   absl::InlinedVector<tier::Extent, kMaxStreams> extents;
   for (const Stream& stream : streams) {
     if (stream.buffer) extents.push_back(extent_of(stream, segment));
@@ -50,7 +50,7 @@ absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Seg
 
   for (Piece piece{.first = segment.begin}; piece.first < segment.end;
        piece.first += piece.elements) {
-    piece.elements = piece_elements;
+    piece.elements = manner.piece_elements;
     for (size_t i = 0, extent = 0; i < kMaxStreams; ++i) {
       if (!streams[i].buffer) continue;
       const size_t width = streams[i].element_bytes;
@@ -60,6 +60,7 @@ absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Seg
     }
     visit(piece);
   }
+  if (manner.seal) pin.seal();
   for (const Stream& stream : streams) {
     if (stream.buffer) store.expect(extent_of(stream, segment), stream.next_use);
   }

@@ -35,9 +35,12 @@ struct Piece {
 };
 using Visit = absl::FunctionRef<void(const Piece&)>;
 
-// Small enough that a second pass over a piece finds it in the core's own cache.
-inline constexpr size_t kCachedElements = 32 << 10;
-inline constexpr size_t kWholeChunks = SIZE_MAX;
+struct Manner {
+  // Small enough that a second pass over a piece finds it in the core's own cache.
+  size_t piece_elements = 32 << 10;
+  // For what will spill soon and has no other writer: see tier::Pin::seal.
+  bool seal = false;
+};
 
 // The bytes of a tensor from an offset on, at least to the end of that piece. Offsets only rise.
 using Source = absl::FunctionRef<const std::byte*(uint64_t offset_bytes)>;
@@ -54,7 +57,7 @@ Segment segment_at(const tier::TensorStore& store, const Streams& streams, uint6
 uint64_t bytes_of(const Streams& streams, Segment segment);
 void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment, Tick due);
 absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
-                           Stalls& stalls, Visit visit, size_t piece_elements = kCachedElements);
+                           Stalls& stalls, Visit visit, const Manner& manner = {});
 
 // Yields the segments of a range in order, and asks the disk for those that follow.
 class ReadAhead {

@@ -108,9 +108,9 @@ absl::Status Uploader::copy(Replica& replica, const Stream& values, std::span<co
       sent.Update(send(replica, piece, stalls));
       stalls.device_seconds += copying.seconds();
     };
-    SPILLWAY_RETURN_IF_ERROR(
-        annotate(visit_segment(*core_.store, streams, *segment, stalls, visit, kWholeChunks),
-                 replica.tensor->name()));
+    SPILLWAY_RETURN_IF_ERROR(annotate(
+        visit_segment(*core_.store, streams, *segment, stalls, visit, {.piece_elements = SIZE_MAX}),
+        replica.tensor->name()));
     SPILLWAY_RETURN_IF_ERROR(core_.fail_device(*replica.tensor, sent));
   }
   return absl::OkStatus();

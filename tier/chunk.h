@@ -19,17 +19,30 @@ using Frame = int64_t;
 inline constexpr Frame kNoFrame = -1;
 
 enum class ChunkState : uint8_t {
-  kEmpty,    // all zeros, and stored nowhere
-  kBlank,    // all zeros, in a frame
-  kDirty,    // the only current copy is in a frame
-  kWriting,  // on its way to disk; the frame may be read
-  kClean,    // in a frame and on disk
-  kOnDisk,   // on disk alone
-  kReading,  // on its way to a frame
-  kFailed,   // its read failed; it keeps the frame until those who waited have seen that
+  kEmpty,      // all zeros, and stored nowhere
+  kBlank,      // all zeros, in a frame
+  kDirty,      // the only current copy is in a frame
+  kSealed,     // the same, and its checksum is known
+  kWriting,    // on its way to disk; the frame may be read
+  kClean,      // in a frame and on disk
+  kOnDisk,     // on disk alone
+  kReading,    // on its way to a frame
+  kUnchecked,  // read, and left for its first user to check
+  kChecking,   // that user is at it
+  kFailed,     // its read failed; it keeps the frame until those who waited have seen that
 };
 
-enum class ChunkEvent : uint8_t { kZero, kModify, kTransfer, kSucceed, kFail, kDrop };
+enum class ChunkEvent : uint8_t {
+  kZero,
+  kModify,
+  kSeal,
+  kTransfer,
+  kArrive,
+  kCheck,
+  kSucceed,
+  kFail,
+  kDrop
+};
 
 // Every transition there is. Nothing for an event that cannot happen in that state.
 constexpr std::optional<ChunkState> after(ChunkState state, ChunkEvent event) {
@@ -39,14 +52,24 @@ constexpr std::optional<ChunkState> after(ChunkState state, ChunkEvent event) {
       if (state == kEmpty) return kBlank;
       break;
     case ChunkEvent::kModify:
-      if (state != kWriting && state != kReading && state != kFailed) return kDirty;
+      if (state != kWriting && state != kReading && state != kChecking && state != kFailed)
+        return kDirty;
+      break;
+    case ChunkEvent::kSeal:
+      if (state == kDirty) return kSealed;
+      break;
+    case ChunkEvent::kArrive:
+      if (state == kReading) return kUnchecked;
+      break;
+    case ChunkEvent::kCheck:
+      if (state == kUnchecked) return kChecking;
       break;
     case ChunkEvent::kTransfer:
-      if (state == kDirty) return kWriting;
-      if (state == kOnDisk) return kReading;
+      if (state == kDirty || state == kSealed) return kWriting;
+      if (state == kOnDisk || state == kChecking) return kReading;
       break;
     case ChunkEvent::kSucceed:
-      if (state == kWriting || state == kReading) return kClean;
+      if (state == kWriting || state == kReading || state == kChecking) return kClean;
       break;
     case ChunkEvent::kFail:
       if (state == kWriting) return kDirty;
@@ -54,7 +77,7 @@ constexpr std::optional<ChunkState> after(ChunkState state, ChunkEvent event) {
       break;
     case ChunkEvent::kDrop:
       if (state == kBlank) return kEmpty;
-      if (state == kClean || state == kFailed) return kOnDisk;
+      if (state == kClean || state == kUnchecked || state == kFailed) return kOnDisk;
       break;
   }
   return std::nullopt;
@@ -63,13 +86,17 @@ constexpr std::optional<ChunkState> after(ChunkState state, ChunkEvent event) {
 constexpr bool in_flight(ChunkState state) {
   return state == ChunkState::kReading || state == ChunkState::kWriting;
 }
+constexpr bool needs_write(ChunkState state) {
+  return state == ChunkState::kDirty || state == ChunkState::kSealed;
+}
 constexpr bool valid_on_host(ChunkState state) {
   using enum ChunkState;
-  return state == kBlank || state == kDirty || state == kWriting || state == kClean;
+  return state != kEmpty && state != kOnDisk && state != kReading && state != kFailed;
 }
 constexpr bool valid_on_disk(ChunkState state) {
-  return state == ChunkState::kClean || state == ChunkState::kOnDisk ||
-         state == ChunkState::kReading;
+  using enum ChunkState;
+  return state == kClean || state == kOnDisk || state == kReading || state == kUnchecked ||
+         state == kChecking;
 }
 
 // The chunks of one tensor are adjacent in an array. After ChunkCache::add, its mutex guards them.
@@ -84,6 +111,7 @@ struct Chunk {
   ChunkState state = ChunkState::kEmpty;
   bool wished = false;      // in the prefetch queue
   bool prefetched = false;  // read ahead, and not used since
+  bool leaving = false;     // being written to free its frame, and nobody has asked for it since
   bool claimed = false;     // wanted by the lease that is being placed: it may move but not leave
   uint32_t pins = 0;        // it may neither move nor leave
   uint32_t held_pins = 0;   // those of `pins` that callers hold for as long as they like

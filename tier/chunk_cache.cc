@@ -7,6 +7,7 @@
 #include "core/sizes.h"
 #include "core/status.h"
 #include "core/stopwatch.h"
+#include "tier/checksum.h"
 
 namespace spillway::tier {
 
@@ -147,9 +148,15 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::pin(const PinRequest& request
   if (!refusal.ok() || *refusal) return refusal;
 
   for (const auto& [chunk, access] : request.needs) {
-    while (chunk->state == ChunkState::kReading ||
-           (chunk->state == ChunkState::kWriting && access != Access::kRead)) {
-      wait(stalls.disk_seconds);
+    while (true) {
+      if (chunk->state == ChunkState::kUnchecked) {
+        check(*chunk);
+      } else if (chunk->state == ChunkState::kReading || chunk->state == ChunkState::kChecking ||
+                 (chunk->state == ChunkState::kWriting && access != Access::kRead)) {
+        wait(stalls.disk_seconds);
+      } else {
+        break;
+      }
     }
     if (chunk->state == ChunkState::kFailed) {
       absl::Status error = residency_.read_error(*chunk);
@@ -161,6 +168,27 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::pin(const PinRequest& request
     if (access != Access::kRead) residency_.apply(*chunk, ChunkEvent::kModify);
   }
   return std::nullopt;
+}
+
+// The chunk is pinned, so its bytes stay while the mutex is let go.
+void ChunkCache::check(Chunk& chunk) {
+  residency_.apply(chunk, ChunkEvent::kCheck);
+  const std::span<const std::byte> memory = frames_.memory_of(chunk);
+  mutex_.unlock();
+  const uint64_t sum = checksum(memory);
+  mutex_.lock();
+  residency_.finish_check(chunk, sum == chunk.checksum);
+  if (chunk.pins > 1) changed_.notify_all();
+}
+
+void ChunkCache::seal(std::span<Chunk* const> chunks) {
+  if (const MutexLock lock(mutex_); !crowded()) return;
+  for (Chunk* chunk : chunks) {
+    const uint64_t sum = checksum({memory_of(*chunk), chunk->bytes});
+    const MutexLock lock(mutex_);
+    chunk->checksum = sum;
+    residency_.apply(*chunk, ChunkEvent::kSeal);
+  }
 }
 
 // Gives every chunk its frame and pins it, or says why not.
@@ -266,7 +294,7 @@ void ChunkCache::take_pins(const PinRequest& request) {
   for (const auto& need : request.needs) {
     Chunk& chunk = *need.chunk;
     residency_.change(chunk, [&] { ++chunk.pins; });
-    chunk.prefetched = false;
+    chunk.prefetched = chunk.leaving = false;
     if (held && chunk.held_pins++ == 0) ++held_chunks_[chunk.role];
   }
 }
@@ -299,14 +327,16 @@ void ChunkCache::wait(double& seconds) {
   seconds += waited.seconds();
 }
 
+// Not every chunk has a frame.
+bool ChunkCache::crowded() const {
+  uint64_t existing = 0;
+  for (const Role role : kRoles) existing += ledger_.existing[role];
+  return existing > frames_.size() && disk_->reserved_slots() > 0;
+}
+
 // Called after anything that may let background work or a waiter go on.
 void ChunkCache::settle() {
-  if (!draining_) {
-    uint64_t existing = 0;
-    for (const Role role : kRoles) existing += ledger_.existing[role];
-    residency_.pump(/*may_prefetch=*/turn_ == next_ticket_,
-                    /*crowded=*/existing > frames_.size() && disk_->reserved_slots() > 0);
-  }
+  if (!draining_) residency_.pump(/*may_prefetch=*/turn_ == next_ticket_, crowded());
   changed_.notify_all();
 }
 

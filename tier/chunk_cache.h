@@ -59,6 +59,9 @@ class ChunkCache {
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
+  // Sums chunks that this thread has pinned and is done writing, while they are in its cache.
+  // Nobody else may be writing them. It does nothing while no chunk has to spill.
+  void seal(std::span<Chunk* const> chunks);
   void unpin(const PinRequest& request);
   std::byte* memory_of(const Chunk& pinned) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return frames_.memory_of(pinned).data();
@@ -90,6 +93,8 @@ class ChunkCache {
   bool wait_for_other_leases(const PinRequest& request,
                              std::chrono::steady_clock::time_point deadline)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void check(Chunk& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool crowded() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void take_pins(const PinRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void release_pins(const PinRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void wait(double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -98,7 +98,8 @@ void Mover::submit_taken() {
     for (const uint64_t tag : taken_) {
       Transfer& transfer = active_[tag];
       if ((transfer.lane == Lane::kWriteBack) != (op == io::Op::kWrite)) continue;
-      if (op == io::Op::kWrite) transfer.checksum = checksum(transfer.memory);
+      if (op == io::Op::kWrite && !transfer.summed_elsewhere)
+        transfer.checksum = checksum(transfer.memory);
       requests_.push_back(
           {op, transfer.slot.file, transfer.slot.index * slot_bytes_, transfer.memory, tag});
     }
@@ -113,7 +114,7 @@ void Mover::finish(const io::Completion& completion) {
   --in_flight_[static_cast<size_t>(transfer.lane)];
 
   transfer.status = completion.status;
-  if (transfer.status.ok() && transfer.lane != Lane::kWriteBack &&
+  if (transfer.status.ok() && transfer.lane != Lane::kWriteBack && !transfer.summed_elsewhere &&
       checksum(transfer.memory) != transfer.checksum) {
     transfer.status = absl::DataLossError(
         "a block fails its checksum, so the drive did not return what was written; "

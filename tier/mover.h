@@ -24,7 +24,8 @@ struct Transfer {
   Lane lane = Lane::kDemand;
   io::Slot slot;
   std::span<std::byte> memory;
-  uint64_t checksum = 0;  // what a read must match, and what a write turned out to have
+  uint64_t checksum = 0;          // what a read must match, and what a write turned out to have
+  bool summed_elsewhere = false;  // so the mover neither makes nor checks it
   absl::Status status;
   int attempts = 0;
 };

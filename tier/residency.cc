@@ -29,7 +29,7 @@ void Residency::set_thresholds(const Thresholds& thresholds) {
 EvictionOrder<Chunk>* Residency::order_of(const Chunk& chunk) {
   if (!valid_on_host(chunk.state) || in_flight(chunk.state) || chunk.pins > 0 || chunk.claimed ||
       thresholds_.lowest_tier[chunk.role] != Tier::kDisk ||
-      (chunk.state == ChunkState::kDirty && !write_error_.ok())) {
+      (needs_write(chunk.state) && !write_error_.ok())) {
     return nullptr;
   }
   return chunk.smallest_tensor_bytes < thresholds_.min_spill_size.count() ? &last_resort_
@@ -58,9 +58,9 @@ bool Residency::make_room(uint64_t count) {
   return frames_.free() >= count;
 }
 
-// A dirty chunk comes back from its write clean, and is dropped if it is then still the furthest.
 void Residency::evict(Chunk& chunk) {
-  if (chunk.state == ChunkState::kDirty) {
+  if (needs_write(chunk.state)) {
+    chunk.leaving = true;
     transfer(chunk, Lane::kWriteBack);
   } else {
     drop(chunk);
@@ -76,6 +76,10 @@ void Residency::fill(Chunk& chunk, Access access) {
   } else {
     transfer(chunk, Lane::kDemand);
   }
+}
+
+void Residency::finish_check(Chunk& chunk, bool intact) {
+  intact ? apply(chunk, ChunkEvent::kSucceed) : transfer(chunk, Lane::kDemand);
 }
 
 void Residency::drop(Chunk& chunk) {
@@ -103,8 +107,14 @@ void Residency::transfer(Chunk& chunk, Lane lane) {
     ++slots_taken_[chunk.role];
   }
   ++(lane == Lane::kWriteBack ? writing_ : reading_);
+  // Optimizer state is checked by the thread that updates it, which brings it into that core's
+  // cache.
+  const bool summed_elsewhere =
+      chunk.state == ChunkState::kSealed ||
+      (chunk.state == ChunkState::kOnDisk && chunk.role == Role::kOptimizerState);
   apply(chunk, ChunkEvent::kTransfer);
-  start_transfer_({&chunk, lane, *chunk.slot, frames_.memory_of(chunk), chunk.checksum});
+  start_transfer_(
+      {&chunk, lane, *chunk.slot, frames_.memory_of(chunk), chunk.checksum, summed_elsewhere});
 }
 
 void Residency::finish(const Transfer& transfer) {
@@ -115,7 +125,9 @@ void Residency::finish(const Transfer& transfer) {
     (write ? written_bytes_ : read_bytes_) += chunk.bytes;
     if (transfer.lane == Lane::kDemand) demand_read_bytes_ += chunk.bytes;
     chunk.checksum = transfer.checksum;
-    apply(chunk, ChunkEvent::kSucceed);
+    apply(chunk, !write && transfer.summed_elsewhere ? ChunkEvent::kArrive : ChunkEvent::kSucceed);
+    // Others may be further away by now, but evicting those instead would cost another write.
+    if (write && chunk.leaving && order_of(chunk) != nullptr) drop(chunk);
     return;
   }
 
@@ -134,6 +146,7 @@ void Residency::finish(const Transfer& transfer) {
 }
 
 void Residency::wish(Chunk& chunk) {
+  chunk.leaving = false;
   if (chunk.state == ChunkState::kOnDisk && !std::exchange(chunk.wished, true)) {
     wishes_.push_back(&chunk);
   }
@@ -177,7 +190,7 @@ void Residency::pump(bool may_prefetch, bool crowded) {
     while (frames_.free() + writing_ < goal) {
       Chunk* victim = spillable_.furthest(now_);
       if (victim == nullptr || victim->prefetched) break;
-      if (victim->state == ChunkState::kDirty && writing_ >= lane_depth_) break;
+      if (needs_write(victim->state) && writing_ >= lane_depth_) break;
       evict(*victim);
     }
     if (frames_.free() >= goal) above_watermark_ = false;

@@ -37,6 +37,8 @@ class Residency {
   bool make_room(uint64_t count);
   // Starts to bring a chunk's bytes into the frame that it has just been given.
   void fill(Chunk& chunk, Access access);
+  // For a kChecking chunk. One that is wrong is read again, and then the mover checks it.
+  void finish_check(Chunk& chunk, bool intact);
   void drop(Chunk& chunk);
   // For a chunk that is going away, with no transfer in flight.
   void forget(Chunk& chunk);

@@ -72,6 +72,9 @@ class Pin {
   // The bytes of an extent from `offset_bytes` on, as far as they are adjacent in memory.
   // With Tenure::kHeld that is to its end.
   std::span<std::byte> bytes(size_t extent, uint64_t offset_bytes = 0) const;
+  // Says that writing has ended, so that checksums are made while the bytes are in the cache.
+  // Nobody else may be writing these extents.
+  void seal() const;
 
  private:
   friend class TensorStore;

@@ -67,6 +67,24 @@ TEST_F(FaultsTest, RareFaultsAreRetriedAway) {
   for (int round = 0; round < 3; ++round) EXPECT_EQ(count_intact(ids, HasSubstr("no error")), 40);
 }
 
+TEST_F(FaultsTest, OptimizerStateIsCheckedBeforeItIsUsedAndReadAgainIfWrong) {
+  const Parameter parameter = add_with_gradient("fc.weight", 200'000);
+  const AdamOptions steady{.lr = 0.5, .eps = 0, .weight_decay = 0};
+  faults->corrupt_read_rate = 0.005;
+  for (int step = 0; step < 6; ++step) must(engine.step({&parameter, 1}, steady));
+  const std::vector<float> weights = must(read_all<float>(engine, parameter.weights, 200'000));
+  EXPECT_NEAR(weights[0], -3, 1e-4);
+  EXPECT_EQ(std::ranges::count(weights, weights[0]), weights.size());
+
+  std::vector<TensorId> state;
+  for (int i = 0; i < 20; ++i)
+    state.push_back(add_random(engine, kBytes, i, Role::kOptimizerState));
+  faults->corrupt_read_rate = 1;
+  EXPECT_LE(count_intact(state, HasSubstr("checksum")), 4);
+  faults->corrupt_read_rate = 0;
+  EXPECT_EQ(count_intact(state, HasSubstr("no error")), 20);
+}
+
 TEST_F(FaultsTest, WhenWritesFailTheCallerIsToldAndWhatWasInMemoryStays) {
   const auto ids = add_several(engine, 3, kBytes);
   faults->write_error_rate = 1;

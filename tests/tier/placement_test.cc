@@ -157,5 +157,12 @@ TEST(ChunkStates, TheOnlyCopyCanBeNeitherDroppedNorChangedInFlight) {
   EXPECT_EQ(after(ChunkState::kWriting, ChunkEvent::kFail), ChunkState::kDirty);
 }
 
+TEST(ChunkStates, AChangeVoidsASealAndOnlyACheckMakesAReadClean) {
+  EXPECT_EQ(after(ChunkState::kSealed, ChunkEvent::kDrop), std::nullopt);
+  EXPECT_EQ(after(ChunkState::kSealed, ChunkEvent::kModify), ChunkState::kDirty);
+  EXPECT_EQ(after(ChunkState::kUnchecked, ChunkEvent::kSucceed), std::nullopt);
+  EXPECT_EQ(after(ChunkState::kChecking, ChunkEvent::kModify), std::nullopt);
+}
+
 }  // namespace
 }  // namespace spillway::tier
