@@ -44,7 +44,7 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
       ticket->unfinished.insert(first_weight);
       waiting_.push_back({update, ticket, segment_at(store_, update->streams, at, update->elements),
                           first_weight});
-      ticket->segments_unfetched = ++ticket->segments_left;
+      ticket->segments_queued = ++ticket->segments_left;
       ++segments_left_;
     }
   }
@@ -75,21 +75,23 @@ std::optional<Pipeline::Task> Pipeline::take() {
   read_ahead();
   Task task = std::move(fetched_.front());
   fetched_.pop_front();
-  fetched_bytes_ -= bytes_of(task.update->streams, task.segment);
+  fetched_bytes_ -= task.window_bytes;
+  --task.ticket->segments_queued;
   return task;
 }
 
+// What is in memory already counts for little, so the drive works while that is updated.
 void Pipeline::read_ahead() {
   const uint64_t depth_bytes = prefetcher_.depth_bytes();
   while (!waiting_.empty() && (fetched_.empty() || fetched_bytes_ < depth_bytes)) {
-    const Task& task = fetched_.emplace_back(std::move(waiting_.front()));
+    Task& task = fetched_.emplace_back(std::move(waiting_.front()));
     waiting_.pop_front();
-    --task.ticket->segments_unfetched;
-    fetched_bytes_ += bytes_of(task.update->streams, task.segment);
-    if (depth_bytes > 0) {
-      prefetch_segment(store_, task.update->streams, task.segment,
-                       std::min(task.update->due, prefetcher_.now() + 1));
-    }
+    if (depth_bytes == 0) return;
+    const Streams& streams = task.update->streams;
+    const Tick due = std::min(task.update->due, prefetcher_.now() + 1);
+    task.window_bytes = std::max(prefetch_segment(store_, streams, task.segment, due),
+                                 bytes_of(streams, task.segment) / 16);
+    fetched_bytes_ += task.window_bytes;
   }
 }
 
@@ -121,11 +123,18 @@ absl::Status Pipeline::wait(const Ticket& ticket, Stalls& stalls) {
   return wait_until_zero(ticket->segments_left, stalls);
 }
 
-// An update's waiting tasks are adjacent.
+// Its tasks that were fetched go first, and the rest are fetched next.
 void Pipeline::hurry(const Ticket& ticket) {
-  if (ticket->segments_unfetched == 0) return;
-  const auto first = std::ranges::find(waiting_, ticket, &Task::ticket);
-  std::rotate(waiting_.begin(), first, first + static_cast<ptrdiff_t>(ticket->segments_unfetched));
+  if (ticket->segments_queued == 0 || (!fetched_.empty() && fetched_.front().ticket == ticket))
+    return;
+  const auto own = [&](const Task& task) { return task.ticket == ticket; };
+  const auto others = std::stable_partition(fetched_.begin(), fetched_.end(), own);
+  const ptrdiff_t unfetched =
+      static_cast<ptrdiff_t>(ticket->segments_queued) - (others - fetched_.begin());
+  if (unfetched == 0) return;
+  // An update's waiting tasks are adjacent.
+  const auto first = std::ranges::find_if(waiting_, own);
+  std::rotate(waiting_.begin(), first, first + unfetched);
 }
 
 absl::Status Pipeline::wait_until_past(const Ticket& ticket, uint64_t end_elements) {

@@ -28,7 +28,7 @@ struct Update {
 // How much of an update is left. The pipeline's mutex guards it.
 struct Progress {
   uint64_t segments_left = 0;
-  uint64_t segments_unfetched = 0;
+  uint64_t segments_queued = 0;
   // Where in the weights each of the segments left begins.
   absl::btree_set<uint64_t> unfinished;
 };
@@ -59,6 +59,7 @@ class Pipeline {
     Ticket ticket;
     Segment segment;
     uint64_t first_weight;
+    uint64_t window_bytes = 0;  // its share of `fetched_bytes_`
   };
 
   void work();

@@ -32,12 +32,15 @@ uint64_t bytes_of(const Streams& streams, Segment segment) {
   return bytes;
 }
 
-void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment, Tick due) {
+uint64_t prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
+                          Tick due) {
+  uint64_t bytes = 0;
   for (const Stream& stream : streams) {
     if (stream.buffer && stream.access != Access::kOverwrite) {
-      store.prefetch(extent_of(stream, segment), due);
+      bytes += store.prefetch(extent_of(stream, segment), due);
     }
   }
+  return bytes;
 }
 
 absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,

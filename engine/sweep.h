@@ -55,7 +55,9 @@ struct Segment {
 Segment segment_at(const tier::TensorStore& store, const Streams& streams, uint64_t begin,
                    uint64_t end);
 uint64_t bytes_of(const Streams& streams, Segment segment);
-void prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment, Tick due);
+// Returns the bytes that have to be read.
+uint64_t prefetch_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
+                          Tick due);
 absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Segment segment,
                            Stalls& stalls, Visit visit, const Manner& manner = {});
 

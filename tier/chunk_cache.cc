@@ -354,14 +354,15 @@ void ChunkCache::expect(std::span<Chunk> chunks, Tick next_use) {
   }
 }
 
-void ChunkCache::prefetch(std::span<Chunk> chunks) {
+uint64_t ChunkCache::prefetch(std::span<Chunk> chunks) {
   const MutexLock lock(mutex_);
-  bool wished = false;
+  uint64_t wished_bytes = 0;
   for (Chunk& chunk : chunks) {
     residency_.wish(chunk);
-    wished |= chunk.wished;
+    if (chunk.wished) wished_bytes += chunk.bytes;
   }
-  if (wished) settle();
+  if (wished_bytes > 0) settle();
+  return wished_bytes;
 }
 
 void ChunkCache::note_tenant(Chunk& chunk, uint64_t tensor_bytes) {

@@ -69,7 +69,8 @@ class ChunkCache {
 
   void set_now(Tick now);
   void expect(std::span<Chunk> chunks, Tick next_use);
-  void prefetch(std::span<Chunk> chunks);
+  // Returns the bytes that have to be read.
+  uint64_t prefetch(std::span<Chunk> chunks);
   void note_tenant(Chunk& chunk, uint64_t tensor_bytes);
 
   Thresholds thresholds() const;

@@ -68,6 +68,7 @@ void Residency::evict(Chunk& chunk) {
 }
 
 void Residency::fill(Chunk& chunk, Access access) {
+  forget_wish(chunk);
   if (access == Access::kOverwrite) {
     apply(chunk, ChunkEvent::kModify);
   } else if (chunk.state == ChunkState::kEmpty) {
@@ -90,7 +91,7 @@ void Residency::drop(Chunk& chunk) {
 }
 
 void Residency::forget(Chunk& chunk) {
-  if (chunk.wished) std::erase(wishes_, &chunk);
+  forget_wish(chunk);
   if (valid_on_host(chunk.state)) host_bytes_[chunk.role] -= chunk.bytes;
   if (valid_on_disk(chunk.state)) disk_bytes_[chunk.role] -= chunk.bytes;
   change(chunk, [&] { chunk.state = ChunkState::kEmpty; });
@@ -152,6 +153,10 @@ void Residency::wish(Chunk& chunk) {
   }
 }
 
+void Residency::forget_wish(Chunk& chunk) {
+  if (std::exchange(chunk.wished, false)) wishes_.erase(std::ranges::find(wishes_, &chunk));
+}
+
 // True if a wish is left waiting for a free frame.
 bool Residency::prefetch() {
   const double spare = static_cast<double>(frames_.size()) * (1 - thresholds_.host.low);
@@ -159,14 +164,19 @@ bool Residency::prefetch() {
     Chunk& chunk = *wishes_.front();
     const Chunk* rival = spillable_.furthest(now_);
     // It backs off if it could only push out something that is needed sooner.
-    const bool worthwhile = static_cast<double>(frames_.free()) > spare || writing_ > 0 ||
-                            (rival != nullptr && !rival->prefetched &&
-                             distance(rival->next_use, now_) > distance(chunk.next_use, now_));
-    if (chunk.state == ChunkState::kOnDisk && !chunk.claimed && worthwhile) {
-      if (frames_.free() == 0) return true;
-      frames_.assign(chunk);
-      chunk.prefetched = true;
-      transfer(chunk, Lane::kPrefetch);
+    const bool has_rival = rival != nullptr && !rival->prefetched;
+    const bool worthwhile =
+        static_cast<double>(frames_.free()) > spare || writing_ > 0 ||
+        (has_rival && distance(rival->next_use, now_) > distance(chunk.next_use, now_));
+    if (chunk.state == ChunkState::kOnDisk && !chunk.claimed) {
+      if (worthwhile) {
+        if (frames_.free() == 0) return true;
+        frames_.assign(chunk);
+        chunk.prefetched = true;
+        transfer(chunk, Lane::kPrefetch);
+      } else if (!has_rival || chunk.next_use >= now_) {
+        return false;  // its turn may yet come, unlike that of a wrong guess that is overdue
+      }
     }
     chunk.wished = false;
     wishes_.pop_front();

@@ -60,6 +60,7 @@ class Residency {
   EvictionOrder<Chunk>* order_of(const Chunk& chunk);
   void transfer(Chunk& chunk, Lane lane);
   void evict(Chunk& chunk);
+  void forget_wish(Chunk& chunk);
   bool prefetch();
 
   FrameTable& frames_;

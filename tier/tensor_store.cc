@@ -267,9 +267,9 @@ void TensorStore::expect(const Extent& extent, Tick next_use) {
   if (*next_uses.begin() != earliest) cache_->expect({&buffer.pack_->chunk, 1}, *next_uses.begin());
 }
 
-void TensorStore::prefetch(const Extent& extent, Tick next_use) {
+uint64_t TensorStore::prefetch(const Extent& extent, Tick next_use) {
   expect(extent, next_use);
-  cache_->prefetch(extent.buffer->chunks_of(extent.offset_bytes, extent.bytes));
+  return cache_->prefetch(extent.buffer->chunks_of(extent.offset_bytes, extent.bytes));
 }
 
 Stats TensorStore::stats() const {

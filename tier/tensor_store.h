@@ -121,7 +121,8 @@ class TensorStore {
   // Hints. They never block, and wrong ones cost only time.
   void set_now(Tick now) { cache_->set_now(now); }
   void expect(const Extent& extent, Tick next_use);
-  void prefetch(const Extent& extent, Tick next_use);
+  // Returns the bytes that have to be read.
+  uint64_t prefetch(const Extent& extent, Tick next_use);
 
   Thresholds thresholds() const { return cache_->thresholds(); }
   absl::Status set_thresholds(const Thresholds& thresholds) {

@@ -12,8 +12,8 @@ namespace spillway {
 // Shares of a tier's budget. Once more than `high` is in use, what is needed last leaves in the
 // background until `low` is reached. Nothing leaves while the tier can hold every tensor.
 struct Watermarks {
-  double low = 0.92;
-  double high = 0.94;
+  double low = 0.95;
+  double high = 0.96;
 };
 
 // The spill policy. It changes speed and never results.
