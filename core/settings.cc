@@ -32,6 +32,9 @@ absl::StatusOr<Settings> Settings::resolve(const Config& config) {
   const int folders = std::clamp(static_cast<int>(config.spill_dirs.size()), 1, kMaxCount / 16);
   settings.queue_depth = config.queue_depth.value_or(16 * folders);
   settings.threads = config.threads.value_or(std::min(available_cpus(), 16));
+  // The drive idles whenever the thread that feeds it waits for a core.
+  settings.threads_while_spilling =
+      config.threads.value_or(std::clamp(available_cpus() - 1, 1, 16));
 
   SPILLWAY_RETURN_IF_ERROR(check_count("queue_depth", settings.queue_depth));
   SPILLWAY_RETURN_IF_ERROR(check_count("threads", settings.threads));

@@ -26,6 +26,7 @@ struct Settings {
   uint64_t chunk_bytes = 0;
   int queue_depth = 0;
   int threads = 0;
+  int threads_while_spilling = 0;
   // How long a lease waits for other threads to end theirs before it is refused.
   std::chrono::milliseconds lease_patience = std::chrono::seconds(30);
 };

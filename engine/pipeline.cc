@@ -48,15 +48,17 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
       ++segments_left_;
     }
   }
-  while (std::ssize(workers_) < store_.settings().threads) {
-    workers_.push_back(start_thread("spillway-adam", [this] { work(); }));
+  const Settings& settings = store_.settings();
+  active_workers_ = store_.spilling() ? settings.threads_while_spilling : settings.threads;
+  for (auto worker = static_cast<int>(workers_.size()); worker < active_workers_; ++worker) {
+    workers_.push_back(start_thread("spillway-adam", [this, worker] { work(worker); }));
   }
   has_work_.notify_all();
   return tickets;
 }
 
-void Pipeline::work() {
-  while (std::optional<Task> task = take()) {
+void Pipeline::work(int worker) {
+  while (std::optional<Task> task = take(worker)) {
     fail(run(*task));
     task->update.reset();  // frees the gradient before anyone hears that the update is done
 
@@ -68,9 +70,10 @@ void Pipeline::work() {
   }
 }
 
-std::optional<Pipeline::Task> Pipeline::take() {
+std::optional<Pipeline::Task> Pipeline::take(int worker) {
   const MutexLock lock(mutex_);
-  while (!stopping_ && waiting_.empty() && fetched_.empty()) has_work_.wait(mutex_);
+  while (!stopping_ && (worker >= active_workers_ || (waiting_.empty() && fetched_.empty())))
+    has_work_.wait(mutex_);
   if (stopping_ || failed_) return std::nullopt;
   read_ahead();
   Task task = std::move(fetched_.front());

@@ -62,8 +62,8 @@ class Pipeline {
     uint64_t window_bytes = 0;  // its share of `fetched_bytes_`
   };
 
-  void work();
-  std::optional<Task> take();
+  void work(int worker);
+  std::optional<Task> take(int worker);
   absl::Status run(const Task& task);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void hurry(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -84,6 +84,7 @@ class Pipeline {
   uint64_t segments_left_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> failed_ = false;
+  int active_workers_ ABSL_GUARDED_BY(mutex_) = 0;  // the first so many
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> workers_;
 };

@@ -182,7 +182,7 @@ void ChunkCache::check(Chunk& chunk) {
 }
 
 void ChunkCache::seal(std::span<Chunk* const> chunks) {
-  if (const MutexLock lock(mutex_); !crowded()) return;
+  if (!spilling()) return;
   for (Chunk* chunk : chunks) {
     const uint64_t sum = checksum({memory_of(*chunk), chunk->bytes});
     const MutexLock lock(mutex_);
@@ -369,6 +369,11 @@ void ChunkCache::note_tenant(Chunk& chunk, uint64_t tensor_bytes) {
   const MutexLock lock(mutex_);
   if (tensor_bytes >= chunk.smallest_tensor_bytes) return;
   residency_.change(chunk, [&] { chunk.smallest_tensor_bytes = tensor_bytes; });
+}
+
+bool ChunkCache::spilling() const {
+  const MutexLock lock(mutex_);
+  return crowded();
 }
 
 Thresholds ChunkCache::thresholds() const {

@@ -73,6 +73,8 @@ class ChunkCache {
   uint64_t prefetch(std::span<Chunk> chunks);
   void note_tenant(Chunk& chunk, uint64_t tensor_bytes);
 
+  // Whether some chunks have to be on disk.
+  bool spilling() const;
   Thresholds thresholds() const;
   absl::Status set_thresholds(const Thresholds& thresholds);
   void report(Stats& stats) const;

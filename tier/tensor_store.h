@@ -124,6 +124,7 @@ class TensorStore {
   // Returns the bytes that have to be read.
   uint64_t prefetch(const Extent& extent, Tick next_use);
 
+  bool spilling() const { return cache_->spilling(); }
   Thresholds thresholds() const { return cache_->thresholds(); }
   absl::Status set_thresholds(const Thresholds& thresholds) {
     return cache_->set_thresholds(thresholds);

@@ -65,7 +65,7 @@ struct Config {
   IoBackend io_backend = IoBackend::kAuto;
   // Requests in flight to the drives. Default: 16 for each folder.
   std::optional<int> queue_depth;
-  // Threads that run Adam. Default: the CPUs on offer, at most 16.
+  // Threads that run Adam. Default: the CPUs on offer, less one while tensors spill, at most 16.
   std::optional<int> threads;
 };
 
