@@ -154,7 +154,7 @@ absl::StatusOr<bool> Replicas::grow(uint64_t needed_bytes, bool whole) {
   SPILLWAY_RETURN_IF_ERROR(observe());
   // A driver does not hand out every byte that it calls free.
   for (uint64_t bytes = slab_bytes(); bytes >= needed_bytes;) {
-    const absl::Status status = arena_.add_slab(bytes);
+    absl::Status status = arena_.add_slab(bytes);
     if (status.ok()) return true;
     if (!absl::IsResourceExhausted(status)) return status;
     if (bytes == needed_bytes) break;

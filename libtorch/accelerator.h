@@ -1,7 +1,7 @@
 // What depends on the kind of accelerator. The implementation is chosen by which file is linked.
 #pragma once
 
-#include <c10/core/DeviceType.h>
+#include <c10/core/Device.h>
 
 namespace spillway::libtorch {
 
