@@ -77,6 +77,7 @@ TEST_F(FaultsTest, OptimizerStateIsCheckedBeforeItIsUsedAndReadAgainIfWrong) {
   EXPECT_EQ(std::ranges::count(weights, weights[0]), weights.size());
 
   std::vector<TensorId> state;
+  state.reserve(20);
   for (int i = 0; i < 20; ++i)
     state.push_back(add_random(engine, kBytes, i, Role::kOptimizerState));
   faults->corrupt_read_rate = 1;

@@ -120,6 +120,8 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const auto run = [op](torch::jit::Stack& arguments) {
     const c10::InferenceMode any_tensor_may_change;
+    // LibTorch 2.11 drops the arguments before it copies results that refer to them.
+    torch::jit::Stack kept(arguments.begin(), arguments.end());
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
   };
 
