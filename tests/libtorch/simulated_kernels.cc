@@ -67,6 +67,7 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 }
 
 // Only results that have no values yet are ever made larger.
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the signature is that of resize_.
 const Tensor& enlarge(const Tensor& self, c10::IntArrayRef sizes,
                       std::optional<c10::MemoryFormat> format) {
   if (self.sizes() == sizes) return self;
@@ -80,6 +81,7 @@ const Tensor& enlarge(const Tensor& self, c10::IntArrayRef sizes,
   self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, larger.strides(), 0);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 Tensor& set(Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRef sizes,
             c10::IntArrayRef strides) {
