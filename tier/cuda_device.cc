@@ -60,6 +60,8 @@ cudaStream_t native(DeviceStream stream) { return static_cast<cudaStream_t>(stre
 
 class NvtxSink final : public TraceSink {
  public:
+  // NVTX would set itself up on first use, writing a table that other threads read with no lock.
+  NvtxSink() { nvtxInitialize(nullptr); }
   void begin(const char* activity, const std::string& tensor) override {
     nvtxRangePushA(absl::StrCat("spillway ", activity, " ", tensor).c_str());
   }
