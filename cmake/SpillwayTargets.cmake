@@ -54,3 +54,11 @@ function(spillway_objects name)
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PUBLIC ${arg_LINK})
 endfunction()
+
+# spillway_together(<target> <group> <sources>...) adds sources that are compiled and linted as one.
+# Reading LibTorch's headers takes far longer than most of the files that include them.
+function(spillway_together target group)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+endfunction()

@@ -3,10 +3,12 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <optional>
 #include <string>
@@ -166,6 +168,21 @@ uint64_t available_memory_bytes(const fs::path& root) {
     }
   }
   return bytes;
+}
+
+// A forked child would read its parent's figure, but has no store to ask on behalf of.
+uint64_t resident_bytes() {
+  static const int statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+  std::array<char, 128> line{};
+  if (pread(statm, line.data(), line.size() - 1, 0) <= 0) return 0;
+  return number_at(split_words(line.data()), 1).value_or(0) * sysconf(_SC_PAGESIZE);
+}
+
+uint64_t peak_resident_bytes() {
+  for (const std::string& line : read_lines("/proc/self/status")) {
+    if (line.starts_with("VmHWM:")) return std::stoull(line.substr(6)) << 10;
+  }
+  return 0;
 }
 
 }  // namespace spillway

@@ -17,4 +17,8 @@ int available_cpus(const std::filesystem::path& root = "/");
 // kernel can reclaim counts as available.
 uint64_t available_memory_bytes(const std::filesystem::path& root = "/");
 
+// This process's resident size, now and at its highest. The first costs a few microseconds.
+uint64_t resident_bytes();
+uint64_t peak_resident_bytes();
+
 }  // namespace spillway

@@ -52,8 +52,10 @@ void* PageHeap::allocate(uint64_t bytes) {
   live_bytes_ += bytes;
   for (uint64_t page = *address / kHugePageBytes; page * kHugePageBytes < *address + bytes;
        ++page) {
-    if (!touched_[page]) ++touched_pages_;
+    if (touched_[page]) continue;
     touched_[page] = true;
+    ++touched_pages_;
+    fresh_pages_.push_back(page);
   }
   least_idle_bytes_ = std::min(least_idle_bytes_, idle());
   return memory_.data() + *address;
@@ -66,6 +68,20 @@ void PageHeap::free(void* block) {
   free_.add({address, bytes});
   live_bytes_ -= bytes;
   if (idle() > least_idle_bytes_ + idle_limit_bytes_) release_idle_pages();
+}
+
+uint64_t PageHeap::untouched_bytes() {
+  const MutexLock lock(mutex_);
+  std::erase_if(fresh_pages_, [&](uint64_t page) {
+    unsigned char resident = 0;
+    return mincore(&memory_[page * kHugePageBytes], 1, &resident) != 0 || (resident & 1) != 0;
+  });
+  return fresh_pages_.size() * kHugePageBytes;
+}
+
+void PageHeap::trim() {
+  const MutexLock lock(mutex_);
+  release_idle_pages();
 }
 
 uint64_t PageHeap::idle() const { return touched_pages_ * kHugePageBytes - live_bytes_; }
@@ -84,6 +100,8 @@ void PageHeap::release_idle_pages() {
       madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes, MADV_DONTNEED);
     }
   }
+  std::erase_if(fresh_pages_,
+                [&](uint64_t page) ABSL_NO_THREAD_SAFETY_ANALYSIS { return !touched_[page]; });
   least_idle_bytes_ = idle();
 }
 

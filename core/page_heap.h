@@ -25,6 +25,10 @@ class PageHeap {
   // Null if there is no room. `bytes` is above zero.
   void* allocate(uint64_t bytes);
   void free(void* block);
+  // The bytes that have been handed out and have yet to become resident.
+  uint64_t untouched_bytes();
+  // Gives the pages of all freed memory back to the kernel now.
+  void trim();
   // Takes no lock.
   bool owns(const void* block) const;
 
@@ -47,6 +51,8 @@ class PageHeap {
   // The huge pages that may be resident.
   std::vector<bool> touched_ ABSL_GUARDED_BY(mutex_);
   uint64_t touched_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Those among them that have not been seen resident.
+  std::vector<uint64_t> fresh_pages_ ABSL_GUARDED_BY(mutex_);
   // The least that has been idle since the last release. Gaps within a page cannot be released.
   uint64_t least_idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };

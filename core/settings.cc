@@ -14,6 +14,7 @@ namespace {
 
 constexpr uint64_t kMinChunkBytes = Bytes::kib(4).count();
 constexpr uint64_t kMaxChunkBytes = Bytes::gib(1).count();
+constexpr Bytes kMinTile(256);
 constexpr int kMaxCount = 1024;
 
 absl::Status check_count(const char* name, int value) {
@@ -26,8 +27,20 @@ absl::Status check_count(const char* name, int value) {
 
 absl::StatusOr<Settings> Settings::resolve(const Config& config) {
   Settings settings{.config = config};
-  settings.host_budget_bytes =
-      config.host_budget ? config.host_budget->count() : available_memory_bytes() / 2;
+  if (config.host_limit) {
+    settings.host_limit_bytes = config.host_limit->count();
+    if (const uint64_t resident = resident_bytes(); resident >= settings.host_limit_bytes) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "host_limit is ", format_bytes(settings.host_limit_bytes), " and the process has ",
+          format_bytes(resident), " resident already; it caps the whole process, so raise it"));
+    }
+  } else if (!config.host_budget) {
+    settings.host_limit_bytes = resident_bytes() + available_memory_bytes() / 4 * 3;
+  }
+  settings.host_budget_bytes = config.host_budget.value_or(Bytes(UINT64_MAX)).count();
+  if (settings.elastic()) {
+    settings.host_budget_bytes = std::min(settings.host_budget_bytes, settings.host_limit_bytes);
+  }
   settings.chunk_bytes = settings.chunk_bytes_under(settings.host_budget_bytes);
   const int folders = std::clamp(static_cast<int>(config.spill_dirs.size()), 1, kMaxCount / 16);
   settings.queue_depth = config.queue_depth.value_or(16 * folders);
@@ -45,6 +58,11 @@ absl::StatusOr<Settings> Settings::resolve(const Config& config) {
         absl::StrCat("chunk_size is ", chunk,
                      " bytes; set it to a power of two from 4 KiB to 1 GiB, or leave it unset"));
   }
+  if (config.tile_size && *config.tile_size < kMinTile) {
+    return absl::InvalidArgumentError(absl::StrCat("tile_size is ", config.tile_size->count(),
+                                                   " bytes; set it to ", to_string(kMinTile),
+                                                   " or more, or leave it unset"));
+  }
   if (settings.frames() <= kWorkingChunks) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the host budget is ", format_bytes(settings.host_budget_bytes),
@@ -61,7 +79,9 @@ uint64_t Settings::chunk_bytes_under(uint64_t budget_bytes) const {
 }
 
 uint64_t Settings::prefetch_bytes(const Thresholds& thresholds) const {
-  const Bytes standard = std::min(Bytes(host_budget_bytes / 8), Bytes::mib(512));
+  const uint64_t usual =
+      elastic() ? std::min(host_budget_bytes, usual_share_of(host_limit_bytes)) : host_budget_bytes;
+  const Bytes standard = std::min(Bytes(usual / 8), Bytes::mib(512));
   return thresholds.prefetch_depth.value_or(standard).count();
 }
 

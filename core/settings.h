@@ -20,9 +20,12 @@ struct Settings {
   // The chunk size that this Config would have under another host budget.
   uint64_t chunk_bytes_under(uint64_t budget_bytes) const;
   uint64_t prefetch_bytes(const Thresholds& thresholds) const;
+  // Whether the host budget shrinks and grows with the rest of the process.
+  bool elastic() const { return host_limit_bytes > 0; }
 
   Config config;
-  uint64_t host_budget_bytes = 0;
+  uint64_t host_budget_bytes = 0;  // the most that an elastic one can be
+  uint64_t host_limit_bytes = 0;   // zero for none
   uint64_t chunk_bytes = 0;
   int queue_depth = 0;
   int threads = 0;
@@ -30,6 +33,9 @@ struct Settings {
   // How long a lease waits for other threads to end theirs before it is refused.
   std::chrono::milliseconds lease_patience = std::chrono::seconds(30);
 };
+
+// A budget under a host limit varies. This is the size that defaults are derived from.
+constexpr uint64_t usual_share_of(uint64_t limit_bytes) { return limit_bytes / 3; }
 
 absl::Status validate(const Thresholds& thresholds);
 

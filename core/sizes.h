@@ -14,6 +14,7 @@ constexpr uint64_t divide_up(uint64_t value, uint64_t unit) {
   return value / unit + (value % unit != 0 ? 1 : 0);
 }
 constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return divide_up(value, unit) * unit; }
+constexpr uint64_t minus_or_zero(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 
 inline std::string format_bytes(uint64_t bytes) { return to_string(Bytes(bytes)); }
 

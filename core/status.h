@@ -28,6 +28,12 @@
 
 namespace spillway {
 
+inline absl::Status status_of(const absl::Status& status) { return status; }
+template <typename T>
+const absl::Status& status_of(const absl::StatusOr<T>& result) {
+  return result.status();
+}
+
 // The same error, with "<context>: " in front of its message.
 inline absl::Status annotate(const absl::Status& status, const std::string& context) {
   if (status.ok()) return status;

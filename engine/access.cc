@@ -26,10 +26,11 @@ Stream master_of(const Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED
 
 }  // namespace
 
-absl::Status make_current(Core& core, Tensor& tensor, Access access) {
+absl::Status make_current(Core& core, Tensor& tensor, Access access, uint64_t end_elements) {
   // An update only reads its gradient, so others may read along.
   if (!tensor.is_gradient() || access != Access::kRead) {
-    SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
+    const bool part = access == Access::kRead && end_elements < tensor.elements;
+    SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor, part ? end_elements : Range::kToEnd));
   }
   return tensor.is_gradient() ? reveal_gradient(core, tensor) : absl::OkStatus();
 }
@@ -61,20 +62,31 @@ absl::StatusOr<std::unique_ptr<Borrowing>> HostBorrowing::begin(std::shared_ptr<
     const auto largest = std::ranges::max_element(extents, {}, &tier::Extent::bytes);
     core.charge(*borrowing->loans_[largest - extents.begin()].tensor, stall);
   }
-  if (!pin.ok()) return borrowing->explain(pin.status());
-  borrowing->pin_.emplace(*std::move(pin));
-
-  // Only whole tensors are followed. Parts, and the gradients that users look at, age from now.
-  for (size_t i = 0; i < extents.size(); ++i) {
-    const Tensor& tensor = *borrowing->loans_[i].tensor;
-    if (tensor.subject.gradient) continue;
-    if (extents[i].bytes == tensor.bytes()) {
-      core.prefetcher.use(tensor.subject, {extents[i].buffer, extents[i].access});
-    } else {
-      core.store->expect(extents[i], core.prefetcher.now());
-    }
+  if (!pin.ok()) {
+    std::vector<std::shared_ptr<Tensor>> tensors;
+    for (const Loan& loan : borrowing->loans_) tensors.push_back(loan.tensor);
+    return with_names(pin.status(), tensors);
   }
+  borrowing->pin_.emplace(*std::move(pin));
+  for (size_t i = 0; i < extents.size(); ++i)
+    borrowing->note_use(*borrowing->loans_[i].tensor, extents[i]);
   return borrowing;
+}
+
+// Parts that are written, as in loading, and the gradients that users look at are not followed.
+void HostBorrowing::note_use(const Tensor& tensor, const tier::Extent& extent) const {
+  Prefetcher& prefetcher = core_->prefetcher;
+  const bool reads = extent.access == Access::kRead;
+  if (tensor.is_gradient()) {
+    if (!tensor.subject.gradient) core_->store->expect(extent, prefetcher.now());
+  } else if (tensor.role == Role::kActivation) {
+    if (!reads) core_->store->expect(extent, prefetcher.latest_next_use());
+  } else if (reads || extent.bytes == tensor.bytes()) {
+    prefetcher.use(tensor.subject,
+                   {extent.buffer, extent.access, nullptr, extent.offset_bytes, extent.bytes});
+  } else {
+    core_->store->expect(extent, prefetcher.now());
+  }
 }
 
 absl::StatusOr<tier::Extent> HostBorrowing::open(const Range& range) {
@@ -87,10 +99,10 @@ absl::StatusOr<tier::Extent> HostBorrowing::open(const Range& range) {
 
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, range.access));
-  SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, range.access));
+  SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, range.access, segment.end));
   BufferPtr before;
   if (range.access != Access::kRead && has_split_master(tensor)) {
-    before = core_->store->make_buffer(Role::kGradient, elements * width);
+    before = core_->store->make_buffer(Role::kGradient, elements * width, tensor.label);
     const Tick now = core_->prefetcher.now();
     SPILLWAY_RETURN_IF_ERROR(
         core_->sweep(tensor,
@@ -109,19 +121,13 @@ absl::StatusOr<tier::Extent> HostBorrowing::open(const Range& range) {
   return tier::Extent{tensor.values, segment.begin * width, elements * width, range.access};
 }
 
-absl::Status HostBorrowing::explain(const absl::Status& status) const {
-  std::vector<std::string> names;
-  names.reserve(loans_.size());
-  for (const Loan& loan : loans_) names.push_back(loan.tensor->name());
-  return with_names(status, names);
-}
-
-absl::Status with_names(const absl::Status& status, std::span<const std::string> names) {
-  std::string subject = names.front();
-  if (names.size() > 1) absl::StrAppend(&subject, ", with ", names[1]);
-  if (names.size() > 2) absl::StrAppend(&subject, " and ", names.size() - 2, " more");
+absl::Status with_names(const absl::Status& status,
+                        std::span<const std::shared_ptr<Tensor>> tensors) {
+  std::string subject = tensors.front()->name();
+  if (tensors.size() > 1) absl::StrAppend(&subject, ", with ", tensors[1]->name());
+  if (tensors.size() > 2) absl::StrAppend(&subject, " and ", tensors.size() - 2, " more");
   if (!tier::is_refusal(status)) return annotate(status, subject);
-  return {status.code(), absl::StrCat(subject, names.size() > 1 ? ", " : " ", status.message())};
+  return {status.code(), absl::StrCat(subject, tensors.size() > 1 ? ", " : " ", status.message())};
 }
 
 HostBorrowing::~HostBorrowing() {
@@ -176,7 +182,7 @@ absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source sour
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
-  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
+  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead, range.end));
   const size_t width = size_of(tensor.dtype);
   return core.sweep(tensor, {core.stream_of(tensor, Access::kRead)}, range,
                     [&](const Piece& piece) {

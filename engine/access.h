@@ -41,17 +41,20 @@ class HostBorrowing final : public Borrowing {
 
   absl::StatusOr<tier::Extent> open(const Range& range);
   void close(const Loan& loan);
-  absl::Status explain(const absl::Status& status) const;
+  void note_use(const Tensor& tensor, const tier::Extent& extent) const;
 
   absl::InlinedVector<Loan, 2> loans_;
   std::optional<tier::Pin> pin_;
 };
 
 // Makes the tensors of a failed lease the subject of its message.
-absl::Status with_names(const absl::Status& status, std::span<const std::string> names);
+absl::Status with_names(const absl::Status& status,
+                        std::span<const std::shared_ptr<Tensor>> tensors);
 
-// Does the work on a tensor that was put off, as far as that access would notice it.
-absl::Status make_current(Core& core, Tensor& tensor, Access access)
+// Does the work on a tensor that was put off, as far as that access would notice it. A reader of
+// the elements before `end_elements` does not wait for the update of the others.
+absl::Status make_current(Core& core, Tensor& tensor, Access access,
+                          uint64_t end_elements = Range::kToEnd)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 // Two tiers hold two copies, and a write to one would not show in the other.
 absl::Status check_one_tier(Tensor& tensor, Tier tier, Access access)

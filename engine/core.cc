@@ -9,9 +9,6 @@
 namespace spillway::engine {
 namespace {
 
-// Bookkeeping grows with the number of chunks. Beyond this, the size is taken for a mistake.
-constexpr uint64_t kMaxChunksPerTensor = uint64_t{1} << 26;
-
 template <typename Map>
 absl::StatusOr<typename Map::mapped_type> look_up(const Map& map, typename Map::key_type id,
                                                   const char* kind) {
@@ -100,13 +97,15 @@ absl::StatusOr<TensorId> Core::add(const TensorSpec& spec, TensorId weights) {
         absl::StrCat(spec.name, " has ", spec.elements, " elements, too many for chunks of ",
                      format_bytes(chunk_bytes), "; check its size, or raise chunk_size"));
   }
+  auto name = std::make_shared<Name>(spec.name);
   // A gradient gets its buffer when it gets its values.
   BufferPtr values = spec.role == Role::kGradient
                          ? nullptr
-                         : store->make_buffer(spec.role, spec.elements * size_of(spec.dtype));
+                         : store->make_buffer(spec.role, spec.elements * size_of(spec.dtype), name);
   const MutexLock lock(mutex_);
   const auto id = static_cast<TensorId>(++last_id_);
-  tensors_.emplace(id, std::make_shared<Tensor>(id, spec, weights, std::move(values)));
+  tensors_.emplace(id,
+                   std::make_shared<Tensor>(id, spec, weights, std::move(name), std::move(values)));
   return id;
 }
 
@@ -166,12 +165,12 @@ absl::Status Core::await_downloads(Tensor& tensor) {
   return health();
 }
 
-absl::Status Core::await_updates(Tensor& tensor) {
+absl::Status Core::await_updates(Tensor& tensor, uint64_t end_elements) {
   Stalls stall;
   for (const Ticket& ticket : tensor.updates) {
-    SPILLWAY_RETURN_IF_ERROR(pipeline.wait(ticket, stall));
+    SPILLWAY_RETURN_IF_ERROR(pipeline.wait(ticket, stall, end_elements));
   }
-  tensor.updates.clear();
+  if (end_elements >= tensor.elements) tensor.updates.clear();
   charge(tensor, stall);
   return absl::OkStatus();
 }
@@ -188,7 +187,21 @@ void Core::charge(const Tensor& tensor, const Stalls& stall) {
 }
 
 Stream Core::stream_of(Tensor& tensor, Access access) const {
-  return {tensor.values, size_of(tensor.dtype), access, prefetcher.next_use(tensor.subject)};
+  const Tick next_use = tensor.role != Role::kActivation ? prefetcher.next_use(tensor.subject)
+                        : access == Access::kRead        ? prefetcher.now()
+                                                         : prefetcher.latest_next_use();
+  return {tensor.values, size_of(tensor.dtype), access, next_use};
+}
+
+MemoryReport Core::memory_report() const {
+  MemoryReport report = store->memory_report();
+  if (DeviceTier* const tier = device_) report.device = tier->replicas.memory_report();
+  return report;
+}
+
+absl::Status Core::with_report(const absl::Status& status) const {
+  if (!absl::IsResourceExhausted(status)) return status;
+  return {status.code(), absl::StrCat(status.message(), "\n", to_string(memory_report()))};
 }
 
 absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
@@ -201,6 +214,15 @@ absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elemen
   return absl::OutOfRangeError(absl::StrCat(
       tensor.name(), " has ", tensor.elements, " elements, and the range from ", offset_elements,
       elements == Range::kToEnd ? "" : absl::StrCat(" with ", elements), " goes beyond them"));
+}
+
+absl::StatusOr<Segment> range_of(const Tensor& tensor, uint64_t offset_elements, size_t bytes) {
+  if (bytes % size_of(tensor.dtype) != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " holds ",
+                                                   to_string(tensor.dtype), ", and ", bytes,
+                                                   " bytes are not a whole number of those"));
+  }
+  return check_range(tensor, offset_elements, bytes / size_of(tensor.dtype));
 }
 
 }  // namespace spillway::engine

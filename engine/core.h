@@ -49,11 +49,20 @@ class Core {
 
   // These charge their waits to the tensor, and name it in errors.
   absl::Status await_downloads(Tensor& tensor) ABSL_LOCKS_EXCLUDED(tensor.mutex);
-  absl::Status await_updates(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  absl::Status await_updates(Tensor& tensor, uint64_t end_elements = Range::kToEnd)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   absl::Status sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit);
   void charge(const Tensor& tensor, const Stalls& stall);
   // The tensor's values, in a sweep that does not count as a use.
   Stream stream_of(Tensor& tensor, Access access) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+  MemoryReport memory_report() const;
+  // Ends the message of a budget error with the memory report. Each public function does that once.
+  absl::Status with_report(const absl::Status& status) const;
+  template <typename T>
+  absl::StatusOr<T> with_report(absl::StatusOr<T> result) const {
+    return result.ok() ? std::move(result) : with_report(result.status());
+  }
 
   // In order of dependence, since they are destroyed in reverse.
   const std::unique_ptr<tier::TensorStore> store;
@@ -61,6 +70,7 @@ class Core {
   Pipeline pipeline;
   StallLog stall_log;
   Mutex step_mutex;
+  std::atomic<bool> rehearsing = false;  // steps change nothing
   std::atomic<uint64_t> steps = 0;
   std::atomic<uint64_t> skipped_steps = 0;
 
@@ -80,5 +90,7 @@ class Core {
 // The elements of `range`, or an error if they are not all in the tensor.
 absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
                                     uint64_t elements);
+// The same for a number of bytes.
+absl::StatusOr<Segment> range_of(const Tensor& tensor, uint64_t offset_elements, size_t bytes);
 
 }  // namespace spillway::engine

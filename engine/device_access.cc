@@ -19,9 +19,7 @@ absl::Status wait_on(tier::Device& device, DeviceStream stream,
 absl::Status explain(Core& core, const absl::Status& status,
                      std::span<const std::shared_ptr<Tensor>> tensors) {
   if (!absl::IsResourceExhausted(status)) return core.fail_device(*tensors.front(), status);
-  std::vector<std::string> names;
-  for (const auto& tensor : tensors) names.push_back(tensor->name());
-  return with_names(status, names);
+  return with_names(status, tensors);
 }
 
 }  // namespace
@@ -41,7 +39,6 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
   core.charge(**std::ranges::max_element(self->tensors_, {}, &Tensor::bytes), stall);
   if (!claimed.ok()) return explain(core, claimed.status(), self->tensors_);
   self->replicas_ = *std::move(claimed);
-  self->claimed_ = true;
 
   // What is overwritten comes last: from then on its replica is all that counts.
   for (const bool overwritten : {false, true}) {
@@ -54,8 +51,12 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
   for (size_t i = 0; i < ranges.size(); ++i) {
     const auto& tensor = self->tensors_[i];
     const Loan& loan = self->loans_[i];
-    if (tensor->is_gradient()) continue;
-    core.prefetcher.use(tensor->subject, {loan.values, loan.access, tensor});
+    if (tensor->role == Role::kActivation) {
+      if (loan.access == Access::kRead) continue;
+      tier->replicas.expect(tensor->id, core.prefetcher.now(), core.prefetcher.latest_next_use());
+    } else if (!tensor->is_gradient()) {
+      core.prefetcher.use(tensor->subject, {loan.values, loan.access, tensor});
+    }
   }
   return self;
 }
@@ -134,7 +135,7 @@ DeviceBorrowing::~DeviceBorrowing() {
     tier_.replicas.begin_download(*replicas_[i]);
     tier_.downloader.enqueue({replicas_[i], std::exchange(tensor.unsent_writes, {})});
   }
-  if (claimed_) tier_.replicas.release(replicas_, claimer_, stream_, last_use);
+  if (!replicas_.empty()) tier_.replicas.release(replicas_, claimer_, stream_, last_use);
 }
 
 absl::Status hand_in(Core& core, const std::shared_ptr<Tensor>& gradient, const std::byte* values,

@@ -35,7 +35,6 @@ class DeviceBorrowing final : public Borrowing {
   absl::InlinedVector<std::shared_ptr<Tensor>, 2> tensors_;
   absl::InlinedVector<Loan, 2> loans_;
   std::vector<ReplicaPtr> replicas_;
-  bool claimed_ = false;
   bool granted_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "spillway/engine.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include <cmath>
@@ -7,6 +8,7 @@
 #include "core/status.h"
 #include "engine/device_access.h"
 #include "engine/gradients.h"
+#include "engine/planner.h"
 #include "engine/step.h"
 
 namespace spillway {
@@ -90,7 +92,7 @@ absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, b
   SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
   tier::TensorStore& store = *core_->store;
   const auto moment = [&] {
-    return store.make_buffer(Role::kOptimizerState, elements * sizeof(float));
+    return store.make_buffer(Role::kOptimizerState, elements * sizeof(float), owner->label);
   };
   auto state = std::make_shared<engine::State>();
   *state = {
@@ -116,19 +118,35 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
   engine::Tensor& tensor = *found;
   SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
   const MutexLock lock(tensor.mutex);
-  return engine::accumulate(
-      *core_, tensor, [&](uint64_t offset) { return values.data() + offset; }, /*is_use=*/true);
+  return core_->with_report(engine::accumulate(
+      *core_, tensor, [&](uint64_t offset) { return values.data() + offset; }, /*is_use=*/true));
+}
+
+absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
+                                uint64_t offset_elements) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(*core_, gradient));
+  engine::Tensor& tensor = *found;
+  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
+                            engine::range_of(tensor, offset_elements, values.size()));
+  SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(tensor));
+  return core_->with_report(engine::accumulate_part(*core_, tensor, range, values.data()));
 }
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
                                 DeviceStream stream) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
-  return engine::hand_in(*core_, found, values.data(), stream);
+  return core_->with_report(engine::hand_in(*core_, found, values.data(), stream));
 }
 
 absl::Status Engine::clear(TensorId gradient) { return reset(*core_, gradient, false); }
 
 absl::Status Engine::zero(TensorId gradient) { return reset(*core_, gradient, true); }
+
+absl::Status Engine::scale_gradients(std::span<const Parameter> parameters, double factor) {
+  return engine::scale_gradients(*core_, parameters, factor);
+}
 
 absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> parameters,
                                                 double max_norm) {
@@ -136,7 +154,7 @@ absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> param
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const ParameterGroup> groups) {
-  return engine::step(*core_, groups);
+  return core_->with_report(engine::step(*core_, groups));
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
@@ -152,6 +170,17 @@ absl::Status Engine::synchronize() {
   absl::Status status = core_->pipeline.wait_for_all(stall);
   if (stall.seconds() > 0) core_->stall_log.add("(synchronize)", stall);
   return status;
+}
+
+absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>> steps) {
+  if (steps.empty()) return absl::InvalidArgumentError("a plan needs at least one step to try");
+  SPILLWAY_RETURN_IF_ERROR(synchronize());
+  if (core_->rehearsing.exchange(true)) {
+    return absl::FailedPreconditionError(
+        "a plan is being made already; a step cannot make another");
+  }
+  const absl::Cleanup done = [&] { core_->rehearsing = false; };
+  return engine::make_plan(*core_, steps);
 }
 
 }  // namespace spillway

@@ -1,5 +1,7 @@
 #include "engine/gradients.h"
 
+#include <algorithm>
+
 #include "core/status.h"
 #include "optim/gradient.h"
 
@@ -17,15 +19,40 @@ absl::Status rewrite(Core& core, Tensor& tensor, DType dtype, const Streams& str
     squares = optim::add_squares(squares, {dtype, piece.data[0]}, piece.elements);
   });
   gradient.squares = squares;
+  gradient.squared_elements = gradient.written_elements = tensor.elements;
   if (gradient.sum) tensor.values = nullptr;
   return gradient.damage;
+}
+
+// One micro-batch is exact in its own dtype, so the fp32 sum starts with the second. Returns the
+// values that a new sum has to be given, or no stream.
+Stream begin_sum(Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  if (!tensor.values || tensor.gradient.sum || tensor.dtype == DType::kFloat32 ||
+      !core.store->settings().config.accumulate_in_fp32) {
+    return {};
+  }
+  tensor.gradient.sum =
+      core.store->make_buffer(Role::kGradient, tensor.elements * sizeof(float), tensor.label);
+  return core.stream_of(tensor, Access::kRead);
+}
+
+// Extends the sum of squares to `end`, which ends the tensor or a block of the sum.
+absl::Status add_squares_up_to(Core& core, Tensor& tensor, const StoredGradient& stored,
+                               uint64_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  Gradient& gradient = tensor.gradient;
+  return core.sweep(
+      tensor, {stored.stream}, {gradient.squared_elements, end}, [&](const Piece& piece) {
+        gradient.squares =
+            optim::add_squares(gradient.squares, {stored.dtype, piece.data[0]}, piece.elements);
+        gradient.squared_elements += piece.elements;
+      });
 }
 
 }  // namespace
 
 StoredGradient stored_gradient(Core& core, Tensor& tensor, Access access) {
   if (!tensor.gradient.sum && !tensor.values) {
-    tensor.values = core.store->make_buffer(Role::kGradient, tensor.bytes());
+    tensor.values = core.store->make_buffer(Role::kGradient, tensor.bytes(), tensor.label);
   }
   Stream stream = core.stream_of(tensor, access);
   if (!tensor.gradient.sum) return {tensor.dtype, stream};
@@ -38,15 +65,9 @@ absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) 
   SPILLWAY_RETURN_IF_ERROR(apply_scale(core, tensor));
   gradient.present = true;
 
-  // One micro-batch is exact in its own dtype, so the fp32 sum starts with the second.
   const bool first = !tensor.values && !gradient.sum;
-  const bool widen = !first && !gradient.sum && tensor.dtype != DType::kFloat32 &&
-                     core.store->settings().config.accumulate_in_fp32;
-  Stream narrow;
-  if (widen) {
-    narrow = core.stream_of(tensor, Access::kRead);
-    gradient.sum = core.store->make_buffer(Role::kGradient, tensor.elements * sizeof(float));
-  }
+  const Stream narrow = begin_sum(core, tensor);
+  const bool widen = narrow.buffer != nullptr;
   StoredGradient target =
       stored_gradient(core, tensor, first || widen ? Access::kOverwrite : Access::kWrite);
   const Use use{target.stream.buffer, target.stream.access};
@@ -62,9 +83,51 @@ absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) 
   });
 }
 
+absl::Status accumulate_part(Core& core, Tensor& tensor, Segment range, const std::byte* values) {
+  Gradient& gradient = tensor.gradient;
+  SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
+  SPILLWAY_RETURN_IF_ERROR(apply_scale(core, tensor));
+  gradient.present = true;
+
+  const DType dtype = tensor.dtype;
+  const bool first = range.begin >= gradient.written_elements;
+  if (const Stream narrow = first ? Stream{} : begin_sum(core, tensor); narrow.buffer) {
+    const Stream wide = stored_gradient(core, tensor, Access::kOverwrite).stream;
+    SPILLWAY_RETURN_IF_ERROR(
+        rewrite(core, tensor, DType::kFloat32, {wide, narrow}, [&](const Piece& piece) {
+          optim::convert({DType::kFloat32, piece.data[0]}, {dtype, piece.data[1]}, piece.elements);
+        }));
+  }
+  StoredGradient target =
+      stored_gradient(core, tensor, first ? Access::kOverwrite : Access::kWrite);
+  target.stream.next_use = core.prefetcher.latest_next_use();
+  if (gradient.sum) tensor.values = nullptr;
+  if (range.begin < gradient.squared_elements) gradient.squares = 0, gradient.squared_elements = 0;
+  gradient.written_elements = std::max(gradient.written_elements, range.end);
+
+  // While the parts follow each other, each segment is squared before it can leave the cache.
+  constexpr uint64_t kBlock = optim::kSumBlockElements;
+  const bool follows = range.begin < gradient.squared_elements + kBlock;
+  const Streams streams = {target.stream};
+  target.stream.access = Access::kRead;
+  ReadAhead ahead(*core.store, core.prefetcher, streams, range);
+  for (std::optional<Segment> segment; gradient.damage.ok() && (segment = ahead.next());) {
+    gradient.damage = core.sweep(tensor, streams, *segment, [&](const Piece& piece) {
+      (first ? optim::convert : optim::accumulate)(
+          {target.dtype, piece.data[0]},
+          {dtype, values + (piece.first - range.begin) * size_of(dtype)}, piece.elements);
+    });
+    if (!follows || !gradient.damage.ok()) continue;
+    const uint64_t end = segment->end;
+    gradient.damage = add_squares_up_to(core, tensor, target,
+                                        end == tensor.elements ? end : end / kBlock * kBlock);
+  }
+  return gradient.damage;
+}
+
 void reset_gradient(Tensor& tensor, bool present) {
   tensor.values = nullptr;
-  tensor.gradient = {.present = present, .squares = 0.0};
+  tensor.gradient = {.present = present, .squared_elements = tensor.elements};
   tensor.updates.clear();
 }
 
@@ -81,14 +144,11 @@ absl::Status apply_scale(Core& core, Tensor& tensor) {
 
 absl::StatusOr<double> sum_of_squares(Core& core, Tensor& tensor) {
   SPILLWAY_RETURN_IF_ERROR(tensor.gradient.damage);
-  if (tensor.gradient.squares) return *tensor.gradient.squares;
-  const StoredGradient stored = stored_gradient(core, tensor, Access::kRead);
-  double squares = 0;
-  SPILLWAY_RETURN_IF_ERROR(
-      core.sweep(tensor, {stored.stream}, {0, tensor.elements}, [&](const Piece& piece) {
-        squares = optim::add_squares(squares, {stored.dtype, piece.data[0]}, piece.elements);
-      }));
-  return tensor.gradient.squares.emplace(squares);
+  if (tensor.gradient.squared_elements < tensor.elements) {
+    const StoredGradient stored = stored_gradient(core, tensor, Access::kRead);
+    SPILLWAY_RETURN_IF_ERROR(add_squares_up_to(core, tensor, stored, tensor.elements));
+  }
+  return tensor.gradient.squares;
 }
 
 absl::Status reveal_gradient(Core& core, Tensor& tensor) {
@@ -97,8 +157,8 @@ absl::Status reveal_gradient(Core& core, Tensor& tensor) {
   if (tensor.values) return absl::OkStatus();
 
   const DType dtype = tensor.dtype;
-  const Stream rounded{core.store->make_buffer(Role::kGradient, tensor.bytes()), size_of(dtype),
-                       Access::kOverwrite, core.prefetcher.now()};
+  const Stream rounded{core.store->make_buffer(Role::kGradient, tensor.bytes(), tensor.label),
+                       size_of(dtype), Access::kOverwrite, core.prefetcher.now()};
   SPILLWAY_RETURN_IF_ERROR(
       core.sweep(tensor, {rounded, stored}, {0, tensor.elements}, [&](const Piece& piece) {
         optim::convert({dtype, piece.data[0]}, {DType::kFloat32, piece.data[1]}, piece.elements);
@@ -107,6 +167,8 @@ absl::Status reveal_gradient(Core& core, Tensor& tensor) {
   return absl::OkStatus();
 }
 
-void note_gradient_written(Tensor& tensor) { tensor.gradient = {.present = true}; }
+void note_gradient_written(Tensor& tensor) {
+  tensor.gradient = {.present = true, .written_elements = tensor.elements};
+}
 
 }  // namespace spillway::engine

@@ -9,6 +9,10 @@ namespace spillway::engine {
 absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
+// `values` are those of the range alone.
+absl::Status accumulate_part(Core& core, Tensor& tensor, Segment range, const std::byte* values)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
 // Lets go of the buffers. An update that reads them keeps them until it is done.
 void reset_gradient(Tensor& tensor, bool present) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 

@@ -1,6 +1,7 @@
 #include "engine/pipeline.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "core/status.h"
@@ -9,6 +10,21 @@
 #include "core/trace.h"
 
 namespace spillway::engine {
+namespace {
+
+// A copy of the piece, which lasts until this thread's next call.
+Piece copy_of(Piece piece, const Streams& streams) {
+  static thread_local std::array<std::vector<float>, kMaxStreams> copies;
+  for (size_t i = 0; i < kMaxStreams; ++i) {
+    if (!streams[i].buffer) continue;
+    copies[i].resize(std::max(copies[i].size(), piece.elements));
+    std::memcpy(copies[i].data(), piece.data[i], piece.elements * streams[i].element_bytes);
+    piece.data[i] = reinterpret_cast<std::byte*>(copies[i].data());
+  }
+  return piece;
+}
+
+}  // namespace
 
 Pipeline::Pipeline(tier::TensorStore& store, const Prefetcher& prefetcher)
     : store_(store), prefetcher_(prefetcher) {}
@@ -44,7 +60,7 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
       ticket->unfinished.insert(first_weight);
       waiting_.push_back({update, ticket, segment_at(store_, update->streams, at, update->elements),
                           first_weight});
-      ticket->segments_queued = ++ticket->segments_left;
+      ++ticket->segments_queued;
       ++segments_left_;
     }
   }
@@ -66,7 +82,7 @@ void Pipeline::work(int worker) {
     --segments_left_;
     task->ticket->unfinished.erase(task->first_weight);
     advanced_.notify_all();
-    if (--task->ticket->segments_left == 0) progressed_.notify_all();
+    if (task->ticket->unfinished.empty()) progressed_.notify_all();
   }
 }
 
@@ -102,10 +118,14 @@ absl::Status Pipeline::run(const Task& task) {
   const Update& update = *task.update;
   Stalls unseen;                  // nobody is held up by these until they wait for the update
   std::optional<TraceSpan> span;  // from when the state has arrived
+  Streams streams = update.streams;
+  // Weights that are used in tiles are due one after another.
+  streams[Update::kWeights].next_use = std::max(update.due, prefetcher_.now() + 1);
   const absl::Status status = visit_segment(
-      store_, update.streams, task.segment, unseen,
-      [&](const Piece& piece) {
+      store_, streams, task.segment, unseen,
+      [&](const Piece& stored) {
         if (!span) span.emplace("update", update.name);
+        const Piece piece = update.rehearsal ? copy_of(stored, streams) : stored;
         optim::adam_update(update.coefficients, {.elements = piece.elements,
                                                  .weight_dtype = update.weight_dtype,
                                                  .gradient_dtype = update.gradient_dtype,
@@ -120,10 +140,11 @@ absl::Status Pipeline::run(const Task& task) {
   return status.ok() ? status : annotate(status, "the update of " + update.name + " failed");
 }
 
-absl::Status Pipeline::wait(const Ticket& ticket, Stalls& stalls) {
+absl::Status Pipeline::wait(const Ticket& ticket, Stalls& stalls, uint64_t end_elements) {
   const MutexLock lock(mutex_);
-  hurry(ticket);
-  return wait_until_zero(ticket->segments_left, stalls);
+  if (!ticket->is_past(end_elements)) hurry(ticket);
+  return wait_until([&] { return ticket->is_past(end_elements); },
+                    end_elements == Range::kToEnd ? progressed_ : advanced_, stalls);
 }
 
 // Its tasks that were fetched go first, and the rest are fetched next.
@@ -142,22 +163,19 @@ void Pipeline::hurry(const Ticket& ticket) {
 
 absl::Status Pipeline::wait_until_past(const Ticket& ticket, uint64_t end_elements) {
   const MutexLock lock(mutex_);
-  const auto& unfinished = ticket->unfinished;
-  while (!unfinished.empty() && *unfinished.begin() < end_elements && !failed_) {
-    advanced_.wait(mutex_);
-  }
-  return failure_;
+  Stalls unseen;
+  return wait_until([&] { return ticket->is_past(end_elements); }, advanced_, unseen);
 }
 
 absl::Status Pipeline::wait_for_all(Stalls& stalls) {
   const MutexLock lock(mutex_);
-  return wait_until_zero(segments_left_, stalls);
+  return wait_until([&left = segments_left_] { return left == 0; }, progressed_, stalls);
 }
 
-absl::Status Pipeline::wait_until_zero(const uint64_t& count, Stalls& stalls) {
-  if (count > 0) {
+absl::Status Pipeline::wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls) {
+  if (!done()) {
     const Stopwatch waited;
-    while (count > 0 && !failed_) progressed_.wait(mutex_);
+    while (!done() && !failed_) signal.wait(mutex_);
     stalls.update_seconds += waited.seconds();
   }
   return failure_;

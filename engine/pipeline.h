@@ -23,11 +23,15 @@ struct Update {
   DType gradient_dtype = DType::kFloat32;
   optim::AdamCoefficients coefficients;
   Tick due = 0;
+  bool rehearsal = false;  // it moves and computes as much as ever, and changes nothing
 };
 
 // How much of an update is left. The pipeline's mutex guards it.
 struct Progress {
-  uint64_t segments_left = 0;
+  bool is_past(uint64_t end_elements) const {
+    return unfinished.empty() || *unfinished.begin() >= end_elements;
+  }
+
   uint64_t segments_queued = 0;
   // Where in the weights each of the segments left begins.
   absl::btree_set<uint64_t> unfinished;
@@ -43,10 +47,10 @@ class Pipeline {
 
   // The updates must touch different elements. Returns a ticket for each, in the order given.
   std::vector<Ticket> submit(std::vector<Update> updates);
-  // Moves that update to the front if it is not there yet. Adds the time waited to `stalls`.
-  absl::Status wait(const Ticket& ticket, Stalls& stalls);
   // Until that update has written every weight before `end_elements`. It hurries nothing.
   absl::Status wait_until_past(const Ticket& ticket, uint64_t end_elements);
+  // The same, after moving the update to the front. Adds the time waited to `stalls`.
+  absl::Status wait(const Ticket& ticket, Stalls& stalls, uint64_t end_elements = Range::kToEnd);
   absl::Status wait_for_all(Stalls& stalls);
   // The first error. A half-applied step cannot be undone, so it is final.
   absl::Status failure() const;
@@ -67,7 +71,7 @@ class Pipeline {
   absl::Status run(const Task& task);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void hurry(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status wait_until_zero(const uint64_t& count, Stalls& stalls)
+  absl::Status wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   tier::TensorStore& store_;

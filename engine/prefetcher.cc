@@ -1,5 +1,6 @@
 #include "engine/prefetcher.h"
 
+#include "core/sizes.h"
 #include "engine/device_tier.h"
 
 namespace spillway::engine {
@@ -8,10 +9,19 @@ namespace {
 // Bounds the work after each surprise when tensors are tiny.
 constexpr size_t kMaxWindow = 512;
 
+constexpr UseOrder::Symbol kGradientBit = kMaxChunksPerTensor;
+constexpr UseOrder::Symbol kSymbolsPerTensor = 2 * kGradientBit;
+
+// That of a part is greater by the number of its first chunk.
 UseOrder::Symbol symbol_of(Subject subject) {
-  return static_cast<uint64_t>(subject.tensor) * 2 + (subject.gradient ? 1 : 0);
+  return static_cast<uint64_t>(subject.tensor) * kSymbolsPerTensor +
+         (subject.gradient ? kGradientBit : 0);
 }
-TensorId tensor_of(UseOrder::Symbol symbol) { return static_cast<TensorId>(symbol / 2); }
+TensorId tensor_of(UseOrder::Symbol symbol) {
+  return static_cast<TensorId>(symbol / kSymbolsPerTensor);
+}
+// A gradient's last use is its update, which is due when its weights are next needed.
+UseOrder::Symbol sequel_of(UseOrder::Symbol symbol) { return symbol & ~kGradientBit; }
 
 }  // namespace
 
@@ -29,16 +39,24 @@ void Prefetcher::attach(DeviceTier& device) {
 }
 
 Tick Prefetcher::use(Subject subject, const Use& use) {
+  const uint64_t chunk_bytes = store_.settings().chunk_bytes;
+  const UseOrder::Symbol symbol = symbol_of(subject) + use.offset_bytes / chunk_bytes;
   const MutexLock lock(mutex_);
-  if (order_.use(symbol_of(subject))) {
+  if (use.buffer && use.buffer->bytes() > chunk_bytes) {
+    // Parts that it covers would give its chunks other ranks.
+    const bool to_end = use.bytes >= use.buffer->bytes() - use.offset_bytes;
+    forget_between(symbol + 1,
+                   symbol_of(subject) +
+                       (to_end ? kGradientBit : (use.offset_bytes + use.bytes) / chunk_bytes));
+  }
+  if (order_.use(symbol)) {
     reads_.pop();
     uploads_.pop();
   } else {
     reads_ = uploads_ = {};
   }
-  // A gradient's last use is its update, which is due when its weights are next needed.
-  const Tick next_use = order_.next_use(symbol_of({subject.tensor}));
-  Known& known = known_[symbol_of(subject)];
+  const Tick next_use = latest_next_use_ = order_.next_use(sequel_of(symbol));
+  Known& known = known_[symbol];
   known.next_use = next_use;
   store_.set_now(order_.now());
   if (use.on_device) device_->replicas.expect(subject.tensor, order_.now(), next_use);
@@ -57,6 +75,8 @@ Tick Prefetcher::describe_last_use(Subject subject, const Use& use) {
 
 void Prefetcher::describe(Known& known, const Use& use) {
   known.buffer = use.buffer;
+  known.offset_bytes = use.offset_bytes;
+  known.bytes = std::min(use.bytes, use.buffer->bytes() - use.offset_bytes);
   known.on_device = use.on_device;
   known.only_overwritten &= use.access == Access::kOverwrite;
   tell_host(known);
@@ -65,7 +85,8 @@ void Prefetcher::describe(Known& known, const Use& use) {
 // While everything stays on the device, its uses there mean nothing to the host.
 void Prefetcher::tell_host(const Known& known) {
   if (!known.on_device.expired() && device_->replicas.all_fit()) return;
-  if (const auto buffer = known.buffer.lock()) store_.expect(tier::whole(buffer), known.next_use);
+  if (const tier::Extent extent = known.extent(); extent.buffer)
+    store_.expect(extent, known.next_use);
 }
 
 void Prefetcher::fetch_ahead() {
@@ -110,13 +131,13 @@ void Prefetcher::read_ahead() {
         device_->replicas.holds(tensor_of(*symbol))) {
       known = nullptr;
     }
-    const auto buffer = known == nullptr ? nullptr : known->buffer.lock();
-    reads_.push(buffer ? buffer->bytes() : 0);
-    if (!buffer) continue;
+    const tier::Extent extent = known == nullptr ? tier::Extent{} : known->extent();
+    reads_.push(extent.buffer ? extent.bytes : 0);
+    if (!extent.buffer) continue;
     // It may be in the window twice, and the earlier use counts.
     const Tick due = order_.now() + reads_.sizes.size();
     if (known->next_use <= order_.now() || known->next_use > due) known->next_use = due;
-    store_.prefetch(tier::whole(buffer), known->next_use);
+    store_.prefetch(extent, known->next_use);
   }
 }
 
@@ -124,7 +145,7 @@ void Prefetcher::end_phase(TensorId optimizer) {
   const MutexLock lock(mutex_);
   order_.end_phase(static_cast<uint64_t>(optimizer));
   for (auto& [symbol, known] : known_) {
-    known.next_use = order_.first_use(symbol_of({tensor_of(symbol)}));
+    known.next_use = order_.first_use(sequel_of(symbol));
     tell_host(known);
     if (!known.on_device.expired()) {
       device_->replicas.expect(tensor_of(symbol), order_.now(), known.next_use);
@@ -140,7 +161,12 @@ void Prefetcher::begin_phase() {
 
 void Prefetcher::forget(TensorId tensor) {
   const MutexLock lock(mutex_);
-  for (const bool gradient : {false, true}) known_.erase(symbol_of({tensor, gradient}));
+  forget_between(symbol_of({tensor}), symbol_of({tensor}) + kSymbolsPerTensor);
+}
+
+void Prefetcher::forget_between(UseOrder::Symbol begin, UseOrder::Symbol end) {
+  for (auto at = known_.lower_bound(begin); at != known_.end() && at->first < end;)
+    at = known_.erase(at);
 }
 
 void Prefetcher::set_depths(const Thresholds& thresholds) {
@@ -165,6 +191,11 @@ Tick Prefetcher::next_use(Subject subject) const {
   const MutexLock lock(mutex_);
   const auto known = known_.find(symbol_of(subject));
   return known == known_.end() ? tier::kNever : known->second.next_use;
+}
+
+Tick Prefetcher::latest_next_use() const {
+  const MutexLock lock(mutex_);
+  return latest_next_use_;
 }
 
 Tick Prefetcher::first_use(TensorId tensor) const {

@@ -1,6 +1,8 @@
 // Turns the predicted order of use into eviction hints and prefetches, for the host and the device.
 #pragma once
 
+#include <absl/container/btree_map.h>
+
 #include <deque>
 
 #include "core/mutex.h"
@@ -13,6 +15,9 @@ namespace spillway::engine {
 struct DeviceTier;
 class Tensor;
 
+// Bookkeeping grows with the number of chunks. Beyond this, a size is taken for a mistake.
+inline constexpr uint64_t kMaxChunksPerTensor = uint64_t{1} << 26;
+
 // Gradients come and go, so they are known by the weights that they belong to.
 struct Subject {
   TensorId tensor;
@@ -23,6 +28,9 @@ struct Use {
   std::shared_ptr<tier::Buffer> buffer;  // null if it is not known yet
   Access access = Access::kRead;
   std::shared_ptr<Tensor> on_device;  // null for a use on the host
+  // A part is followed by itself, and is known by the chunk in which it starts.
+  uint64_t offset_bytes = 0;
+  uint64_t bytes = Range::kToEnd;
 };
 
 // Safe from several threads.
@@ -31,7 +39,7 @@ class Prefetcher {
   explicit Prefetcher(tier::TensorStore& store);
   void attach(DeviceTier& device);
 
-  // Notes a use of a whole tensor, fetches ahead of it, and returns when it is next needed.
+  // Notes a use, fetches ahead of it, and returns when it is next needed.
   Tick use(Subject subject, const Use& use);
   // Gives the buffer of a use that was noted without one. Returns the same.
   Tick describe_last_use(Subject subject, const Use& use);
@@ -46,11 +54,18 @@ class Prefetcher {
   uint64_t depth_bytes() const;
   // kNever for what has not been used yet.
   Tick next_use(Subject subject) const;
+  // When what was used last is next needed. What is made beside it is likely needed then too.
+  Tick latest_next_use() const;
   Tick first_use(TensorId tensor) const;
 
  private:
   struct Known {
+    // With a null buffer once that is gone.
+    tier::Extent extent() const { return {buffer.lock(), offset_bytes, bytes}; }
+
     std::weak_ptr<tier::Buffer> buffer;
+    uint64_t offset_bytes = 0;
+    uint64_t bytes = 0;
     std::weak_ptr<Tensor> on_device;
     Tick next_use = tier::kNever;
     // Every use so far replaced all of its bytes, so fetching them would be wasted.
@@ -67,6 +82,8 @@ class Prefetcher {
   };
 
   void describe(Known& known, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void tell_host(const Known& known) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void fetch_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -79,7 +96,8 @@ class Prefetcher {
   DeviceTier* device_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::optional<Bytes> device_depth_ ABSL_GUARDED_BY(mutex_);
   UseOrder order_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
+  Tick latest_next_use_ ABSL_GUARDED_BY(mutex_) = 0;
   Window reads_ ABSL_GUARDED_BY(mutex_);
   Window uploads_ ABSL_GUARDED_BY(mutex_);
 };

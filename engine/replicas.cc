@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/holders.h"
 #include "core/status.h"
 #include "core/stopwatch.h"
 
@@ -94,6 +95,7 @@ absl::StatusOr<ReplicaPtr> Replicas::stage(const std::shared_ptr<Tensor>& tensor
 // waiting for other threads' leases.
 absl::Status Replicas::persist(uint64_t needed_bytes, Attempt attempt, Stalls& stalls) {
   budget_.note_demand(needed_bytes);
+  most_needed_bytes_ = std::max(most_needed_bytes_, needed_bytes);
   ++pressing_;
   const absl::Cleanup done = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { --pressing_; };
   const auto deadline = std::chrono::steady_clock::now() + patience_;
@@ -367,6 +369,24 @@ void Replicas::report(Stats& stats) const {
   stats.device = {std::max(budget_.bytes(), arena_.reserved_bytes()), arena_.reserved_bytes(),
                   arena_.peak_bytes(), block_bytes_};
   stats.demand_uploaded_bytes = demand_bytes_;
+}
+
+TierReport Replicas::memory_report() {
+  Stats stats;
+  report(stats);
+  const MutexLock lock(mutex_);
+  observe().IgnoreError();
+  Holders holders;
+  for (const auto& [id, replica] : listed_) {
+    holders.add(replica->tensor->name(), replica->tensor->role, replica->block.bytes);
+  }
+  return {stats.device, budget_.fixed() ? 0 : budget_.limit_bytes(), budget_.outside_bytes(),
+          holders.largest()};
+}
+
+uint64_t Replicas::take_demand() {
+  const MutexLock lock(mutex_);
+  return std::exchange(most_needed_bytes_, 0);
 }
 
 void Replicas::rank(Replica& replica, Tick next_use) {

@@ -91,6 +91,9 @@ class Replicas {
   uint64_t budget_bytes() const;
   std::string describe_budget() const;
   void report(Stats& stats) const;
+  TierReport memory_report();
+  // The most that one lease or gradient has needed, since the last call.
+  uint64_t take_demand();
 
  private:
   using Attempt = absl::FunctionRef<absl::StatusOr<bool>(bool one_slab)>;
@@ -126,6 +129,7 @@ class Replicas {
   absl::flat_hash_map<TensorId, uint64_t> users_ ABSL_GUARDED_BY(mutex_);
   uint64_t users_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t demand_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // uploaded with no prefetch
+  uint64_t most_needed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t claims_since_pressure_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // Transfers end by themselves, and leases when their threads like.

@@ -48,7 +48,7 @@ absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
   }
   SPILLWAY_RETURN_IF_ERROR(make_trainable(core, weights));
   if (options.amsgrad && !state->v_max) {
-    state->v_max = core.store->make_buffer(Role::kOptimizerState, state->v->bytes());
+    state->v_max = core.store->make_buffer(Role::kOptimizerState, state->v->bytes(), weights.label);
   }
   const MutexLock lock(weights.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_unleased(weights));
@@ -82,7 +82,8 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
   Update update{.name = weights.name(),
                 .elements = state.elements,
                 .weight_dtype = weights.dtype,
-                .due = core.prefetcher.first_use(weights.id)};
+                .due = core.prefetcher.first_use(weights.id),
+                .rehearsal = core.rehearsing};
   const Tick next_step = update.due + cycle;
   {
     const MutexLock lock(weights.mutex);
@@ -98,12 +99,15 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
   {
     const MutexLock lock(gradient.mutex);
     StoredGradient stored = stored_gradient(core, gradient, Access::kRead);
-    stored.stream.next_use = update.due;
+    // It is freed when the update ends. One that cannot stay until then leaves as it is read.
+    const bool brief = stored.stream.buffer->bytes() <= 2 * core.prefetcher.depth_bytes();
+    stored.stream.next_use = brief ? update.due : tier::kNever;
     update.gradient_dtype = stored.dtype;
     update.streams[Update::kGradient] = std::move(stored.stream);
-    update.coefficients =
-        optim::AdamCoefficients::make(*participant.options, ++state.steps, gradient.gradient.scale);
+    update.coefficients = optim::AdamCoefficients::make(*participant.options, state.steps + 1,
+                                                        gradient.gradient.scale);
   }
+  if (!update.rehearsal) ++state.steps;
   const auto moment = [&](BufferPtr buffer) {
     return Stream{std::move(buffer), sizeof(float), Access::kWrite, next_step};
   };
@@ -150,35 +154,67 @@ size_t count_independent(std::span<const Participant> participants) {
   return participants.size();
 }
 
-}  // namespace
+// Such a scale rounds nothing, so it may be put off behind another.
+bool is_exact(const Tensor& gradient, float scale) {
+  int exponent = 0;
+  return scale == 1 || (gradient.dtype != DType::kFloat16 && std::frexp(scale, &exponent) == 0.5F);
+}
 
-absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
-                                        double max_norm) {
+// The gradients that are present, each ready for another scale.
+absl::StatusOr<std::vector<std::shared_ptr<Tensor>>> gradients_to_scale(
+    Core& core, std::span<const Parameter> parameters) {
   SPILLWAY_RETURN_IF_ERROR(core.health());
-  if (!(max_norm >= 0)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("max_norm is ", max_norm, "; it must be at least 0"));
-  }
   std::vector<std::shared_ptr<Tensor>> gradients;
-  double total = 0;
   for (const Parameter& parameter : parameters) {
     SPILLWAY_ASSIGN_OR_RETURN(auto found, present_gradient(core, parameter));
     if (!found) continue;
     Tensor& gradient = *gradients.emplace_back(std::move(found));
     const MutexLock lock(gradient.mutex);
-    SPILLWAY_RETURN_IF_ERROR(apply_scale(core, gradient));
+    if (!is_exact(gradient, gradient.gradient.scale))
+      SPILLWAY_RETURN_IF_ERROR(apply_scale(core, gradient));
+  }
+  return gradients;
+}
+
+void note_scale(std::span<const std::shared_ptr<Tensor>> gradients, float scale) {
+  for (const auto& gradient : gradients) {
+    const MutexLock lock(gradient->mutex);
+    gradient->gradient.scale *= scale;
+  }
+}
+
+}  // namespace
+
+absl::Status scale_gradients(Core& core, std::span<const Parameter> parameters, double factor) {
+  if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the gradients' factor is ", factor, "; it must be finite and above 0"));
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(const auto gradients, gradients_to_scale(core, parameters));
+  note_scale(gradients, static_cast<float>(factor));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
+                                        double max_norm) {
+  if (!(max_norm >= 0)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("max_norm is ", max_norm, "; it must be at least 0"));
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(const auto gradients, gradients_to_scale(core, parameters));
+  double total = 0;
+  for (const auto& found : gradients) {
+    Tensor& gradient = *found;
+    const MutexLock lock(gradient.mutex);
     SPILLWAY_ASSIGN_OR_RETURN(const double squares, sum_of_squares(core, gradient));
-    total += squares;
+    total += squares * gradient.gradient.scale * gradient.gradient.scale;
   }
 
   // LibTorch's formula.
   const double norm = std::sqrt(total);
   const double scale = max_norm / (norm + 1e-6);
   const Clipping clipping{norm, scale >= 1 ? 1.0F : static_cast<float>(scale)};
-  for (const auto& gradient : gradients) {
-    const MutexLock lock(gradient->mutex);
-    gradient->gradient.scale *= clipping.scale;
-  }
+  note_scale(gradients, clipping.scale);
   return clipping;
 }
 
@@ -195,7 +231,7 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
       SPILLWAY_ASSIGN_OR_RETURN(auto gradient, present_gradient(core, parameter));
       if (!gradient) continue;
       SPILLWAY_ASSIGN_OR_RETURN(const bool this_finite, is_finite(core, *gradient));
-      finite &= this_finite;
+      finite &= this_finite || core.rehearsing;
       SPILLWAY_ASSIGN_OR_RETURN(participants.emplace_back(),
                                 enlist(core, parameter, std::move(gradient), options));
     }
@@ -206,8 +242,9 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
   // Every refusal comes before this line, while nothing has changed.
   SPILLWAY_RETURN_IF_ERROR(core.store->reserve());
 
+  core.store->limit().end_step();
   core.prefetcher.end_phase(optimizer);
-  ++(finite ? core.steps : core.skipped_steps);
+  if (!core.rehearsing) ++(finite ? core.steps : core.skipped_steps);
   for (std::span<const Participant> rest = participants; finite && !rest.empty();) {
     const size_t count = count_independent(rest);
     SPILLWAY_RETURN_IF_ERROR(launch(core, rest.first(count)));
@@ -225,7 +262,8 @@ absl::Status make_trainable(Core& core, Tensor& weights) {
   }
   const MutexLock lock(weights.mutex);
   if (const size_t width = optim::master_bytes(weights.dtype); width > 0 && !weights.master) {
-    weights.master = core.store->make_buffer(Role::kOptimizerState, weights.elements * width);
+    weights.master =
+        core.store->make_buffer(Role::kOptimizerState, weights.elements * width, weights.label);
     if (weights.dtype == DType::kBFloat16) core.announce_copy(weights.bytes());
   }
   return absl::OkStatus();

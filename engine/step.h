@@ -5,6 +5,7 @@
 
 namespace spillway::engine {
 
+absl::Status scale_gradients(Core& core, std::span<const Parameter> parameters, double factor);
 absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
                                         double max_norm);
 absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups);

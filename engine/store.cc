@@ -1,25 +1,10 @@
 #include "spillway/store.h"
 
-#include <absl/strings/str_cat.h>
-
 #include "core/status.h"
 #include "engine/device_access.h"
 #include "optim/adam.h"
 
 namespace spillway {
-namespace {
-
-absl::StatusOr<engine::Segment> range_of(const engine::Tensor& tensor, uint64_t offset_elements,
-                                         size_t bytes) {
-  if (bytes % size_of(tensor.dtype) != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " holds ",
-                                                   to_string(tensor.dtype), ", and ", bytes,
-                                                   " bytes are not a whole number of those"));
-  }
-  return engine::check_range(tensor, offset_elements, bytes / size_of(tensor.dtype));
-}
-
-}  // namespace
 
 Lease::Lease(std::unique_ptr<engine::Borrowing> borrowing) : borrowing_(std::move(borrowing)) {}
 Lease::Lease(Lease&&) noexcept = default;
@@ -47,21 +32,20 @@ absl::StatusOr<TensorId> Store::add(const TensorSpec& spec) { return core_->add(
 void Store::remove(TensorId tensor) { core_->remove(tensor); }
 
 void Store::rename(TensorId tensor, const std::string& name) {
-  if (const auto found = core_->find(tensor); found.ok()) (*found)->rename(name);
+  if (const auto found = core_->find(tensor); found.ok()) (*found)->label->set(name);
 }
 
 absl::Status Store::reserve() {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
-  return core_->store->reserve();
+  return core_->with_report(core_->store->reserve());
 }
 
 absl::Status Store::check_fits(std::span<const TensorId> tensors, Tier tier) const {
-  std::vector<std::string> names;
+  std::vector<std::shared_ptr<engine::Tensor>> found;
   std::vector<uint64_t> bytes;
   for (const TensorId tensor : tensors) {
-    SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find(tensor));
-    names.push_back(found->name());
-    bytes.push_back(found->bytes());
+    SPILLWAY_ASSIGN_OR_RETURN(found.emplace_back(), core_->find(tensor));
+    bytes.push_back(found.back()->bytes());
   }
   absl::Status status;
   if (tier == Tier::kDevice) {
@@ -70,11 +54,13 @@ absl::Status Store::check_fits(std::span<const TensorId> tensors, Tier tier) con
   } else if (tier == Tier::kHost) {
     status = core_->store->check_fits(bytes);
   }
-  return status.ok() || names.empty() ? status : engine::with_names(status, names);
+  return status.ok() || found.empty() ? status
+                                      : core_->with_report(engine::with_names(status, found));
 }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, engine::HostBorrowing::begin(core_, ranges));
+  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing,
+                            core_->with_report(engine::HostBorrowing::begin(core_, ranges)));
   return Lease(std::move(borrowing));
 }
 
@@ -86,7 +72,8 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
 absl::Status Store::use_device(int index) { return core_->use_device(index); }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges, DeviceStream stream) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, engine::DeviceBorrowing::begin(core_, ranges, stream));
+  SPILLWAY_ASSIGN_OR_RETURN(
+      auto borrowing, core_->with_report(engine::DeviceBorrowing::begin(core_, ranges, stream)));
   return Lease(std::move(borrowing));
 }
 
@@ -99,25 +86,50 @@ void Store::release_device_memory() {
   if (!core_->forked() && core_->device() != nullptr) core_->device()->replicas.give_way();
 }
 
+absl::Status Store::release_host_memory(Bytes coming) {
+  if (core_->forked()) return absl::OkStatus();
+  return core_->with_report(core_->store->limit().make_way(coming.count()));
+}
+
 absl::Status Store::write(TensorId tensor, std::span<const std::byte> bytes,
                           uint64_t offset_elements) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
-  SPILLWAY_ASSIGN_OR_RETURN(const auto range, range_of(*found, offset_elements, bytes.size()));
-  return engine::write(*core_, *found, range, bytes.data());
+  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
+                            engine::range_of(*found, offset_elements, bytes.size()));
+  return core_->with_report(engine::write(*core_, *found, range, bytes.data()));
 }
 
 absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
-  SPILLWAY_ASSIGN_OR_RETURN(const auto range, range_of(*found, offset_elements, bytes.size()));
-  return engine::read(*core_, *found, range, bytes.data());
+  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
+                            engine::range_of(*found, offset_elements, bytes.size()));
+  return core_->with_report(engine::read(*core_, *found, range, bytes.data()));
 }
 
-void Store::prefetch(TensorId tensor) {
-  const auto found = core_->find(tensor);
+void Store::prefetch(const Range& range, Tier tier) {
+  const auto found = core_->find(range.tensor);
   if (!found.ok()) return;
   engine::Tensor& wanted = **found;
-  const MutexLock lock(wanted.mutex);
-  if (wanted.values) core_->store->prefetch(tier::whole(wanted.values), core_->prefetcher.now());
+  const auto part = engine::check_range(wanted, range.offset_elements, range.elements);
+  engine::BufferPtr values;
+  {
+    const MutexLock lock(wanted.mutex);
+    values = wanted.values;
+  }
+  if (!part.ok() || !values || tier == Tier::kDisk) return;
+  const engine::Tick now = core_->prefetcher.now();
+  if (engine::DeviceTier* const device = core_->device();
+      device != nullptr && tier == Tier::kDevice) {
+    auto [has_room, replica] = device->replicas.prefetch(*found, now, now + 1, /*may_evict=*/true);
+    if (replica) device->uploader.enqueue(std::move(replica), values);
+    if (has_room) return;
+  }
+  const size_t width = size_of(wanted.dtype);
+  core_->store->prefetch({values, part->begin * width, (part->end - part->begin) * width}, now);
+}
+
+MemoryReport Store::memory_report() const {
+  return core_->forked() ? MemoryReport{} : core_->memory_report();
 }
 
 Stats Store::stats() const {

@@ -1,8 +1,6 @@
 // What the engine knows of a tensor and of a parameter's optimizer state.
 #pragma once
 
-#include <optional>
-
 #include "core/mutex.h"
 #include "engine/pipeline.h"
 #include "spillway/store.h"
@@ -17,7 +15,11 @@ struct Gradient {
   bool present = false;
   BufferPtr sum;
   float scale = 1;
-  std::optional<double> squares;  // before scaling
+  // Of the first so many values, before scaling. That is all of them, or whole blocks of the sum.
+  double squares = 0;
+  uint64_t squared_elements = 0;
+  // The values from here on are zeros that nobody has written.
+  uint64_t written_elements = 0;
   absl::Status damage;
 };
 
@@ -33,31 +35,26 @@ struct Leases {
 
 class Tensor {
  public:
-  Tensor(TensorId own_id, const TensorSpec& spec, TensorId weights, BufferPtr buffer)
+  Tensor(TensorId own_id, const TensorSpec& spec, TensorId weights, NamePtr own_name,
+         BufferPtr buffer)
       : id(own_id),
         dtype(spec.dtype),
         elements(spec.elements),
         role(spec.role),
         subject(weights == TensorId::kNone ? Subject{own_id} : Subject{weights, true}),
-        values(std::move(buffer)),
-        name_(spec.name) {}
+        label(std::move(own_name)),
+        values(std::move(buffer)) {}
 
   uint64_t bytes() const { return elements * size_of(dtype); }
   bool is_gradient() const { return role == Role::kGradient; }
-  std::string name() const {
-    const MutexLock lock(name_mutex_);
-    return name_;
-  }
-  void rename(const std::string& name) {
-    const MutexLock lock(name_mutex_);
-    name_ = name;
-  }
+  std::string name() const { return label->get(); }
 
   const TensorId id;
   const DType dtype;
   const uint64_t elements;
   const Role role;
   const Subject subject;
+  const NamePtr label;
 
   // Held across waits and sweeps. Nothing else is locked before it, and never two at once.
   Mutex mutex;
@@ -71,10 +68,6 @@ class Tensor {
   Leases leases ABSL_GUARDED_BY(mutex);
   // The ends of device leases that wrote, while another such lease is still open.
   std::vector<tier::EventPtr> unsent_writes ABSL_GUARDED_BY(mutex);
-
- private:
-  mutable Mutex name_mutex_;
-  std::string name_ ABSL_GUARDED_BY(name_mutex_);
 };
 
 // Only steps use it, and they run one at a time.

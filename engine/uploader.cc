@@ -79,7 +79,7 @@ absl::Status Uploader::upload(Replica& replica, Stalls& stalls) {
     if (!tensor.is_gradient()) updates = tensor.updates;
   }
   // If it will stay on the device, the host needs it no sooner than the optimizer's state.
-  if (!tensor.is_gradient() && replicas_.all_fit()) {
+  if (tensor.role == Role::kParameter && replicas_.all_fit()) {
     values.next_use = std::min(values.next_use, tier::kNever / 2) + core_.prefetcher.cycle();
   }
 

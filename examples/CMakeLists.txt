@@ -3,6 +3,7 @@ if(LibTorch_FOUND)
 endif()
 if(TARGET spillway_libtorch)
   add_subdirectory(gpt2)
+  add_subdirectory(workloads)
 endif()
 
 spillway_program(engine_mlp SOURCES engine_mlp.cc LINK spillway::spillway)

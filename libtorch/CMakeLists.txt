@@ -1,8 +1,16 @@
-spillway_library(libtorch
-  SOURCES adoption.cc building.cc cpu_allocator.cc devices.cc gradients.cc intercept.cc internals.cc
-          load_safetensors.cc managed_storage.cc offload.cc op_rules.cc optimizer.cc placement.cc
-          trainer.cc
-  PUBLIC spillway LibTorch::cpu)
+spillway_library(libtorch PUBLIC spillway LibTorch::cpu)
+spillway_together(spillway_libtorch surface
+  dry_run.cc load_safetensors.cc offload.cc optimizer.cc placement.cc)
+spillway_together(spillway_libtorch storage
+  adoption.cc building.cc cpu_allocator.cc devices.cc internals.cc managed_storage.cc runtime.cc)
+spillway_together(spillway_libtorch dispatch intercept.cc op_rules.cc)
+spillway_together(spillway_libtorch autograd
+  activations.cc gradients.cc graph_watch.cc journal.cc recompute.cc saved_tensors.cc trainer.cc)
+spillway_together(spillway_libtorch tiling
+  tiled_autograd.cc tiled_copies.cc tiled_elementwise.cc tiled_operands.cc tiled_products.cc
+  tiled_recurrent.cc tiled_reductions.cc tiles.cc)
+# Its time goes into LibTorch's kernels and the engine, and optimising further only slows the build.
+target_compile_options(spillway_libtorch PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(spillway::libtorch ALIAS spillway_libtorch)
 
 if(SPILLWAY_WITH_CUDA AND TARGET LibTorch::c10_cuda)

@@ -10,10 +10,6 @@ namespace spillway::libtorch {
 // "parameter 3 [128, 64]", for a tensor whose name is not known.
 std::string describe(const char* kind, size_t index, const at::Tensor& tensor);
 
-// Adds an engine tensor for a storage that is not managed yet, and leaves the storage mirrored.
-ManagedStorage& enrol(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
-                      c10::ScalarType type, const std::string& name);
-
 // Unless it is committed, the tensors that it enrolled become ordinary again.
 class Adoption {
  public:
@@ -29,22 +25,10 @@ class Adoption {
   std::vector<ManagedStorage*> commit();
 
  private:
-  // The largest new tensor, and the vector after it if there is one. That is likely its bias, so a
-  // budget that is worth suggesting holds both.
-  struct Largest {
-    void note(TensorId id, const at::Tensor& tensor);
-
-    std::vector<TensorId> ids;
-    size_t bytes = 0;
-    c10::Device device = c10::kCPU;
-    bool was_last = false;
-  };
-
   const std::shared_ptr<Runtime> runtime_;
   std::vector<ManagedStorage*> enrolled_;
   std::vector<ManagedStorage*> mirrored_;
   absl::flat_hash_set<ManagedStorage*> seen_;
-  std::array<Largest, 2> largest_;  // on the CPU, and on the device
 };
 
 }  // namespace spillway::libtorch

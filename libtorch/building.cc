@@ -1,40 +1,53 @@
 #include "libtorch/building.h"
 
-#include "libtorch/adoption.h"
+#include <algorithm>
+
 #include "libtorch/devices.h"
-#include "libtorch/internals.h"
 
 namespace spillway::libtorch {
 namespace {
 
 // Smaller results are scalars and the like. Those that end up in the module are managed with it.
-constexpr size_t kMinBytes = Bytes::kib(1).count();
+constexpr size_t kMinMovedBytes = Bytes::kib(1).count();
 // How much may stay in ordinary memory besides the newest tensor.
 constexpr size_t kKeepBytes = Bytes::mib(1).count();
 
-thread_local Building* building = nullptr;
+thread_local Building* innermost = nullptr;
 
 }  // namespace
 
-Building::Building(std::shared_ptr<Runtime> runtime)
+Building::Building(std::shared_ptr<Runtime> runtime, bool initializes)
     : runtime_(std::move(runtime)),
-      outer_(std::exchange(building, this)),
+      initializes_(initializes),
+      outer_(std::exchange(innermost, this)),
       intercept_everything_(kKey) {}
 
-Building::~Building() { building = outer_; }
+Building::~Building() { innermost = outer_; }
 
-Building* Building::current() { return building; }
+Building* Building::current() { return innermost; }
 
 void Building::note_made(const at::Tensor& tensor) {
   const size_t bytes = tensor.storage().nbytes();
   if (!is_supported(tensor.device()) || dtype_of(tensor.scalar_type()) == DType::kByte ||
-      bytes < kMinBytes) {
+      bytes < kMinMovedBytes) {
     return;
   }
   tag(tensor);
   made_.push_back({tensor.storage().getWeakStorageImpl(), tensor.scalar_type(), bytes,
-                   describe("tensor", count_++, tensor)});
+                   name_for(tensor.sizes())});
   made_bytes_ += bytes;
+}
+
+void Building::leave_blank(const at::Tensor& tensor) {
+  if (ManagedStorage::of(tensor) != nullptr) return;
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  const auto made = std::ranges::find(
+      made_, &storage, [](const Made& each) { return each.storage._unsafe_get_target(); });
+  if (made != made_.end() && covers_storage(tensor)) {
+    ManagedStorage::enrol(runtime_, storage, made->type, made->name).become_absent();
+  } else {
+    tensor.zero_();
+  }
 }
 
 void Building::move_older() {
@@ -51,15 +64,7 @@ void Building::move_oldest() {
   made_bytes_ -= made.bytes;
   const auto storage = made.storage.lock();
   if (!storage || storage->nbytes() == 0 || ManagedStorage::of(storage.get()) != nullptr) return;
-
-  // One that is too large may yet be converted or dropped. If the module keeps it, managing the
-  // module refuses it by name.
-  ManagedStorage& managed = enrol(runtime_, *storage, made.type, made.name);
-  if (runtime_->engine.check_fits(managed.id(), tier_of(managed.device())).ok()) {
-    managed.take_over();
-  } else {
-    managed.detach();
-  }
+  ManagedStorage::enrol(runtime_, *storage, made.type, made.name).take_over();
 }
 
 }  // namespace spillway::libtorch

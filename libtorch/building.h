@@ -15,7 +15,7 @@ namespace spillway::libtorch {
 // its data pointer right after making it, as `torch::tensor` does, and temporaries die unmoved.
 class Building {
  public:
-  explicit Building(std::shared_ptr<Runtime> runtime);
+  Building(std::shared_ptr<Runtime> runtime, bool initializes);
   ~Building();
   Building(const Building&) = delete;
   Building& operator=(const Building&) = delete;
@@ -23,6 +23,12 @@ class Building {
   // Null unless this thread is building.
   static Building* current();
 
+  const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
+  bool initializes() const { return initializes_; }
+  std::string name_for(c10::IntArrayRef sizes) { return c10::str("tensor ", count_++, " ", sizes); }
+
+  // In place of filling the tensor with random values. It costs neither memory nor disk traffic.
+  void leave_blank(const at::Tensor& tensor);
   // For a result that shares its storage with nothing else.
   void note_made(const at::Tensor& tensor);
   // Moves all but the newest tensors. Call it between operations.
@@ -40,6 +46,7 @@ class Building {
   void move_oldest();
 
   const std::shared_ptr<Runtime> runtime_;
+  const bool initializes_;
   Building* const outer_;
   const c10::impl::IncludeDispatchKeyGuard intercept_everything_;
   std::deque<Made> made_;

@@ -5,6 +5,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
+
 #include "core/page_heap.h"
 #include "spillway/types.h"
 
@@ -18,11 +20,33 @@ constexpr size_t kIdleBytes = Bytes::mib(64).count();
 
 // Never destroyed, since tensors in static variables may outlive anything.
 PageHeap* heap = nullptr;
+std::atomic<void (*)(size_t)> watcher = nullptr;
+
+// Null if the block has to come from malloc.
+void* allocate_watched(size_t bytes, void (*make_way)(size_t)) {
+  for (bool trimmed = false;; trimmed = true) {
+    void* const block = heap->allocate(bytes);
+    const size_t coming_bytes = heap->untouched_bytes() + (block == nullptr ? bytes : 0);
+    try {
+      if (coming_bytes > 0) make_way(coming_bytes);
+      return block;
+    } catch (const c10::Error&) {
+      if (block != nullptr) heap->free(block);
+      heap->trim();
+      if (trimmed) throw;
+    }
+  }
+}
+
+void* allocate_large(size_t bytes) {
+  if (const auto make_way = watcher.load()) return allocate_watched(bytes, make_way);
+  return bytes <= kMaxBytes ? heap->allocate(bytes) : nullptr;
+}
 
 class CpuAllocator final : public c10::Allocator {
  public:
   at::DataPtr allocate(size_t bytes) override {
-    void* block = bytes >= kMinBytes && bytes <= kMaxBytes ? heap->allocate(bytes) : nullptr;
+    void* block = bytes >= kMinBytes ? allocate_large(bytes) : nullptr;
     if (block == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     c10::profiledCPUMemoryReporter().New(block, bytes);
     return {block, block, &free, c10::kCPU};
@@ -57,6 +81,8 @@ void install_cpu_allocator() {
     return allocator;
   }();
 }
+
+void watch_cpu_allocator(void (*make_way)(size_t)) { watcher = make_way; }
 
 void release(at::DataPtr memory, size_t bytes) {
   if (memory.get_deleter() != c10::GetDefaultCPUAllocator()->raw_deleter()) return;

@@ -13,6 +13,10 @@ namespace spillway::libtorch {
 // set an allocator of its own, and one that is set later replaces it.
 void install_cpu_allocator();
 
+// Has that allocator call `make_way` before the process grows, with the bytes that have been handed
+// out and are not resident yet. If it throws, the allocation fails.
+void watch_cpu_allocator(void (*make_way)(size_t coming_bytes));
+
 // Frees a block so that its pages leave the process, even if it came from malloc.
 void release(at::DataPtr memory, size_t bytes);
 

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "libtorch/internals.h"
 #include "libtorch/runtime.h"
 
 namespace spillway::libtorch {
@@ -32,8 +33,10 @@ auto on_stream(c10::Device device, const Call& call) {
   return call(current_stream(device));
 }
 
-// A tensor of no elements on the storage, to be given its sizes.
-at::Tensor tensor_on(c10::Storage storage, c10::ScalarType type);
+// Reads or overwrites a tensor of the engine, with as many bytes at `data` on the device. It is
+// ordered on the thread's stream, and waits for nothing.
+void copy_within(c10::Device device, Engine& engine, TensorId id, Access access, std::byte* data);
+
 // Bytes that someone else owns.
 at::Tensor bytes_at(void* data, size_t bytes, c10::Device device);
 

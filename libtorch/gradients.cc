@@ -6,33 +6,45 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "libtorch/devices.h"
-#include "libtorch/internals.h"
+#include "libtorch/tiled_autograd.h"
 
 namespace spillway::libtorch {
 namespace {
 
 namespace autograd = torch::autograd;
 
-// Adds values to an engine gradient that is laid out like `pattern`.
-void accumulate(Engine& engine, TensorId id, const at::Tensor& pattern, at::Tensor values) {
+// Adds values to a whole managed gradient.
+void accumulate(const at::Tensor& gradient, at::Tensor values) {
+  const ManagedStorage& storage = *stored(gradient);
+  if (storage.tiled()) {
+    return each_tile(split(gradient), {gradient, values}, [&](const Tile& tile) {
+      add_to_gradient(tile.of(gradient), *Window(tile.of(values), Access::kRead, /*on_host=*/true));
+    });
+  }
   const bool usable = ManagedStorage::of(values) == nullptr && !values.is_neg() &&
-                      !values._is_zerotensor() && values.dtype() == pattern.dtype() &&
-                      values.device() == pattern.device() &&
-                      same_layout(pattern.sizes(), pattern.strides(), values);
+                      !values._is_zerotensor() && values.dtype() == gradient.dtype() &&
+                      values.device() == gradient.device() &&
+                      same_layout(gradient.sizes(), gradient.strides(), values);
   if (!usable) {
     const c10::NoGradGuard no_grad;
-    values = at::empty_strided(pattern.sizes(), pattern.strides(), pattern.options()).copy_(values);
+    values =
+        at::empty_strided(gradient.sizes(), gradient.strides(), gradient.options()).copy_(values);
   }
+  Engine& engine = storage.engine();
   const std::span bytes(static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes());
-  const auto hand_in = [&](DeviceStream stream) { return engine.accumulate(id, bytes, stream); };
-  check(values.is_cpu() ? engine.accumulate(id, bytes) : on_stream(values.device(), hand_in));
+  const auto hand_in = [&](DeviceStream stream) {
+    return engine.accumulate(storage.id(), bytes, stream);
+  };
+  check(values.is_cpu() ? engine.accumulate(storage.id(), bytes)
+                        : on_stream(values.device(), hand_in));
 }
 
 // The storage, if the tensor is a whole gradient that the engine may change without a lease.
 ManagedStorage* whole_gradient(const at::Tensor& tensor) {
   ManagedStorage* const storage = ManagedStorage::of(tensor);
-  const bool whole = storage != nullptr && storage->is_gradient() && covers_storage(tensor) &&
-                     storage->dtype() == dtype_of(tensor.scalar_type()) && !tensor.is_neg();
+  const bool whole = storage != nullptr && storage->role() == Role::kGradient &&
+                     covers_storage(tensor) && storage->dtype() == dtype_of(tensor.scalar_type()) &&
+                     !tensor.is_neg();
   return whole ? storage : nullptr;
 }
 
@@ -89,14 +101,10 @@ TensorId gradient_id(const at::Tensor& gradient, const at::Tensor& parameter,
 
 at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& parameter,
                             const ManagedStorage& weights) {
-  const TensorId id = check(weights.engine().add_gradient(weights.id(), parameter.numel()));
-  at::Tensor gradient =
-      tensor_on(ManagedStorage::for_gradient(weights.runtime(), id, weights.dtype(),
-                                             parameter.nbytes(), weights.device()),
-                parameter.scalar_type());
-  gradient.unsafeGetTensorImpl()->set_sizes_and_strides(parameter.sizes(), parameter.strides());
-  tag(gradient);
-  accumulate(weights.engine(), id, parameter, values);
+  at::Tensor gradient = ManagedStorage::zeros(
+      weights.runtime(), {parameter.sizes(), parameter.strides()}, parameter.scalar_type(),
+      weights.device(), weights.name() + ".grad", Role::kGradient, weights.id());
+  accumulate(gradient, values);
   return gradient;
 }
 
@@ -106,10 +114,10 @@ bool try_accumulate(const at::Tensor& gradient, const at::Tensor& addend) {
       (addend.requires_grad() && c10::GradMode::is_enabled()) ||
       addend.device() != gradient.device() || addend.layout() != c10::kStrided ||
       addend.is_nested() || addend.dtype() != gradient.dtype() ||
-      addend.sizes() != gradient.sizes()) {
+      addend.sizes() != gradient.sizes() || share_storage(addend, gradient)) {
     return false;
   }
-  accumulate(storage->engine(), storage->id(), gradient, addend);
+  accumulate(gradient, addend);
   autograd::impl::bump_version(gradient);
   return true;
 }

@@ -7,7 +7,7 @@
 
 #include "libtorch/building.h"
 #include "libtorch/gradients.h"
-#include "libtorch/internals.h"
+#include "libtorch/journal.h"
 #include "libtorch/op_rules.h"
 
 namespace spillway::libtorch {
@@ -22,6 +22,11 @@ void each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
+// Smaller casts, such as those of biases, cost more to manage than they hold.
+constexpr size_t kMinCastBytes = Bytes::kib(1).count();
+
+thread_local bool in_autocast = false;
+
 // One call of an operation. Its arguments are on top of the stack, and are replaced by its results.
 class Call {
  public:
@@ -30,11 +35,124 @@ class Call {
         schema_(op.schema()),
         keys_(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey)),
         stack_(stack),
-        base_(stack.size() - schema_.arguments().size()) {}
+        base_(stack.size() - schema_.arguments().size()),
+        rule_(rule_for(op)) {}
 
-  void run() {
-    switch (kind_of(op_)) {
-      case OpKind::kShapeOnly:
+  // `outermost` is false for what a composite or a tiled operation calls.
+  void run(bool outermost) {
+    if (rule_.kind == OpKind::kShapeOnly) return run_kernel();
+    survey();
+    Journal* const journal = Journal::current();
+    const Storages given = journal != nullptr ? storages() : Storages();
+    if (journal != nullptr)
+      each_written([&](const at::Tensor& value) { journal->before_write(value); });
+
+    if (!run_specially()) run_whole();
+
+    if (journal != nullptr)
+      each_new(given, [&](const at::Tensor& result) { journal->note_made(result); });
+    if (outermost && weights_ && !schema_.is_mutable() && !values().empty() &&
+        values()[0].isTensor()) {
+      weights_->graphs.mark(tensor(0));
+    }
+  }
+
+ private:
+  using Storages = absl::InlinedVector<const c10::StorageImpl*, 4>;
+
+  c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
+  const at::Tensor& tensor(size_t index) const { return values()[index].toTensor(); }
+  template <typename Visit>
+  void each_value(const Visit& visit) const {
+    for (const c10::IValue& value : values()) each_tensor(value, visit);
+  }
+
+  template <typename Visit>
+  void each_written(const Visit& visit) const {
+    for (size_t i = 0; i < values().size(); ++i) {
+      if (access_of(schema_, i, values()) != Access::kRead) each_tensor(values()[i], visit);
+    }
+  }
+
+  Storages storages() const {
+    Storages all;
+    each_value([&](const at::Tensor& value) {
+      if (value.has_storage()) all.push_back(value.storage().unsafeGetStorageImpl());
+    });
+    return all;
+  }
+
+  // The results whose storage is none of those.
+  template <typename Visit>
+  void each_new(const Storages& given, const Visit& visit) const {
+    each_value([&](const at::Tensor& result) {
+      if (result.has_storage() &&
+          std::ranges::find(given, result.storage().unsafeGetStorageImpl()) == given.end()) {
+        visit(result);
+      }
+    });
+  }
+
+  void survey() {
+    each_value([&](const at::Tensor& value) {
+      const ManagedStorage* const storage = is_tagged(value) ? ManagedStorage::of(value) : nullptr;
+      if (storage == nullptr) return;
+      touches_managed_ = true;
+      touches_tiled_ |= storage->tiled();
+      if (weights_ || storage->role() != Role::kParameter) return;
+      weights_ = storage->runtime();
+      weights_->note_use(storage->name());
+    });
+  }
+
+  // False if there are none.
+  bool finish_with(Results results) {
+    if (!results) return false;
+    stack_.resize(base_);
+    std::ranges::move(*results, std::back_inserter(stack_));
+    return true;
+  }
+  bool finish_with_self() { return finish_with(torch::jit::Stack{tensor(0)}); }
+
+  // The ways that lease no whole tensor. False if none applies.
+  bool run_specially() {
+    Building* const building = Building::current();
+    if (building != nullptr && !building->initializes() && is_random_fill(op_)) {
+      building->leave_blank(tensor(0));
+      return finish_with_self();
+    }
+    const bool adds =
+        rule_.kind == OpKind::kAccumulate && values()[2].isInt() && values()[2].toInt() == 1;
+    if (adds && try_accumulate(tensor(0), tensor(1))) return finish_with_self();
+    if (rule_.kind == OpKind::kZero && try_zero(tensor(0))) return finish_with_self();
+    if (rule_.kind == OpKind::kFactory) return make_large(building);
+    return touches_tiled_ && run_in_tiles();
+  }
+
+  bool run_in_tiles() {
+    return rule_.in_tiles != nullptr && finish_with(rule_.in_tiles({op_, values()}));
+  }
+
+  bool make_large(Building* building) {
+    if (building != nullptr) {
+      return finish_with(
+          make_in_store({op_, values()}, building->runtime(), Role::kParameter,
+                        [&](c10::IntArrayRef sizes) { return building->name_for(sizes); }));
+    }
+    const ManagedStorage* const like = touches_tiled_ ? tiled(tensor(0)) : nullptr;
+    return like != nullptr &&
+           finish_with(make_in_store(
+               {op_, values()}, like->runtime(), like->role(),
+               [&](c10::IntArrayRef /*sizes*/) { return "a tensor like " + like->name(); }));
+  }
+
+  void run_whole() {
+    if (touches_managed_ && keys_.has_any(c10::autocast_dispatch_keyset) &&
+        schema_.name().starts_with("aten::")) {
+      return run_autocast();
+    }
+    switch (rule_.kind) {
+      case OpKind::kFactory:
         return run_kernel();
       case OpKind::kComposite:
         return run_composite();
@@ -44,34 +162,48 @@ class Call {
         return splittable() ? run_per_tensor() : run_leased();
       case OpKind::kGather:
         return run_gather();
-      case OpKind::kAccumulate:
-        return return_self_if(unit_alpha() && try_accumulate(tensor(0), tensor(1)));
-      case OpKind::kZero:
-        return return_self_if(try_zero(tensor(0)));
-      case OpKind::kLease:
-        return run_leased();
+      default:
+        return in_autocast && weights_ && schema_.name() == "aten::_to_copy" ? run_cast()
+                                                                             : run_leased();
     }
   }
 
- private:
-  c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
-  const at::Tensor& tensor(size_t index) const { return values()[index].toTensor(); }
-  template <typename Visit>
-  void each_value(const Visit& visit) const {
-    for (const c10::IValue& value : values()) each_tensor(value, visit);
+  // Autocast's kernel casts the arguments and calls the operation again. Both come back here.
+  void run_autocast() {
+    const auto leave =
+        c10::make_scope_exit([outer = std::exchange(in_autocast, true)] { in_autocast = outer; });
+    op_.redispatchBoxed(keys_, &stack_);
   }
 
-  bool touches_managed() const {
-    bool found = false;
-    each_value([&](const at::Tensor& value) { found |= ManagedStorage::of(value) != nullptr; });
-    return found;
+  // Autocast caches the cast and autograd saves it, so in all they are as large as the model.
+  void run_cast() {
+    const std::string name = ManagedStorage::of(tensor(0))->name() + " (cast)";
+    run_leased();
+    const at::Tensor& cast = tensor(0);
+    if (cast.nbytes() < kMinCastBytes || ManagedStorage::of(cast) != nullptr) return;
+    tag(cast);
+    ManagedStorage::enrol(weights_, *cast.storage().unsafeGetStorageImpl(), cast.scalar_type(),
+                          name, Role::kActivation)
+        .take_over();
   }
 
-  bool unit_alpha() const { return values()[2].isInt() && values()[2].toInt() == 1; }
-
-  void return_self_if(bool done) {
-    if (!done) return run_leased();
-    stack_.resize(base_ + 1);
+  // An operation that only reads a small part of a tiled tensor gets a copy of that part.
+  void copy_out_small_views() {
+    const auto copy_of = [](const at::Tensor& view) {
+      const ManagedStorage* const storage = tiled(view);
+      const bool small = storage != nullptr && view.nbytes() < view.storage().nbytes() &&
+                         view.nbytes() <= storage->tiles().stored_above_bytes;
+      return small ? view.clone() : view;
+    };
+    for (size_t i = 0; i < values().size(); ++i) {
+      c10::IValue& value = stack_[base_ + i];
+      if (access_of(schema_, i, values()) != Access::kRead) continue;
+      if (value.isTensor()) value = copy_of(value.toTensor());
+      if (!value.isTensorList()) continue;
+      std::vector<at::Tensor> tensors = value.toTensorVector();
+      std::ranges::transform(tensors, tensors.begin(), copy_of);
+      value = tensors;
+    }
   }
 
   void lease_arguments(StorageLease& lease) const {
@@ -84,7 +216,7 @@ class Call {
     lease.acquire();
   }
 
-  void run_composite() { touches_managed() ? op_.redispatchBoxed(keys_, &stack_) : run_kernel(); }
+  void run_composite() { touches_managed_ ? op_.redispatchBoxed(keys_, &stack_) : run_kernel(); }
 
   void run_recurrent() {
     StorageLease lease;
@@ -93,8 +225,19 @@ class Call {
   }
 
   void run_leased() {
+    if (touches_tiled_ && schema_.name() != "aten::set_") copy_out_small_views();
     StorageLease lease;
-    lease_arguments(lease);
+    try {
+      lease_arguments(lease);
+    } catch (const c10::OutOfMemoryError& error) {
+      // Tensors that fit one by one may not fit together.
+      if (rule_.in_tiles == &map_in_tiles && run_in_tiles()) return;
+      if (rule_.in_tiles == &copy_in_tiles && run_in_tiles()) return;
+      TORCH_CHECK_WITH(OutOfMemoryError, false, "spillway: ", schema_.name(),
+                       rule_.in_tiles == nullptr ? " cannot go by tiles: "
+                                                 : " cannot go by tiles in this form: ",
+                       message_of(error));
+    }
     // The host's memory is pinned, so such a copy would really go on after the lease has ended.
     if (lease.holds_host_memory()) {
       if (const auto index = schema_.argumentIndexWithName("non_blocking"))
@@ -106,25 +249,18 @@ class Call {
   // Nothing below is intercepted.
   void run_kernel() {
     Building* const building = Building::current();
-    absl::InlinedVector<const c10::StorageImpl*, 4> given;
-    if (building != nullptr) {
-      each_value([&](const at::Tensor& value) {
-        if (value.has_storage()) given.push_back(value.storage().unsafeGetStorageImpl());
-      });
-    }
+    const Storages given = building != nullptr ? storages() : Storages();
     {
       const c10::impl::ExcludeDispatchKeyGuard below(kKey);
       op_.redispatchBoxed(keys_, &stack_);
     }
-    each_value([&](const at::Tensor& result) {
-      if (!result.has_storage() || is_tagged(result)) return;
-      const c10::Storage& storage = result.storage();
-      if (ManagedStorage::of(result) != nullptr) {
-        tag(result);  // `set_` makes an alias without inheriting
-      } else if (building != nullptr && storage.use_count() == 1 &&
-                 std::ranges::find(given, storage.unsafeGetStorageImpl()) == given.end()) {
-        building->note_made(result);
-      }
+    // `set_` makes an alias without inheriting the tag.
+    each_value([](const at::Tensor& result) {
+      if (!is_tagged(result) && ManagedStorage::of(result) != nullptr) tag(result);
+    });
+    if (building == nullptr) return;
+    each_new(given, [&](const at::Tensor& result) {
+      if (!is_tagged(result) && result.storage().use_count() == 1) building->note_made(result);
     });
   }
 
@@ -155,6 +291,7 @@ class Call {
 
   // The result is as large as the inputs together, so copying them one by one at most doubles it.
   void run_gather() {
+    if (touches_tiled_) copy_out_small_views();
     StorageLease lease;
     try {
       lease_arguments(lease);
@@ -172,6 +309,10 @@ class Call {
   const c10::DispatchKeySet keys_;
   torch::jit::Stack& stack_;
   const size_t base_;
+  const Rule rule_;
+  bool touches_managed_ = false;
+  bool touches_tiled_ = false;
+  std::shared_ptr<Runtime> weights_;  // that of the first managed weight among the arguments
 };
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -182,10 +323,12 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   }
   ++depth;
   const auto leave = c10::make_scope_exit([] { --depth; });
-  Call(op, keys, *stack).run();
+  Call(op, keys, *stack).run(depth == 1);
 }
 
 }  // namespace
+
+bool is_in_autocast() { return in_autocast; }
 
 void install_interceptor() {
   // Never destroyed, since tagged tensors in static variables may outlive anything.

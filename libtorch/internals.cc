@@ -31,4 +31,25 @@ void forbid_raw_access(c10::StorageImpl& storage, bool forbidden) {
   storage.set_data_ptr_noswap(std::move(same));
 }
 
+int64_t Layout::span() const {
+  int64_t last = 0;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  return numel() == 0 ? 0 : last + 1;
+}
+
+at::Tensor tensor_on(c10::Storage storage, c10::ScalarType type, const Layout& layout) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(type, c10::kStrided, storage.device()));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                               c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
+  return tensor;
+}
+
+at::Tensor view_of(const at::TensorBase& tensor, const Layout& layout) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(tensor.storage()),
+                                                             tensor.key_set(), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
+  return view;
+}
+
 }  // namespace spillway::libtorch

@@ -4,7 +4,6 @@
 
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
-#include "libtorch/internals.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -36,32 +35,54 @@ ManagedStorage* ManagedStorage::of(const c10::StorageImpl* storage) {
 }
 
 ManagedStorage::ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
-                               TensorId id, DType dtype, std::string name)
+                               TensorId id, DType dtype, Role role, std::string name)
     : storage_(storage),
       runtime_(std::move(runtime)),
       id_(id),
       dtype_(dtype),
+      role_(role),
       device_(storage.device()),
       name_(std::move(name)) {}
 
-ManagedStorage& ManagedStorage::attach(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
-                                       TensorId id, DType dtype, std::string name) {
+ManagedStorage& ManagedStorage::attach(std::unique_ptr<ManagedStorage> made) {
+  c10::StorageImpl& storage = made->storage_;
   void* const data = storage.mutable_data();
-  auto* self = new ManagedStorage(storage, std::move(runtime), id, dtype, std::move(name));
+  ManagedStorage* const self = made.release();
   self->own_memory_ = storage.set_data_ptr({data, self, &destroy, self->device_});
   Registry& all = registry();
   const MutexLock lock(all.mutex);
   return *(all.managed[&storage] = self);
 }
 
-c10::Storage ManagedStorage::for_gradient(std::shared_ptr<Runtime> runtime, TensorId id,
-                                          DType dtype, size_t bytes, c10::Device device) {
-  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes, at::DataPtr(nullptr, device));
-  ManagedStorage& self =
-      attach(*storage.unsafeGetStorageImpl(), std::move(runtime), id, dtype, "a gradient");
-  self.is_gradient_ = true;
-  self.become_absent();
-  return storage;
+ManagedStorage& ManagedStorage::enrol(const std::shared_ptr<Runtime>& runtime,
+                                      c10::StorageImpl& storage, c10::ScalarType type,
+                                      const std::string& name, Role role) {
+  check(use_device(runtime, storage.device()));
+  DType dtype = dtype_of(type);
+  if (storage.nbytes() % size_of(dtype) != 0) dtype = DType::kByte;
+  const TensorId id =
+      check(runtime->engine.add({name, dtype, storage.nbytes() / size_of(dtype), role}));
+  return attach(
+      std::unique_ptr<ManagedStorage>(new ManagedStorage(storage, runtime, id, dtype, role, name)));
+}
+
+at::Tensor ManagedStorage::zeros(const std::shared_ptr<Runtime>& runtime, const Layout& layout,
+                                 c10::ScalarType type, c10::Device device, const std::string& name,
+                                 Role role, TensorId weights) {
+  const c10::Storage storage(c10::Storage::use_byte_size_t{},
+                             layout.span() * c10::elementSize(type), at::DataPtr(nullptr, device));
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  if (weights == TensorId::kNone) {
+    enrol(runtime, impl, type, name, role).become_absent();
+  } else {
+    const TensorId id = check(runtime->engine.add_gradient(weights, layout.span()));
+    attach(std::unique_ptr<ManagedStorage>(
+               new ManagedStorage(impl, runtime, id, dtype_of(type), role, name)))
+        .become_absent();
+  }
+  at::Tensor tensor = tensor_on(storage, type, layout);
+  tag(tensor);
+  return tensor;
 }
 
 void ManagedStorage::destroy(void* context) {
@@ -92,7 +113,13 @@ bool ManagedStorage::has_strangers() const {
 }
 
 void ManagedStorage::take_over() {
-  copy_to_engine();
+  // An activation is used again at once, and the stream should not wait for it.
+  if (role_ == Role::kActivation && !device_.is_cpu()) {
+    copy_within(device_, engine(), id_, Access::kOverwrite,
+                static_cast<std::byte*>(own_memory_.get()));
+  } else {
+    copy_to_engine();
+  }
   become_absent();
 }
 
@@ -180,8 +207,8 @@ StorageLease::~StorageLease() {
 }
 
 void StorageLease::want(const at::TensorBase& tensor, Access access) {
-  ManagedStorage* const managed = ManagedStorage::of(tensor);
-  if (managed == nullptr || managed->mirrored()) return;
+  ManagedStorage* const managed = stored(tensor);
+  if (managed == nullptr) return;
   if (access == Access::kOverwrite && !covers_storage(tensor)) access = Access::kWrite;
   const auto same = std::ranges::find(wanted_, managed, &Wanted::managed);
   if (same == wanted_.end()) {
@@ -219,6 +246,16 @@ void StorageLease::acquire() {
       wanted.open = true;
     }
   }
+}
+
+ManagedStorage* stored(const at::TensorBase& tensor) {
+  ManagedStorage* const managed = ManagedStorage::of(tensor);
+  return managed != nullptr && !managed->mirrored() ? managed : nullptr;
+}
+
+ManagedStorage* tiled(const at::TensorBase& tensor) {
+  ManagedStorage* const managed = ManagedStorage::of(tensor);
+  return managed != nullptr && managed->tiled() ? managed : nullptr;
 }
 
 bool covers_storage(const at::TensorBase& tensor) {

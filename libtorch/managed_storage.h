@@ -7,6 +7,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "core/mutex.h"
+#include "libtorch/internals.h"
 #include "libtorch/runtime.h"
 
 namespace spillway::libtorch {
@@ -23,12 +24,14 @@ class ManagedStorage {
   static ManagedStorage* of(const at::TensorBase& tensor);
   static ManagedStorage* of(const c10::StorageImpl* storage);
 
-  // Takes ownership of `id`, which has the storage's size.
-  static ManagedStorage& attach(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
-                                TensorId id, DType dtype, std::string name);
-  // A new storage that never had memory of its own.
-  static c10::Storage for_gradient(std::shared_ptr<Runtime> runtime, TensorId id, DType dtype,
-                                   size_t bytes, c10::Device device);
+  // Adds an engine tensor for a storage that is not managed yet, and leaves the storage mirrored.
+  static ManagedStorage& enrol(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
+                               c10::ScalarType type, const std::string& name,
+                               Role role = Role::kParameter);
+  // A managed tensor of zeros that never had memory of its own. A gradient may name its `weights`.
+  static at::Tensor zeros(const std::shared_ptr<Runtime>& runtime, const Layout& layout,
+                          c10::ScalarType type, c10::Device device, const std::string& name,
+                          Role role, TensorId weights = TensorId::kNone);
   // Makes a mirrored storage ordinary again, and destroys this object.
   void detach();
 
@@ -37,6 +40,8 @@ class ManagedStorage {
   // Whether anything but the admitted tensors can reach the bytes.
   bool has_strangers() const;
   void take_over();
+  // The same without keeping the values, which become zeros.
+  void become_absent();
   void copy_to_engine() const;
   void copy_from_engine() const;
   // Visits the engine's bytes in host memory, a chunk at a time, wherever the storage is.
@@ -45,7 +50,10 @@ class ManagedStorage {
   void warn_still_mirrored();
 
   bool mirrored() const { return mirrored_; }
-  bool is_gradient() const { return is_gradient_; }
+  Role role() const { return role_; }
+  // Whether it is too large to be leased whole as a matter of course.
+  bool tiled() const { return !mirrored_ && storage_.nbytes() > tiles().tiled_above_bytes; }
+  const TileSizes& tiles() const { return runtime_->tiles(device_); }
   bool is_leased() const;
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   Engine& engine() const { return runtime_->engine; }
@@ -58,11 +66,11 @@ class ManagedStorage {
  private:
   friend class StorageLease;
   ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime, TensorId id,
-                 DType dtype, std::string name);
+                 DType dtype, Role role, std::string name);
+  static ManagedStorage& attach(std::unique_ptr<ManagedStorage> made);
   static void destroy(void* self);
   void point_at(void* data);
   void copy_mirror(Access access) const;
-  void become_absent();
   void open(void* data);
   void close();
 
@@ -70,9 +78,9 @@ class ManagedStorage {
   const std::shared_ptr<Runtime> runtime_;
   const TensorId id_;
   const DType dtype_;
+  const Role role_;
   const c10::Device device_;
   std::string name_;
-  bool is_gradient_ = false;
   bool mirrored_ = true;
   bool warned_ = false;
   at::DataPtr own_memory_;
@@ -109,6 +117,16 @@ class StorageLease {
   absl::InlinedVector<Wanted, 4> wanted_;
   absl::InlinedVector<std::pair<c10::Device, Lease>, 1> leases_;  // one for each Offload and tier
 };
+
+// The storage, if the tensor's bytes are in the store and nowhere else.
+ManagedStorage* stored(const at::TensorBase& tensor);
+// The storage, if it is used in tiles.
+ManagedStorage* tiled(const at::TensorBase& tensor);
+
+// As `is_alias_of`, which asks for the data pointers.
+inline bool share_storage(const at::TensorBase& a, const at::TensorBase& b) {
+  return a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+}
 
 // Whether the tensor's elements are exactly the bytes of its storage, in some order.
 bool covers_storage(const at::TensorBase& tensor);

@@ -6,8 +6,10 @@
 #include "libtorch/building.h"
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
+#include "libtorch/dry_run.h"
 #include "libtorch/intercept.h"
 #include "libtorch/placement.h"
+#include "libtorch/saved_tensors.h"
 #include "spillway/libtorch.h"
 
 namespace spillway {
@@ -20,11 +22,12 @@ struct TensorLease::Impl {
 
 void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
 
-Offload::Offload(const Config& config)
-    : runtime_(
-          new libtorch::Runtime{check(Engine::create(config)), config.device_budget.has_value()}) {
+Offload::Offload(const Config& config) : runtime_(libtorch::Runtime::create(config)) {
   libtorch::install_interceptor();
   libtorch::install_cpu_allocator();
+  if (!libtorch::install_saved_tensor_hooks() && runtime_->activations.may_spill()) {
+    notice("activations stay with LibTorch, because the program has an autograd engine of its own");
+  }
 }
 
 Offload Offload::process_default() {
@@ -48,8 +51,12 @@ torch::Device Offload::device(int index) const {
 }
 
 void Offload::manage(torch::nn::Module& module, torch::Device device) const {
-  libtorch::move_module(runtime_, module, device);
+  place(module, {.device = device});
   manage(module);
+}
+
+void Offload::place(torch::nn::Module& module, const BuildOptions& options) const {
+  libtorch::move_module(runtime_, module, options.device, options.dtype);
 }
 
 void Offload::manage(const torch::nn::Module& module) const {
@@ -73,8 +80,8 @@ void Offload::manage(const std::vector<torch::Tensor>& tensors) const {
   for (libtorch::ManagedStorage* storage : adoption.commit()) storage->warn_still_mirrored();
 }
 
-void Offload::run_building(const std::function<void()>& make) const {
-  libtorch::Building building(runtime_);
+void Offload::run_building(const std::function<void()>& make, const BuildOptions& options) const {
+  libtorch::Building building(runtime_, options.initialize);
   make();
   building.finish();
 }
@@ -90,6 +97,16 @@ TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access acc
 void Offload::synchronize() const { check(runtime_->engine.synchronize()); }
 
 Stats Offload::stats() const { return runtime_->engine.stats(); }
+
+MemoryReport Offload::memory_report() const {
+  MemoryReport report = runtime_->engine.memory_report();
+  runtime_->complete(report);
+  return report;
+}
+
+Plan Offload::plan(const std::vector<std::function<void()>>& steps) const {
+  return libtorch::dry_run(*runtime_, steps);
+}
 
 Thresholds Offload::thresholds() const { return runtime_->engine.thresholds(); }
 

@@ -12,6 +12,15 @@ namespace {
 
 constexpr std::string_view kAten = "aten::";
 
+std::string_view name_of(const c10::OperatorHandle& op) {
+  const std::string_view name = op.schema().name();
+  return name.starts_with(kAten) ? name.substr(kAten.size()) : "";
+}
+
+bool among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
 // A composite with a kernel of its own for the back end, such as `silu`, runs that kernel.
 bool only_composite(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
@@ -29,14 +38,12 @@ bool returns_only_views(const c10::FunctionSchema& schema) {
 
 OpKind classify(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  const std::string_view name = std::string_view(schema.name()).substr(kAten.size());
+  const std::string_view name = name_of(op);
   // These composites read their integer arguments themselves.
   if (name == "tensor_split" || name == "ctc_loss") return OpKind::kLease;
   // It touches no bytes, but asks for both data pointers to see if the storages are one.
   if (name == "set_") return OpKind::kLease;
-  if (name == "lstm" || name == "gru" || name == "rnn_tanh" || name == "rnn_relu") {
-    return OpKind::kRecurrent;
-  }
+  if (among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return OpKind::kRecurrent;
   if (only_composite(op)) return OpKind::kComposite;
   if (returns_only_views(schema) || op.hasTag(at::Tag::inplace_view)) return OpKind::kShapeOnly;
   if (name.starts_with("_foreach_") || name.starts_with("_amp_foreach_")) {
@@ -49,12 +56,45 @@ OpKind classify(const c10::OperatorHandle& op) {
   if (name == "zero_") return OpKind::kZero;
   if (schema.is_mutable()) return OpKind::kLease;
   if (name == "cat" || name == "stack") return OpKind::kGather;
-  for (const std::string_view factory :
-       {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like",
-        "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}) {
-    if (name == factory) return OpKind::kShapeOnly;
+  const bool factory =
+      among(name, {"empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "empty_like",
+                   "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_empty",
+                   "new_empty_strided", "new_zeros", "new_ones", "new_full"}) ||
+      (name == "normal" && schema.overload_name() == "float_float");
+  return factory ? OpKind::kFactory : OpKind::kLease;
+}
+
+// LibTorch's tag is missing from some overloads, so any overload of the name will do.
+bool is_elementwise(const c10::OperatorHandle& op) {
+  std::string_view name = name_of(op);
+  if (is_fill(op) || name == "_amp_foreach_non_finite_check_and_unscale_") return true;
+  constexpr std::string_view kForeach = "_foreach_";
+  if (name.starts_with(kForeach)) name.remove_prefix(kForeach.size());
+  if (name.ends_with('_')) name.remove_suffix(1);
+  if (among(name, {"copy", "zero"})) return true;
+  const std::string functional = std::string(kAten) + std::string(name);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  return op.hasTag(at::Tag::pointwise) ||
+         std::ranges::any_of(std::array{"", "Tensor", "Scalar"}, [&](const char* overload) {
+           const auto other = dispatcher.findSchema({functional, overload});
+           return other && other->hasTag(at::Tag::pointwise);
+         });
+}
+
+auto way_to_tile(const c10::OperatorHandle& op, OpKind kind) -> Results (*)(const Invocation&) {
+  const std::string_view name = name_of(op);
+  if (kind == OpKind::kRecurrent) return &recur_in_tiles;
+  if (among(name, {"linear", "matmul", "mm", "addmm"})) return &multiply_in_tiles;
+  if (kind == OpKind::kComposite || kind == OpKind::kShapeOnly) return nullptr;
+  if (among(name, {"embedding", "index_select"})) return &look_up_in_tiles;
+  if (among(name, {"copy_", "clone", "_to_copy"})) return &copy_in_tiles;
+  if (among(name, {"equal", "allclose"})) return &compare_in_tiles;
+  if (among(name, {"sum", "mean", "prod", "var", "std", "norm", "linalg_vector_norm",
+                   "_foreach_norm", "_foreach_max", "max", "min", "amax", "amin", "argmax",
+                   "argmin", "any", "all", "count_nonzero"})) {
+    return &reduce_in_tiles;
   }
-  return OpKind::kLease;
+  return is_elementwise(op) ? &map_in_tiles : nullptr;
 }
 
 // Batch norm's schemas do not say that it updates its running statistics.
@@ -71,16 +111,28 @@ bool updates_running_statistics(const c10::FunctionSchema& schema, size_t index,
 
 }  // namespace
 
-OpKind kind_of(const c10::OperatorHandle& op) {
+Rule rule_for(const c10::OperatorHandle& op) {
   // Users' operations are composite by default, whatever they do, and can be unregistered.
-  if (!op.schema().name().starts_with(kAten)) return OpKind::kLease;
+  if (name_of(op).empty()) return {};
 
   static Mutex mutex;
-  static auto* const kinds = new absl::flat_hash_map<const c10::FunctionSchema*, OpKind>;
+  static auto* const rules = new absl::flat_hash_map<const c10::FunctionSchema*, Rule>;
   const MutexLock lock(mutex);
-  const auto [known, is_new] = kinds->try_emplace(&op.schema());
-  if (is_new) known->second = classify(op);
+  const auto [known, is_new] = rules->try_emplace(&op.schema());
+  if (is_new) {
+    const OpKind kind = classify(op);
+    known->second = {kind, way_to_tile(op, kind)};
+  }
   return known->second;
+}
+
+bool is_fill(const c10::OperatorHandle& op) {
+  return among(name_of(op), {"fill_", "zero_"}) || is_random_fill(op);
+}
+
+bool is_random_fill(const c10::OperatorHandle& op) {
+  return among(name_of(op), {"uniform_", "normal_", "random_", "bernoulli_", "exponential_",
+                             "log_normal_", "cauchy_", "geometric_"});
 }
 
 Access access_of(const c10::FunctionSchema& schema, size_t index,

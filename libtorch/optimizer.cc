@@ -64,6 +64,10 @@ torch::Tensor Optimizer::step(LossClosure closure) {
 
 bool Optimizer::last_step_skipped() const { return trainer_->last_step_skipped(); }
 
+void Optimizer::unscale_grad(double loss_scale) {
+  trainer_->unscale_grad(translate(param_groups_), loss_scale);
+}
+
 double Optimizer::clip_grad_norm(double max_norm) {
   return trainer_->clip_grad_norm(translate(param_groups_), max_norm);
 }

@@ -4,6 +4,7 @@
 
 #include "libtorch/adoption.h"
 #include "libtorch/devices.h"
+#include "libtorch/tiles.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -21,36 +22,62 @@ void adopt(const std::shared_ptr<Runtime>& runtime, const Named& tensors) {
   adoption.commit();
 }
 
+struct Destination {
+  at::TensorOptions of(const at::Tensor& tensor) const {
+    const c10::ScalarType own = tensor.scalar_type();
+    return at::device(device.value_or(tensor.device()))
+        .dtype(c10::isFloatingType(own) ? dtype.value_or(own) : own);
+  }
+  bool is_too_large(const Runtime& runtime, const at::Tensor& tensor) const {
+    const at::TensorOptions options = of(tensor);
+    return is_supported(options.device()) && tensor.layout() == c10::kStrided &&
+           tensor.numel() * options.dtype().itemsize() >
+               runtime.tiles(options.device()).tiled_above_bytes;
+  }
+
+  std::optional<c10::Device> device;
+  std::optional<c10::ScalarType> dtype;
+};
+
 void move(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& module,
-          const std::string& prefix, c10::Device device) {
+          const std::string& prefix, const Destination& destination) {
   for (const auto& child : module.named_children()) {
-    move(runtime, *child.value(), prefix + child.key() + ".", device);
+    move(runtime, *child.value(), prefix + child.key() + ".", destination);
   }
   Named moving;
+  bool any_too_large = false;
   for (const auto& tensors : {module.named_parameters(false), module.named_buffers(false)}) {
     for (const auto& item : tensors) {
-      if (item->defined() && item->device() != device)
-        moving.emplace_back(prefix + item.key(), *item);
+      if (!item->defined()) continue;
+      const at::TensorOptions options = destination.of(*item);
+      if (item->device() == options.device() && item->dtype() == options.dtype()) continue;
+      moving.emplace_back(prefix + item.key(), *item);
+      any_too_large |= destination.is_too_large(*runtime, *item);
     }
   }
   // Its own `to` lays all its weights out in one block, as cuDNN wants them.
-  if (is_recurrent(module) && !moving.empty()) {
-    module.to(device);
+  if (is_recurrent(module) && !moving.empty() && !any_too_large) {
+    const at::TensorOptions options = destination.of(moving.front().second);
+    module.to(options.device(), options.dtype().toScalarType());
     return adopt(runtime, moving);
   }
   for (const auto& [name, tensor] : moving) {
-    tensor.set_data(tensor.to(device));
+    const at::TensorOptions options = destination.of(tensor);
+    tensor.set_data(destination.is_too_large(*runtime, tensor)
+                        ? ManagedStorage::zeros(runtime, dense_like(tensor),
+                                                options.dtype().toScalarType(), options.device(),
+                                                name, Role::kParameter)
+                              .copy_(tensor)
+                        : tensor.to(options));
     adopt(runtime, {{name, tensor}});
   }
 }
 
-}  // namespace
-
-void move_module(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& module,
-                 c10::Device device) {
+c10::Device resolve(const std::shared_ptr<Runtime>& runtime, c10::Device device) {
   TORCH_CHECK(is_supported(device), "spillway: cannot offload a model on ", device,
               "; use the CPU or a CUDA device");
-  if (!device.is_cpu() && !device.has_index()) {
+  if (device.is_cpu()) return c10::kCPU;
+  if (!device.has_index()) {
     // The engine says best why there is no GPU at all.
     const bool present = c10::impl::hasDeviceGuardImpl(device.type()) &&
                          c10::impl::VirtualGuardImpl(device.type()).deviceCount() > 0;
@@ -58,8 +85,18 @@ void move_module(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& mod
                      : c10::Device(device.type(), 0);
   }
   check(use_device(runtime, device));
+  return device;
+}
+
+}  // namespace
+
+void move_module(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& module,
+                 std::optional<c10::Device> device, std::optional<c10::ScalarType> dtype) {
+  TORCH_CHECK(!dtype || c10::isFloatingType(*dtype), "spillway: cannot convert a model to ", *dtype,
+              "; choose a floating-point dtype");
+  if (device) device = resolve(runtime, *device);
   const c10::NoGradGuard no_grad;
-  move(runtime, module, "", device.is_cpu() ? c10::Device(c10::kCPU) : device);
+  move(runtime, module, "", {device, dtype});
 }
 
 }  // namespace spillway::libtorch

@@ -1,4 +1,4 @@
-// Takes a module to a device that could not hold it whole.
+// Takes a module to a device or a dtype, where it could not be whole.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -7,8 +7,9 @@
 
 namespace spillway::libtorch {
 
-// As `module.to(device)`, with each tensor managed as soon as it has arrived.
+// As `module.to(device, dtype)`, with each tensor managed as soon as it has arrived. Only
+// floating-point tensors change their dtype.
 void move_module(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& module,
-                 c10::Device device);
+                 std::optional<c10::Device> device, std::optional<c10::ScalarType> dtype);
 
 }  // namespace spillway::libtorch

@@ -1,32 +1,64 @@
 // What an Offload shares with its tensors, and how the engine's words become LibTorch's.
 #pragma once
 
+#include <absl/container/flat_hash_set.h>
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 #include <c10/util/Exception.h>
 
+#include "core/status.h"
+#include "libtorch/activations.h"
+#include "libtorch/graph_watch.h"
 #include "spillway/engine.h"
 
 namespace spillway::libtorch {
 
-struct Runtime {
-  Engine engine;
-  const bool has_device_budget;
-  const uint64_t chunk_bytes = engine.stats().chunk_bytes;
-  std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device
+class Trainer;
+
+// They are fixed for a run, since they decide the order of sums.
+struct TileSizes {
+  uint64_t tile_bytes = 0;
+  uint64_t tiled_above_bytes = 0;
+  // A result this large goes straight into the store.
+  uint64_t stored_above_bytes = 0;
 };
 
-inline absl::Status status_of(const absl::Status& status) { return status; }
-template <typename T>
-const absl::Status& status_of(const absl::StatusOr<T>& result) {
-  return result.status();
-}
+struct Runtime : std::enable_shared_from_this<Runtime> {
+  static std::shared_ptr<Runtime> create(const Config& config);
+  // Those that are alive.
+  static std::vector<std::shared_ptr<Runtime>> all();
+  // The one that this thread made, or whose tensor it used, last. Null if that is gone.
+  static std::shared_ptr<Runtime> last_used();
+  static const std::string& last_used_tensor();
+
+  Runtime(const Config& given, Engine made);
+  void note_use(const std::string& tensor_name);
+  const TileSizes& tiles(c10::Device device) const {
+    return device.is_cpu() ? host_tiles : device_tiles;
+  }
+  // Once the engine has its device.
+  void size_device_tiles();
+  // Adds what only LibTorch's side knows.
+  void complete(MemoryReport& report) const;
+
+  const Config config;
+  Engine engine;
+  const uint64_t chunk_bytes = engine.stats().chunk_bytes;
+  TileSizes host_tiles;
+  TileSizes device_tiles;                           // set before `device_index`
+  std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device
+  std::atomic<bool> planning = false;
+  Activations activations{*this};
+  GraphWatch graphs;
+
+  mutable Mutex mutex;
+  absl::flat_hash_set<Trainer*> trainers ABSL_GUARDED_BY(mutex);
+};
 
 // A budget that is too small throws c10::OutOfMemoryError, and anything else c10::Error.
+[[noreturn]] void throw_error(const absl::Status& status);
 inline void check(const absl::Status& status) {
-  TORCH_CHECK_WITH(OutOfMemoryError, !absl::IsResourceExhausted(status),
-                   "spillway: ", std::string(status.message()));
-  TORCH_CHECK(status.ok(), "spillway: ", std::string(status.message()));
+  if (!status.ok()) throw_error(status);
 }
 
 template <typename T>
@@ -34,6 +66,9 @@ T check(absl::StatusOr<T> result) {
   check(result.status());
   return *std::move(result);
 }
+
+// The message of an error, without the "spillway: " that `check` puts in front.
+std::string message_of(const c10::Error& error);
 
 // kByte for whatever cannot be trained.
 inline DType dtype_of(c10::ScalarType type) {

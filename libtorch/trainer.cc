@@ -23,6 +23,20 @@ void make_dense(const at::Tensor& parameter, const std::string& name) {
 Trainer::Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> groups)
     : runtime_(std::move(runtime)) {
   adopt(groups);
+  const MutexLock lock(runtime_->mutex);
+  runtime_->trainers.insert(this);
+}
+
+Trainer::~Trainer() {
+  const MutexLock lock(runtime_->mutex);
+  runtime_->trainers.erase(this);
+}
+
+std::vector<at::Tensor> Trainer::parameters() const {
+  std::vector<at::Tensor> all;
+  all.reserve(slots_.size());
+  for (const auto& [impl, slot] : slots_) all.push_back(slot.parameter);
+  return all;
 }
 
 // Returns the storages that stay mirrored.
@@ -103,6 +117,16 @@ Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
   return roll;
 }
 
+void Trainer::unscale_grad(std::span<const TensorGroup> groups, double loss_scale) {
+  TORCH_CHECK(std::isfinite(loss_scale) && loss_scale > 0, "spillway: the loss scale is ",
+              loss_scale, "; it must be finite and above 0");
+  const c10::NoGradGuard no_grad;
+  adopt(groups);
+  const Roll roll = call_roll(groups);
+  check(runtime_->engine.scale_gradients(roll.parameters, 1 / loss_scale));
+  for (const auto& [gradient, copy] : roll.copied) gradient.data().mul_(1 / loss_scale);
+}
+
 double Trainer::clip_grad_norm(std::span<const TensorGroup> groups, double max_norm) {
   const c10::NoGradGuard no_grad;
   adopt(groups);
@@ -132,7 +156,10 @@ void Trainer::step(std::span<const TensorGroup> groups) {
   // The step measures the card, and must not wake another that happens to be current.
   const c10::DeviceIndex index = runtime_->device_index;
   const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(accelerator_type(), index));
-  skipped_ = !check(runtime_->engine.step(engine_groups));
+  const bool taken = check(runtime_->engine.step(engine_groups));
+  if (runtime_->planning) return;
+  skipped_ = !taken;
+  warn_of_old_graphs();
   if (skipped_) return;
   for (Slot* slot : roll.with_gradient) {
     slot->stepped = true;
@@ -140,6 +167,19 @@ void Trainer::step(std::span<const TensorGroup> groups) {
     slot->parameter.unsafeGetTensorImpl()->bump_version();
   }
   for (const ManagedStorage* storage : mirrored) storage->copy_from_engine();
+}
+
+// Before the step ends, so that its own graph does not count.
+void Trainer::warn_of_old_graphs() {
+  std::optional<std::string> warning;
+  if (!warned_) {
+    const MutexLock lock(runtime_->mutex);
+    warning = runtime_->graphs.warning(runtime_->trainers.size());
+  }
+  runtime_->graphs.end_step();
+  if (!warning) return;
+  warned_ = true;
+  TORCH_WARN("spillway: ", *warning);
 }
 
 }  // namespace spillway::libtorch

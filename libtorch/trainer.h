@@ -17,7 +17,13 @@ struct TensorGroup {
 class Trainer {
  public:
   Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> groups);
+  ~Trainer();
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
 
+  // As of the last call.
+  std::vector<at::Tensor> parameters() const;
+  void unscale_grad(std::span<const TensorGroup> groups, double loss_scale);
   double clip_grad_norm(std::span<const TensorGroup> groups, double max_norm);
   void step(std::span<const TensorGroup> groups);
   bool last_step_skipped() const { return skipped_; }
@@ -52,11 +58,13 @@ class Trainer {
   std::vector<ManagedStorage*> adopt(std::span<const TensorGroup> groups);
   void prepare(Slot& slot, const ManagedStorage& weights, bool amsgrad);
   Roll call_roll(std::span<const TensorGroup> groups);
+  void warn_of_old_graphs();
 
   const std::shared_ptr<Runtime> runtime_;
   absl::node_hash_map<const c10::TensorImpl*, Slot> slots_;
   uint64_t round_ = 0;
   bool skipped_ = false;
+  bool warned_ = false;
 };
 
 }  // namespace spillway::libtorch

@@ -3,16 +3,22 @@
 #include <absl/strings/str_cat.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
+#include <vector>
 
 #include "core/sizes.h"
 #include "core/status.h"
 
 namespace spillway::tier {
 namespace {
+
+// MADV_DONTNEED_LOCKED, which older headers and kernels before 5.18 lack.
+constexpr int kReleaseLocked = 24;
+constexpr size_t kSmallestPage = 4096;
 
 // Keeps memory out of swap as far as the limits allow, and returns how much that is.
 uint64_t lock_pages(std::span<std::byte> memory) {
@@ -30,9 +36,11 @@ uint64_t lock_pages(std::span<std::byte> memory) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes) {
+absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes, uint64_t release_unit_bytes) {
   size_t mapped = bytes + kHugePageBytes;
-  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const bool elastic = release_unit_bytes > 0;
+  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | (elastic ? MAP_NORESERVE : 0), -1, 0);
   if (start == MAP_FAILED) {
     return absl::ResourceExhaustedError(
         absl::StrCat("cannot map the host budget of ", format_bytes(bytes), " (",
@@ -44,22 +52,42 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes) {
   arena->memory_ = {static_cast<std::byte*>(start), bytes};
 
   // Advice only. Without huge pages direct I/O is slower, and a core dump does not need weights.
-  for (const int advice : {MADV_HUGEPAGE, MADV_DONTFORK, MADV_DONTDUMP}) {
-    madvise(start, bytes, advice);
+  const int pages = release_unit_bytes % kHugePageBytes == 0 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;
+  for (const int advice : {pages, MADV_DONTFORK, MADV_DONTDUMP}) madvise(start, bytes, advice);
+  if (!elastic || madvise(start, bytes, kReleaseLocked) == 0) {
+    arena->pinned_bytes_ = lock_pages(arena->memory_);
   }
-  arena->pinned_bytes_ = lock_pages(arena->memory_);
   return arena;
 }
 
-absl::Status Arena::pin_for(Device& device) {
-  SPILLWAY_RETURN_IF_ERROR(device.pin(memory_));
+uint64_t Arena::resident_bytes() const {
+  const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  std::vector<unsigned char> pages(divide_up(memory_.size(), page_bytes));
+  if (mincore(memory_.data(), memory_.size(), pages.data()) != 0) return 0;
+  return std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; }) *
+         page_bytes;
+}
+
+void Arena::touch(std::span<std::byte> part) {
+  for (size_t at = 0; at < part.size(); at += kSmallestPage) part[at] = {};
+}
+
+void Arena::release(std::span<std::byte> part) {
+  if (madvise(part.data(), part.size(), kReleaseLocked) != 0) {
+    madvise(part.data(), part.size(), MADV_DONTNEED);
+  }
+}
+
+absl::Status Arena::pin_for(Device& device, uint64_t bytes) {
+  SPILLWAY_RETURN_IF_ERROR(device.pin(memory_.first(bytes)));
   device_ = &device;
-  pinned_bytes_ = memory_.size();
+  pinned_for_device_ = memory_.first(bytes);
+  pinned_bytes_ = bytes;
   return absl::OkStatus();
 }
 
 Arena::~Arena() {
-  if (device_ != nullptr) device_->unpin(memory_);
+  if (device_ != nullptr) device_->unpin(pinned_for_device_);
   munmap(mapping_.data(), mapping_.size());
 }
 

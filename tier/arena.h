@@ -13,8 +13,10 @@ namespace spillway::tier {
 
 class Arena {
  public:
-  // `bytes` is a multiple of 4 KiB. Pages cost nothing until touched.
-  static absl::StatusOr<std::unique_ptr<Arena>> create(uint64_t bytes);
+  // `bytes` is a multiple of 4 KiB. Pages cost nothing until touched. If `release_unit_bytes` is
+  // not zero, aligned parts of that size may be released.
+  static absl::StatusOr<std::unique_ptr<Arena>> create(uint64_t bytes,
+                                                       uint64_t release_unit_bytes = 0);
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -22,13 +24,20 @@ class Arena {
   // Aligned to 2 MiB. A forked child does not have it.
   std::span<std::byte> memory() const { return memory_; }
   uint64_t pinned_bytes() const { return pinned_bytes_; }
-  // Pins all of it for copies by `device`, which outlives the arena. Call it once.
-  absl::Status pin_for(Device& device);
+  // Asks the kernel about every page.
+  uint64_t resident_bytes() const;
+  // Pins the first `bytes` for copies by `device`, which outlives the arena. Call it once.
+  absl::Status pin_for(Device& device, uint64_t bytes);
+
+  // These make a part of an arena resident, and give it back. Its bytes are lost either way.
+  static void touch(std::span<std::byte> part);
+  static void release(std::span<std::byte> part);
 
  private:
   Arena() = default;
 
   Device* device_ = nullptr;
+  std::span<std::byte> pinned_for_device_;
   std::span<std::byte> mapping_;
   std::span<std::byte> memory_;
   std::atomic<uint64_t> pinned_bytes_ = 0;

@@ -14,11 +14,13 @@ namespace spillway::tier {
 ChunkCache::ChunkCache(const Settings& settings, std::span<std::byte> arena,
                        std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue)
     : settings_(settings),
+      arena_(arena),
       disk_(std::move(disk)),
-      frames_(arena, settings.chunk_bytes),
+      frames_(arena, settings.chunk_bytes, settings.elastic()),
       residency_(frames_, *disk_, settings.queue_depth,
                  [this](Transfer transfer) { mover_.start(std::move(transfer)); }),
-      mover_(std::move(queue), settings.queue_depth, arena, settings.chunk_bytes,
+      mover_(std::move(queue), settings.queue_depth,
+             settings.elastic() ? std::span<std::byte>() : arena, settings.chunk_bytes,
              [this](std::span<const Transfer> transfers) {
                const MutexLock lock(mutex_);
                for (const Transfer& transfer : transfers) residency_.finish(transfer);
@@ -60,32 +62,39 @@ absl::Status ChunkCache::reserve() {
   return reserve_under(residency_.thresholds());
 }
 
+uint64_t ChunkCache::least_frames(const Thresholds& thresholds) const {
+  uint64_t frames = ledger_.bound_for(Tier::kHost, thresholds) + kWorkingChunks;
+  for (const Role role : kRoles) {
+    if (thresholds.lowest_tier[role] == Tier::kDisk) frames += held_chunks_[role];
+  }
+  return frames;
+}
+
 absl::Status ChunkCache::reserve_under(const Thresholds& thresholds, uint64_t withdrawing) {
   const uint64_t frames = frames_.size() - withdrawing;
   const uint64_t host_only = ledger_.bound_for(Tier::kHost, thresholds);
-  uint64_t fixed = host_only + kWorkingChunks;
-  for (const Role role : kRoles) {
-    if (thresholds.lowest_tier[role] == Tier::kDisk) fixed += held_chunks_[role];
-  }
+  const uint64_t fixed = least_frames(thresholds);
   if (fixed > frames) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "lowest_tier keeps ", format_bytes(host_only * settings_.chunk_bytes),
-        " off the disk and the host budget is ", format_bytes(settings_.host_budget_bytes),
-        "; let those roles spill, or set host_budget to ",
-        format_at_least((fixed + settings_.frames() - frames) * settings_.chunk_bytes),
-        " or more with chunk_size at ", format_bytes(settings_.chunk_bytes)));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("lowest_tier keeps ", format_bytes(host_only * settings_.chunk_bytes),
+                     " off the disk and the host budget is ",
+                     format_bytes((frames_.size() + withdrawn_) * settings_.chunk_bytes),
+                     "; let those roles spill, or set host_budget to ",
+                     format_at_least((fixed + withdrawn_ + withdrawing) * settings_.chunk_bytes),
+                     " or more with chunk_size at ", format_bytes(settings_.chunk_bytes)));
   }
   // A role that has been taken off the disk keeps the slots that it already had.
   uint64_t slots = ledger_.slots_needed(frames, thresholds);
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] != Tier::kDisk) slots += residency_.slots_taken(role);
   }
+  demand_ = {std::max(demand_.frames, fixed + withdrawn_), std::max(demand_.slots, slots)};
   SPILLWAY_RETURN_IF_ERROR(disk_->reserve(slots));
   reserved_serial_ = last_serial_;
   return absl::OkStatus();
 }
 
-absl::Status ChunkCache::withdraw(uint64_t chunks) {
+absl::StatusOr<std::span<std::byte>> ChunkCache::withdraw(uint64_t chunks) {
   const MutexLock lock(mutex_);
   if (frames_.size() < kWorkingChunks + chunks) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -103,14 +112,44 @@ absl::Status ChunkCache::withdraw(uint64_t chunks) {
   }
   end_turn();
   if (verdict == Verdict::kCannotWrite) return residency_.write_error();
-  return verdict == Verdict::kPlaced
-             ? absl::OkStatus()
-             : absl::FailedPreconditionError("leases are in the way; end them first");
+  if (verdict != Verdict::kPlaced) {
+    return absl::FailedPreconditionError("leases are in the way; end them first");
+  }
+  withdrawn_ = chunks;
+  return arena_.subspan(frames_.size() * settings_.chunk_bytes, chunks * settings_.chunk_bytes);
 }
 
-uint64_t ChunkCache::withdrawn() const {
+ChunkCache::Size ChunkCache::size() const {
   const MutexLock lock(mutex_);
-  return settings_.frames() - frames_.size();
+  return {frames_.size(), least_frames(residency_.thresholds()), withdrawn_,
+          frames_.elastic() ? std::optional(frames_.resident()) : std::nullopt};
+}
+
+absl::Status ChunkCache::resize(uint64_t frames) {
+  const MutexLock lock(mutex_);
+  double unseen = 0;
+  begin_turn(unseen);
+  absl::Status status;
+  // Leases that need no turn may begin during a wait, so the target is found anew.
+  while (frames_.elastic()) {
+    const uint64_t target = std::max(frames, least_frames(residency_.thresholds()));
+    const uint64_t lost = minus_or_zero(frames_.size(), target);
+    if (lost > 0) status = reserve_under(residency_.thresholds(), lost);
+    if (!status.ok()) break;
+    const std::optional<Verdict> lack = lack_of_room(lost);
+    if (!lack) frames_.resize(target);
+    if (lack == Verdict::kCannotWrite) status = residency_.write_error();
+    if (lack != Verdict::kWait) break;
+    wait(unseen);
+  }
+  blocked_.clear();
+  end_turn();
+  return status;
+}
+
+Demand ChunkCache::take_demand() {
+  const MutexLock lock(mutex_);
+  return std::exchange(demand_, {});
 }
 
 void ChunkCache::begin_turn(double& seconds) {
@@ -223,10 +262,9 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
 ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_turn) {
   const bool held = request.tenure == Tenure::kHeld;
   if (held) {
-    const auto [wanted, by_others, host_only, withdrawn] = demand_of(request);
-    if (wanted + by_others + host_only + kWorkingChunks > frames_.size()) {
-      return Verdict::kBlockedByLeases;
-    }
+    const uint64_t needed = demand_of(request).total_chunks();
+    demand_.frames = std::max(demand_.frames, needed);
+    if (needed > frames_.size() + withdrawn_) return Verdict::kBlockedByLeases;
   }
   const uint64_t absent = std::ranges::count_if(
       request.needs, [](const auto& need) { return need.chunk->frame == kNoFrame; });
@@ -252,7 +290,7 @@ ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_tu
 Refusal ChunkCache::demand_of(const PinRequest& request) const {
   const Thresholds& thresholds = residency_.thresholds();
   Refusal demand{.host_only_chunks = ledger_.bound_for(Tier::kHost, thresholds),
-                 .withdrawn_chunks = settings_.frames() - frames_.size()};
+                 .withdrawn_chunks = withdrawn_};
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] == Tier::kDisk) demand.held_chunks += held_chunks_[role];
   }
@@ -394,12 +432,21 @@ absl::Status ChunkCache::set_thresholds(const Thresholds& thresholds) {
 void ChunkCache::report(Stats& stats) const {
   const MutexLock lock(mutex_);
   residency_.report(stats);
-  stats.host.used_bytes = (settings_.frames() - frames_.free()) * settings_.chunk_bytes;
-  stats.host.peak_bytes =
-      std::min(frames_.peak_used() + settings_.frames() - frames_.size(), settings_.frames()) *
-      settings_.chunk_bytes;
+  const uint64_t chunk = settings_.chunk_bytes;
+  if (settings_.elastic()) stats.host.budget_bytes = (frames_.size() + withdrawn_) * chunk;
+  stats.host.used_bytes = (frames_.used() + withdrawn_) * chunk;
+  stats.host.peak_bytes = std::min(frames_.peak_used() + withdrawn_, settings_.frames()) * chunk;
   stats.disk.used_bytes = stats.disk.peak_bytes = disk_->reserved_slots() * settings_.chunk_bytes;
   stats.relocated_bytes = frames_.relocated_bytes();
+}
+
+uint64_t ChunkCache::bytes_in(Tier tier, std::span<const Chunk> chunks) const {
+  const MutexLock lock(mutex_);
+  uint64_t bytes = 0;
+  for (const Chunk& chunk : chunks) {
+    if ((tier == Tier::kHost ? valid_on_host : valid_on_disk)(chunk.state)) bytes += chunk.bytes;
+  }
+  return bytes;
 }
 
 }  // namespace spillway::tier

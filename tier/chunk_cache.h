@@ -39,6 +39,16 @@ struct Refusal {
   uint64_t held_chunks = 0;       // by other leases
   uint64_t host_only_chunks = 0;  // by Thresholds::lowest_tier
   uint64_t withdrawn_chunks = 0;
+
+  uint64_t total_chunks() const {
+    return wanted_chunks + held_chunks + host_only_chunks + withdrawn_chunks + kWorkingChunks;
+  }
+};
+
+// The most chunks that a tier has had to hold.
+struct Demand {
+  uint64_t frames = 0;
+  uint64_t slots = 0;
 };
 
 class ChunkCache {
@@ -53,9 +63,21 @@ class ChunkCache {
   // Makes sure that the tiers can hold every chunk added or announced so far.
   absl::Status reserve();
 
-  // Takes the arena's last chunks out of the cache for good.
-  absl::Status withdraw(uint64_t chunks);
-  uint64_t withdrawn() const;
+  // Takes its last chunks out of the cache for good, and returns them. It is not elastic
+  // afterwards.
+  absl::StatusOr<std::span<std::byte>> withdraw(uint64_t chunks);
+
+  struct Size {
+    uint64_t frames;                   // that may be in use
+    uint64_t least;                    // that it could shrink to now
+    uint64_t withdrawn;                // beside them
+    std::optional<uint64_t> resident;  // known while it is elastic
+  };
+  Size size() const;
+  // Makes an elastic cache that large, or as near as leases allow. It may wait for transfers.
+  absl::Status resize(uint64_t frames);
+  // Since the last call.
+  Demand take_demand();
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
@@ -78,12 +100,15 @@ class ChunkCache {
   Thresholds thresholds() const;
   absl::Status set_thresholds(const Thresholds& thresholds);
   void report(Stats& stats) const;
+  // How many of the chunks' bytes are valid in that tier.
+  uint64_t bytes_in(Tier tier, std::span<const Chunk> chunks) const;
 
  private:
   enum class Verdict { kPlaced, kNeedsTurn, kWait, kBlockedByLeases, kCannotWrite };
 
   absl::Status reserve_under(const Thresholds& thresholds, uint64_t withdrawing = 0)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t least_frames(const Thresholds& thresholds) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::optional<Refusal>> admit(const PinRequest& request, Stalls& stalls)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void begin_turn(double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -104,6 +129,7 @@ class ChunkCache {
   void settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Settings settings_;
+  const std::span<std::byte> arena_;
   mutable Mutex mutex_;
   CondVar changed_;
 
@@ -111,6 +137,8 @@ class ChunkCache {
   FrameTable frames_ ABSL_GUARDED_BY(mutex_);
   Residency residency_ ABSL_GUARDED_BY(mutex_);
   Ledger ledger_ ABSL_GUARDED_BY(mutex_);
+  uint64_t withdrawn_ ABSL_GUARDED_BY(mutex_) = 0;
+  Demand demand_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t reserved_serial_ ABSL_GUARDED_BY(mutex_) = 0;
 

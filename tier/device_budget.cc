@@ -15,8 +15,6 @@ constexpr uint64_t kWorkingLeases = 4;
 constexpr uint64_t kMarginShare = 32;
 constexpr uint64_t kFloorShare = 64;
 
-uint64_t minus(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
-
 }  // namespace
 
 DeviceBudget::DeviceBudget(const Config& config, uint64_t card_bytes)
@@ -26,7 +24,7 @@ DeviceBudget::DeviceBudget(const Config& config, uint64_t card_bytes)
 }
 
 void DeviceBudget::observe(DeviceMemory card, uint64_t own_bytes) {
-  outside_bytes_ = minus(card.total_bytes - card.free_bytes, own_bytes);
+  outside_bytes_ = minus_or_zero(card.total_bytes - card.free_bytes, own_bytes);
   recent_peak_bytes_ = std::max(recent_peak_bytes_, outside_bytes_);
 }
 
@@ -39,12 +37,13 @@ uint64_t DeviceBudget::bytes() const {
   if (fixed_) return *fixed_;
   const uint64_t margin = limit_bytes_ / kMarginShare;
   const uint64_t working = std::max(floor_bytes(), kWorkingLeases * demand_bytes_);
-  const uint64_t spare = minus(limit_bytes_, std::max(peak_bytes_, recent_peak_bytes_) + margin);
+  const uint64_t spare =
+      minus_or_zero(limit_bytes_, std::max(peak_bytes_, recent_peak_bytes_) + margin);
   return std::min(ceiling_bytes(), std::max(working, settled_ ? spare : 0));
 }
 
 uint64_t DeviceBudget::ceiling_bytes() const {
-  return fixed_.value_or(minus(limit_bytes_, outside_bytes_));
+  return fixed_.value_or(minus_or_zero(limit_bytes_, outside_bytes_));
 }
 
 uint64_t DeviceBudget::floor_bytes() const {
@@ -55,8 +54,9 @@ uint64_t DeviceBudget::floor_bytes() const {
 // them.
 uint64_t DeviceBudget::slab_bytes(uint64_t needed_bytes, uint64_t own_bytes,
                                   uint64_t all_tensors_bytes, bool whole) const {
-  const uint64_t room = minus(std::min(bytes(), minus(card_bytes_, outside_bytes_)), own_bytes) /
-                        Device::kAlignment * Device::kAlignment;
+  const uint64_t room =
+      minus_or_zero(std::min(bytes(), minus_or_zero(card_bytes_, outside_bytes_)), own_bytes) /
+      Device::kAlignment * Device::kAlignment;
   if (room < needed_bytes) return 0;
   const uint64_t wanted =
       round_up(settled() ? std::max(kWorkingLeases * needed_bytes,

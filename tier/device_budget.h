@@ -25,6 +25,8 @@ class DeviceBudget {
   void settle();
   void unsettle() { settled_ = false; }
 
+  uint64_t limit_bytes() const { return limit_bytes_; }
+  uint64_t outside_bytes() const { return outside_bytes_; }
   // What Spillway may grow to.
   uint64_t bytes() const;
   // What it must shrink to.

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "tier/arena.h"
+
 namespace spillway::tier {
 namespace {
 
@@ -19,8 +21,12 @@ void swap_bytes(std::byte* a, std::byte* b, size_t bytes) {
 
 }  // namespace
 
-FrameTable::FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes)
-    : memory_(memory), chunk_bytes_(chunk_bytes), owners_(memory.size() / chunk_bytes) {
+FrameTable::FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes, bool elastic)
+    : memory_(memory),
+      chunk_bytes_(chunk_bytes),
+      owners_(memory.size() / chunk_bytes),
+      size_(owners_.size()),
+      elastic_(elastic) {
   for (Frame frame = 0; frame < std::ssize(owners_); ++frame) free_.insert(free_.end(), frame);
 }
 
@@ -29,26 +35,48 @@ void FrameTable::assign(Chunk& chunk) { put(chunk, free_frame_for(chunk)); }
 void FrameTable::release(Chunk& chunk) {
   owners_[chunk.frame] = nullptr;
   free_.insert(chunk.frame);
+  if (elastic_) warm_.insert(chunk.frame);
   chunk.frame = kNoFrame;
+}
+
+void FrameTable::resize(uint64_t frames) {
+  size_ = frames;
+  cool_down_to(frames);
+}
+
+// Before a frame gets its bytes. Touching all of it keeps `resident` exact.
+void FrameTable::warm(Frame frame) {
+  if (!elastic_ || owners_[frame] != nullptr || warm_.contains(frame)) return;
+  cool_down_to(size_ - 1);
+  Arena::touch({address(frame), chunk_bytes_});
+  warm_.insert(frame);
+}
+
+void FrameTable::cool_down_to(uint64_t resident_frames) {
+  while (resident() > resident_frames && !warm_.empty()) {
+    Arena::release({address(*warm_.rbegin()), chunk_bytes_});
+    warm_.erase(std::prev(warm_.end()));
+  }
 }
 
 // Chunks that are used one at a time fill the arena from the top, which leaves the long gaps at the
 // bottom to tensors that are leased whole. A good guess here saves a copy in `arrange`.
 Frame FrameTable::free_frame_for(const Chunk& chunk) const {
-  if (chunk.before + chunk.behind == 0) return *free_.rbegin();
+  const absl::btree_set<Frame>& best = warm_.empty() ? free_ : warm_;
+  if (chunk.before + chunk.behind == 0) return *best.rbegin();
   if (chunk.before > 0) {
     const Frame previous = (&chunk - 1)->frame;
-    if (previous != kNoFrame && free_.contains(previous + 1)) return previous + 1;
+    if (previous != kNoFrame && best.contains(previous + 1)) return previous + 1;
   }
   if (chunk.behind > 0) {
     const Frame next = (&chunk + 1)->frame;
-    if (next != kNoFrame && free_.contains(next - 1)) return next - 1;
+    if (next != kNoFrame && best.contains(next - 1)) return next - 1;
   }
   Frame longest = kNoFrame;
   Frame longest_length = 0;
   Frame start = kNoFrame;
   Frame length = 0;
-  for (const Frame frame : free_) {
+  for (const Frame frame : best) {
     if (frame != start + length) start = frame, length = 0;
     if (++length > longest_length) longest = start, longest_length = length;
     if (length > chunk.behind) break;
@@ -64,10 +92,12 @@ FrameUse FrameTable::use_of(Frame frame) const {
 }
 
 void FrameTable::put(Chunk& chunk, Frame frame) {
+  warm(frame);
+  warm_.erase(frame);
   free_.erase(frame);
   owners_[frame] = &chunk;
   chunk.frame = frame;
-  peak_used_ = std::max(peak_used_, size() - free());
+  peak_used_ = std::max(peak_used_, used());
 }
 
 // Whatever is in `target` takes the chunk's old frame.
@@ -75,6 +105,7 @@ void FrameTable::move(Chunk& chunk, Frame target) {
   const Frame source = chunk.frame;
   Chunk* const other = owners_[target];
   if (other == nullptr) {
+    warm(target);
     std::memcpy(address(target), address(source), chunk.bytes);
     release(chunk);
   } else {
@@ -84,11 +115,12 @@ void FrameTable::move(Chunk& chunk, Frame target) {
   }
   relocated_bytes_ += chunk.bytes;
   put(chunk, target);
+  cool_down_to(size_);
 }
 
 FrameUse FrameTable::arrange(std::span<const std::span<Chunk>> runs) {
   if (std::ranges::all_of(runs, adjacent)) return FrameUse::kFree;
-  std::vector<FrameUse> uses(size());
+  std::vector<FrameUse> uses(owners_.size());
   for (Frame frame = 0; frame < std::ssize(uses); ++frame) uses[frame] = use_of(frame);
   std::vector<std::vector<Frame>> present;
   for (const auto run : runs) {
@@ -129,8 +161,11 @@ FrameUse FrameTable::withdraw(uint64_t count) {
   for (Frame frame = first; frame < std::ssize(owners_); ++frame) {
     if (owners_[frame] != nullptr) move(*owners_[frame], *free_.begin());
   }
+  cool_down_to(0);
+  elastic_ = false;
   free_.erase(free_.lower_bound(first), free_.end());
   owners_.resize(first);
+  size_ = first;
   return obstacle;
 }
 

@@ -11,12 +11,21 @@
 
 namespace spillway::tier {
 
+// An elastic table may use any of its frames, but only so many at once, and keeps no more than that
+// resident. It therefore shrinks without moving a chunk.
 class FrameTable {
  public:
-  FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes);
+  FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes, bool elastic = false);
 
-  uint64_t size() const { return owners_.size(); }
-  uint64_t free() const { return free_.size(); }
+  // How many frames may be in use.
+  uint64_t size() const { return size_; }
+  uint64_t used() const { return owners_.size() - free_.size(); }
+  uint64_t free() const { return size_ - used(); }
+  bool elastic() const { return elastic_; }
+  // Of an elastic table.
+  uint64_t resident() const { return used() + warm_.size(); }
+  // Of an elastic table, to no less than is used.
+  void resize(uint64_t frames);
   uint64_t peak_used() const { return peak_used_; }
   uint64_t relocated_bytes() const { return relocated_bytes_; }
   // Null for a free frame.
@@ -34,7 +43,8 @@ class FrameTable {
   // Makes each run adjacent, and assigns frames to those of its chunks that have none. Enough must
   // be free. If something is in the way (above kMovable), it changes nothing and returns that.
   FrameUse arrange(std::span<const std::span<Chunk>> runs);
-  // Gives up the last `count` frames for good, on the same terms. As many must be free.
+  // Gives up the last `count` of the first `size()` frames for good, on the same terms. As many
+  // must be free. The table is not elastic afterwards, and uses only the frames before those.
   FrameUse withdraw(uint64_t count);
   static bool adjacent(std::span<const Chunk> run);
 
@@ -42,13 +52,18 @@ class FrameTable {
   std::byte* address(Frame frame) const { return memory_.data() + frame * chunk_bytes_; }
   Frame free_frame_for(const Chunk& chunk) const;
   FrameUse use_of(Frame frame) const;
+  void warm(Frame frame);
+  void cool_down_to(uint64_t resident_frames);
   void put(Chunk& chunk, Frame frame);
   void move(Chunk& chunk, Frame target);
 
   const std::span<std::byte> memory_;
   const uint64_t chunk_bytes_;
   std::vector<Chunk*> owners_;
+  uint64_t size_;
+  bool elastic_;
   absl::btree_set<Frame> free_;
+  absl::btree_set<Frame> warm_;  // the free frames of an elastic table that are resident
   uint64_t peak_used_ = 0;
   uint64_t relocated_bytes_ = 0;
 };

@@ -90,7 +90,7 @@ bool Mover::take_waiting() {
 void Mover::submit_taken() {
   if (taken_.empty()) return;
   // Registering touches the whole arena, which is full anyway by the time anything spills.
-  if (!std::exchange(registered_, true)) queue_->register_memory(arena_);
+  if (!arena_.empty() && !std::exchange(registered_, true)) queue_->register_memory(arena_);
 
   // Reads go out first, so that the drive works while the writes are hashed.
   for (const io::Op op : {io::Op::kRead, io::Op::kWrite}) {

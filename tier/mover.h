@@ -39,6 +39,7 @@ class Mover {
   // Called on the mover's thread with transfers that have ended, well or not.
   using Finished = std::function<void(std::span<const Transfer>)>;
 
+  // `arena` is registered with the queue, so it is empty if pages may be released.
   Mover(std::unique_ptr<io::Queue> queue, int depth, std::span<std::byte> arena,
         uint64_t slot_bytes, Finished finished);
   // Waits for what is in flight, and forgets what has not started.

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
+#include "core/holders.h"
+#include "core/machine.h"
 #include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
@@ -68,7 +71,9 @@ absl::StatusOr<std::unique_ptr<TensorStore>> TensorStore::create(const Settings&
   SPILLWAY_ASSIGN_OR_RETURN(
       auto queue, io::make_queue({config.io_backend, disk->files(), settings.queue_depth}));
   if (seams.wrap_queue) queue = seams.wrap_queue(std::move(queue));
-  SPILLWAY_ASSIGN_OR_RETURN(store->arena_, Arena::create(settings.frames() * settings.chunk_bytes));
+  SPILLWAY_ASSIGN_OR_RETURN(store->arena_,
+                            Arena::create(settings.frames() * settings.chunk_bytes,
+                                          settings.elastic() ? settings.chunk_bytes : 0));
 
   Stats& constants = store->constants_;
   constants.host.budget_bytes = settings.host_budget_bytes;
@@ -78,23 +83,28 @@ absl::StatusOr<std::unique_ptr<TensorStore>> TensorStore::create(const Settings&
   constants.direct_io = std::ranges::all_of(disk->files(), &io::FileRef::direct);
   store->cache_ = std::make_unique<ChunkCache>(settings, store->arena_->memory(), std::move(disk),
                                                std::move(queue));
+  store->limit_ = std::make_unique<HostLimit>(store->settings_, *store->cache_);
+  SPILLWAY_RETURN_IF_ERROR(store->limit_->make_way(0));
   return store;
 }
 
 absl::StatusOr<AttachedDevice> TensorStore::attach_device(int index, uint64_t staging_chunks) {
   SPILLWAY_ASSIGN_OR_RETURN(auto device, open_device(index));
   SPILLWAY_ASSIGN_OR_RETURN(const DeviceMemory card, device->memory());
+  // Pages that a device has pinned cannot be given back, so an elastic budget ends here.
+  SPILLWAY_RETURN_IF_ERROR(limit_->settle());
+  const absl::StatusOr<std::span<std::byte>> staging = cache_->withdraw(staging_chunks);
   SPILLWAY_RETURN_IF_ERROR(
-      annotate(cache_->withdraw(staging_chunks), "cannot set host memory aside for the device"));
+      annotate(staging.status(), "cannot set host memory aside for the device"));
   device_ = std::move(device);
-  if (const absl::Status pinned = arena_->pin_for(*device_); !pinned.ok()) {
+  const uint64_t bytes = std::to_address(staging->end()) - arena_->memory().data();
+  if (const absl::Status pinned = arena_->pin_for(*device_, bytes); !pinned.ok()) {
     notice(
         "the host budget cannot be pinned, so copies to and from the device are slower; lower "
         "host_budget. " +
         std::string(pinned.message()));
   }
-  return AttachedDevice{device_.get(), card.total_bytes,
-                        arena_->memory().last(staging_chunks * settings_.chunk_bytes)};
+  return AttachedDevice{device_.get(), card.total_bytes, *staging};
 }
 
 TensorStore::Pool& TensorStore::pool_of(const Buffer& buffer) {
@@ -103,9 +113,14 @@ TensorStore::Pool& TensorStore::pool_of(const Buffer& buffer) {
   return pools_.emplace(key, Pool{Packer(settings_.chunk_bytes)}).first->second;
 }
 
-std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes) {
-  std::shared_ptr<Buffer> buffer(new Buffer(*this, role, bytes));
+std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name) {
+  std::shared_ptr<Buffer> buffer(new Buffer(*this, role, bytes, std::move(name)));
   const uint64_t chunk_bytes = settings_.chunk_bytes;
+  const MutexLock lock(mutex_);
+  buffers_.insert(buffer.get());
+  if (role == Role::kActivation) {
+    most_activation_chunks_ = std::max(most_activation_chunks_, add_to(activations_, bytes, 1));
+  }
   if (!is_packed(bytes)) {
     // Gradients and optimizer state are worked on a piece at a time, wherever their chunks are.
     const bool leased_whole = role == Role::kParameter || role == Role::kActivation;
@@ -125,7 +140,6 @@ std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes) {
 
   buffer->tiny_ = bytes < cache_->thresholds().min_spill_size.count();
   buffer->untouched_ = true;
-  const MutexLock lock(mutex_);
   Pool& pool = pool_of(*buffer);
   buffer->place_ = pool.packer.take(bytes);
   Pack& pack = pool.packs[buffer->place_.pack];
@@ -142,6 +156,11 @@ std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes) {
 }
 
 void TensorStore::destroy(Buffer& buffer) {
+  {
+    const MutexLock lock(mutex_);
+    buffers_.erase(&buffer);
+    if (buffer.role_ == Role::kActivation) add_to(activations_, buffer.bytes_, -1);
+  }
   if (buffer.pack_ == nullptr) {
     cache_->remove(buffer.chunks_);
     return;
@@ -161,28 +180,57 @@ void TensorStore::destroy(Buffer& buffer) {
   cache_->remove({&pack.chunk, 1});  // may wait for a transfer
 }
 
-void TensorStore::announce(Role role, uint64_t bytes, int count) {
-  const MutexLock lock(mutex_);
-  Announced& announced = announced_[role];
+// Returns the most chunks that the buffers of the tally can take.
+uint64_t TensorStore::add_to(Tally& tally, uint64_t bytes, int count) const {
   if (is_packed(bytes)) {
-    announced.packed_bytes += count * static_cast<int64_t>(round_up(bytes, Packer::kAlignment));
+    tally.packed_bytes += count * static_cast<int64_t>(round_up(bytes, Packer::kAlignment));
   } else {
-    announced.chunks += count * static_cast<int64_t>(divide_up(bytes, settings_.chunk_bytes));
+    tally.chunks += count * static_cast<int64_t>(divide_up(bytes, settings_.chunk_bytes));
   }
   // In each of the role's two pools, every pack but one is more than half full.
-  const uint64_t packs =
-      announced.packed_bytes == 0 ? 0 : 2 * announced.packed_bytes / settings_.chunk_bytes + 2;
-  cache_->announce(role, announced.chunks + packs);
+  return tally.chunks +
+         (tally.packed_bytes == 0 ? 0 : 2 * tally.packed_bytes / settings_.chunk_bytes + 2);
+}
+
+void TensorStore::announce(Role role, uint64_t bytes, int count) {
+  const MutexLock lock(mutex_);
+  cache_->announce(role, add_to(announced_[role], bytes, count));
+}
+
+absl::Status TensorStore::reserve_for_activations() {
+  const MutexLock lock(mutex_);
+  // Smaller ones may be the first to need packs.
+  if (most_activation_chunks_ > 0) cache_->announce(Role::kActivation, most_activation_chunks_ + 2);
+  absl::Status status = cache_->reserve();
+  if (!status.ok()) cache_->announce(Role::kActivation, 0);
+  return status;
 }
 
 absl::Status TensorStore::check_fits(std::span<const uint64_t> buffer_bytes) const {
-  Refusal alone{.withdrawn_chunks = cache_->withdrawn()};
+  const ChunkCache::Size size = cache_->size();
+  Refusal alone{.withdrawn_chunks = size.withdrawn};
   for (const uint64_t bytes : buffer_bytes) {
     alone.wanted_chunks += divide_up(bytes, settings_.chunk_bytes);
   }
-  if (alone.wanted_chunks + alone.withdrawn_chunks + kWorkingChunks <= settings_.frames())
+  const uint64_t needed = alone.total_chunks();
+  if (needed <= size.frames + size.withdrawn || limit_->make_room_for(needed))
     return absl::OkStatus();
-  return explain(settings_, alone, buffer_bytes);
+  return explain_refusal(alone, buffer_bytes);
+}
+
+absl::Status TensorStore::explain_refusal(const Refusal& refusal,
+                                          std::span<const uint64_t> range_bytes) const {
+  const ChunkCache::Size size = cache_->size();
+  const uint64_t needed = refusal.total_chunks();
+  const bool over_budget = settings_.config.host_budget && needed > settings_.frames();
+  if (size.resident && needed > size.frames && !over_budget) {
+    return limit_->refusal(std::reduce(range_bytes.begin(), range_bytes.end()), needed);
+  }
+  Settings present = settings_;
+  if (settings_.elastic() && !over_budget) {
+    present.host_budget_bytes = (size.frames + size.withdrawn) * settings_.chunk_bytes;
+  }
+  return explain(present, refusal, range_bytes);
 }
 
 PinRequest TensorStore::request_for(std::span<const Extent> extents, Tenure tenure) const {
@@ -232,11 +280,15 @@ absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure ten
                                      Stalls& stalls) {
   Pin pin;
   pin.request_ = request_for(extents, tenure);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto refusal, cache_->pin(pin.request_, stalls));
+  limit_->watch();
+  std::optional<Refusal> refusal;
+  do {
+    SPILLWAY_ASSIGN_OR_RETURN(refusal, cache_->pin(pin.request_, stalls));
+  } while (refusal && limit_->make_room_for(refusal->total_chunks()));
   if (refusal) {
     std::vector<uint64_t> range_bytes;
     for (const Extent& extent : extents) range_bytes.push_back(extent.bytes);
-    return explain(settings_, *refusal, range_bytes);
+    return explain_refusal(*refusal, range_bytes);
   }
   pin.store_ = this;
   pin.extents_.assign(extents.begin(), extents.end());
@@ -277,6 +329,32 @@ Stats TensorStore::stats() const {
   stats.pinned_bytes = arena_->pinned_bytes();
   cache_->report(stats);
   return stats;
+}
+
+uint64_t TensorStore::resident_bytes() const {
+  const std::optional<uint64_t> frames = cache_->size().resident;
+  return frames ? *frames * settings_.chunk_bytes : arena_->resident_bytes();
+}
+
+MemoryReport TensorStore::memory_report() const {
+  const Stats now = stats();
+  MemoryReport report{.host = {now.host}, .disk = {now.disk}};
+  report.host.limit_bytes = settings_.host_limit_bytes;
+  report.host.outside_bytes = minus_or_zero(spillway::resident_bytes(), resident_bytes());
+  const MutexLock lock(mutex_);
+  for (const Tier tier : {Tier::kHost, Tier::kDisk}) {
+    Holders holders;
+    for (const Buffer* buffer : buffers_) {
+      const std::span<const Chunk> chunks = buffer->pack_ == nullptr
+                                                ? std::span(buffer->chunks_)
+                                                : std::span<const Chunk>(&buffer->pack_->chunk, 1);
+      if (buffer->untouched_) continue;
+      holders.add(buffer->name_->get(), buffer->role_,
+                  std::min(buffer->bytes_, cache_->bytes_in(tier, chunks)));
+    }
+    (tier == Tier::kHost ? report.host : report.disk).largest = holders.largest();
+  }
+  return report;
 }
 
 }  // namespace spillway::tier

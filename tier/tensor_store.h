@@ -8,8 +8,10 @@
 #include <functional>
 #include <memory>
 
+#include "core/name.h"
+#include "spillway/memory_report.h"
 #include "tier/arena.h"
-#include "tier/chunk_cache.h"
+#include "tier/host_limit.h"
 #include "tier/packer.h"
 
 namespace spillway::tier {
@@ -34,13 +36,14 @@ class Buffer {
  private:
   friend class TensorStore;
   friend class Pin;
-  Buffer(TensorStore& store, Role role, uint64_t bytes)
-      : store_(store), role_(role), bytes_(bytes) {}
+  Buffer(TensorStore& store, Role role, uint64_t bytes, NamePtr name)
+      : store_(store), role_(role), bytes_(bytes), name_(std::move(name)) {}
   std::span<Chunk> chunks_of(uint64_t offset_bytes, uint64_t bytes);
 
   TensorStore& store_;
   const Role role_;
   const uint64_t bytes_;
+  const NamePtr name_;
   std::vector<Chunk> chunks_;
 
   // Instead of chunks of its own:
@@ -106,12 +109,14 @@ class TensorStore {
   // Opens the device and pins the arena for it. It succeeds once at most, and the store owns it.
   absl::StatusOr<AttachedDevice> attach_device(int index, uint64_t staging_chunks);
 
-  std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes);
+  std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes, NamePtr name);
   // Says that buffers of this size will come and go, so that `reserve` counts `count` more of
   // them (or fewer, if negative).
   void announce(Role role, uint64_t bytes, int count);
   // Makes sure that the tiers can hold every buffer. The first pin of a new buffer implies it.
   absl::Status reserve() { return cache_->reserve(); }
+  // The same, for good, for any activations that are no more and no larger than those so far.
+  absl::Status reserve_for_activations();
   // The error that a held pin of buffers of these sizes would get with nothing else pinned.
   absl::Status check_fits(std::span<const uint64_t> buffer_bytes) const;
 
@@ -130,6 +135,11 @@ class TensorStore {
     return cache_->set_thresholds(thresholds);
   }
   Stats stats() const;
+  // Of the host and the disk.
+  MemoryReport memory_report() const;
+  uint64_t resident_bytes() const;
+  Demand take_demand() { return cache_->take_demand(); }
+  HostLimit& limit() { return *limit_; }
 
  private:
   friend class Buffer;
@@ -140,7 +150,7 @@ class TensorStore {
     Packer packer;
     absl::node_hash_map<uint64_t, Pack> packs;
   };
-  struct Announced {
+  struct Tally {
     int64_t chunks = 0;
     int64_t packed_bytes = 0;
   };
@@ -149,17 +159,23 @@ class TensorStore {
   bool is_packed(uint64_t bytes) const { return bytes > 0 && bytes <= settings_.chunk_bytes / 2; }
   Pool& pool_of(const Buffer& buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void destroy(Buffer& buffer);
+  uint64_t add_to(Tally& tally, uint64_t bytes, int count) const;
+  absl::Status explain_refusal(const Refusal& refusal, std::span<const uint64_t> range_bytes) const;
   PinRequest request_for(std::span<const Extent> extents, Tenure tenure) const;
 
   const Settings settings_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Arena> arena_;
   std::unique_ptr<ChunkCache> cache_;
+  std::unique_ptr<HostLimit> limit_;
   Stats constants_;
 
-  Mutex mutex_;  // taken before the cache's
+  mutable Mutex mutex_;  // taken before the cache's
   absl::node_hash_map<std::pair<Role, bool>, Pool> pools_ ABSL_GUARDED_BY(mutex_);
-  PerRole<Announced> announced_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<const Buffer*> buffers_ ABSL_GUARDED_BY(mutex_);
+  PerRole<Tally> announced_ ABSL_GUARDED_BY(mutex_);
+  Tally activations_ ABSL_GUARDED_BY(mutex_);
+  uint64_t most_activation_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace spillway::tier

@@ -41,9 +41,14 @@ enum class StateFormat {
 };
 
 struct Config {
-  // The most host memory that holds tensors, those in use included.
-  // Default: half of what the machine and the cgroup have free.
+  // The most host memory that holds tensors, those in use included. Default: what `host_limit`
+  // leaves after the measured peak of the rest of the process. Spillway then gives way when that
+  // grows.
   std::optional<Bytes> host_budget;
+  // The most resident memory of the whole process. An allocation that would pass it is refused.
+  // With neither setting, Spillway gives way so that the process takes no more than three quarters
+  // of what the machine and the cgroup have free, and refuses nothing.
+  std::optional<Bytes> host_limit;
   // The most device memory that holds tensors. Default: what `device_limit` leaves after the
   // measured peak of everything else on the card. Spillway then gives way when that grows.
   std::optional<Bytes> device_budget;
@@ -59,8 +64,15 @@ struct Config {
   bool accumulate_in_fp32 = false;
   Thresholds thresholds;
 
+  // With LibTorch: whether tensors that are saved for backward enter the store. Default: only under
+  // the `host_limit` or `device_limit` of their tier, and only those beyond an eighth of it.
+  std::optional<bool> spill_activations;
+  // With LibTorch: a tensor larger than this is used in tiles of this size, which reorders sums.
+  // Default: those above three quarters of the budget, in tiles of 32 MiB at most.
+  std::optional<Bytes> tile_size;
+
   // The unit of placement and of I/O: a power of two from 4 KiB to 1 GiB.
-  // Default: 1/256 of the host budget, at most 4 MiB.
+  // Default: 1/256 of the host budget or limit, at most 4 MiB.
   std::optional<Bytes> chunk_size;
   IoBackend io_backend = IoBackend::kAuto;
   // Requests in flight to the drives. Default: 16 for each folder.

@@ -1,6 +1,9 @@
 // Training on a store: gradients, clipping, and Adam pipelined behind the next forward pass.
 #pragma once
 
+#include <functional>
+
+#include "spillway/plan.h"
 #include "spillway/store.h"
 
 namespace spillway {
@@ -50,9 +53,13 @@ class Engine : public Store {
   // Adds one micro-batch's values, in the weights' dtype, to a gradient. If it fails, the gradient
   // reports that error until it is cleared.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values);
-  // The same for values in device memory, once the work so far on `stream` has made them. Later
-  // work on that stream may reuse their memory: they are copied into the device budget, and from
-  // there to the host in the background.
+  // The same for a part of the gradient, so that it never has to exist whole. What is left out
+  // counts as zeros. Parts that follow each other from the start cost no more than the whole.
+  absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
+                          uint64_t offset_elements);
+  // The same for all values, in device memory, once the work so far on `stream` has made them.
+  // Later work on that stream may reuse their memory: they are copied into the device budget, and
+  // from there to the host in the background.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
                           DeviceStream stream);
   // Frees a gradient's bytes without waiting for its update. After `clear`, steps pass its
@@ -60,6 +67,9 @@ class Engine : public Store {
   absl::Status clear(TensorId gradient);
   absl::Status zero(TensorId gradient);
 
+  // Multiplies the gradients by `factor`, to undo a loss scale. The update applies it, so it costs
+  // no pass over them, unless clipping follows and it is no power of two or they are fp16.
+  absl::Status scale_gradients(std::span<const Parameter> parameters, double factor);
   // Scales the gradients so that their joint L2 norm is at most `max_norm`. It costs no pass over
   // them: their squares were summed on the way in, and the update applies the scale.
   absl::StatusOr<Clipping> clip_grad_norm(std::span<const Parameter> parameters, double max_norm);
@@ -72,6 +82,12 @@ class Engine : public Store {
 
   // Waits for every update and download in flight.
   absl::Status synchronize();
+
+  // A dry run. Each of `steps` is a whole step of training on a batch of another shape. It calls
+  // each once, and the slowest up to three times more. Meanwhile `step` moves the same bytes as
+  // ever and changes none. A step that returns kResourceExhausted makes a plan that does not fit,
+  // and any other error is returned. No other thread may use the engine.
+  absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
  protected:
   explicit Engine(Store store) : Store(std::move(store)) {}

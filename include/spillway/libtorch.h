@@ -13,7 +13,9 @@
 #include <vector>
 
 #include "spillway/config.h"
-#include "spillway/stats.h"
+#include "spillway/memory_report.h"
+#include "spillway/plan.h"
+#include "spillway/recompute.h"
 
 namespace spillway {
 
@@ -36,6 +38,11 @@ class [[nodiscard]] TensorLease {
 struct BuildOptions {
   // Where the module goes afterwards, as by `manage(module, device)`.
   std::optional<torch::Device> device;
+  // What its floating-point tensors are converted to afterwards, one at a time.
+  std::optional<torch::Dtype> dtype;
+  // False skips random initial values, for weights that will be loaded. Other values are made as
+  // ever.
+  bool initialize = true;
 };
 
 // A shared handle to one set of budgets. Copies refer to the same one, and the tensors that it
@@ -44,6 +51,9 @@ struct BuildOptions {
 // A managed tensor works in every LibTorch operation, and its bytes are brought to its device for
 // just that operation, on the current stream of the thread that runs it. Raw access (`data_ptr`,
 // `accessor`, `torch::save`) throws outside a `lease`.
+//
+// One that is too large for the budget is used a tile at a time: in products, lookups, recurrent
+// layers, element-wise operations and reductions. Any other operation on it is refused by name.
 class Offload {
  public:
   explicit Offload(const Config& config = {});
@@ -70,16 +80,17 @@ class Offload {
   }
 
   // Returns `make()`, moving tensors into the store as they are made, so that the model is never
-  // whole in RAM. Their values are those of an ordinary construction. `make` may convert dtypes.
+  // whole in RAM, nor any tensor that exceeds the budget. Their values are those of an ordinary
+  // construction from the same seed.
   template <std::invocable Make>
   auto build(Make&& make, const BuildOptions& options = {}) const {
     std::optional<std::invoke_result_t<Make>> made;
-    run_building([&] { made.emplace(std::forward<Make>(make)()); });
-    if constexpr (requires { manage(**made, torch::kCPU); }) {
-      if (options.device) manage(**made, *options.device);
+    run_building([&] { made.emplace(std::forward<Make>(make)()); }, options);
+    if constexpr (requires { place(**made, options); }) {
+      place(**made, options);
     } else {
-      TORCH_CHECK(!options.device, "spillway: build can move only a module to a device; return a ",
-                  "std::shared_ptr to one, or a holder");
+      TORCH_CHECK(!options.device && !options.dtype, "spillway: build can move or convert only a ",
+                  "module; return a std::shared_ptr to one, or a holder");
     }
     if constexpr (requires { manage(*made); }) manage(*made);
     return *std::move(made);
@@ -92,16 +103,27 @@ class Offload {
     return lease(std::vector{tensor}, access);
   }
 
+  // A dry run. `step` is one whole step of training on the largest batch, `optimizer.step()`
+  // included, and is called up to four times. Afterwards every tensor that it wrote, the
+  // optimizers, their gradients and LibTorch's default generators are as they were. Any other state
+  // is the step's own to keep. Running out of memory makes a plan that does not fit; other errors
+  // are thrown.
+  Plan plan(const std::function<void()>& step) const { return plan(std::vector{step}); }
+  // For several shapes of batch, since memory outside Spillway does not always grow with size.
+  Plan plan(const std::vector<std::function<void()>>& steps) const;
+
   // Waits for the updates in flight, and throws if one failed.
   void synchronize() const;
   Stats stats() const;
+  MemoryReport memory_report() const;
   Thresholds thresholds() const;
   // Takes effect at once. If it throws, the old thresholds stay.
   void set_thresholds(const Thresholds& thresholds) const;
 
  private:
   friend class Optimizer;
-  void run_building(const std::function<void()>& make) const;
+  void run_building(const std::function<void()>& make, const BuildOptions& options) const;
+  void place(torch::nn::Module& module, const BuildOptions& options) const;
   std::shared_ptr<libtorch::Runtime> runtime_;
 };
 
@@ -117,6 +139,9 @@ class Optimizer : public torch::optim::Optimizer {
   torch::Tensor step(LossClosure closure = nullptr) override;
   bool last_step_skipped() const;
 
+  // Divides the gradients by the factor that the loss was multiplied with, without a pass over
+  // them. Call it before clipping. After an overflow, `last_step_skipped` says to lower the scale.
+  void unscale_grad(double loss_scale);
   // As torch::nn::utils::clip_grad_norm_ over this optimizer's parameters, without a pass over the
   // gradients. Returns their L2 norm before clipping.
   double clip_grad_norm(double max_norm);

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "spillway/config.h"
-#include "spillway/stats.h"
+#include "spillway/memory_report.h"
 
 namespace spillway {
 
@@ -61,11 +61,13 @@ class [[nodiscard]] Lease {
   std::unique_ptr<engine::Borrowing> borrowing_;
 };
 
-// Learns the order in which its tensors are leased, evicts what will be needed last, and reads
-// ahead along that order. Every function is safe to call from several threads. In a forked child
-// they all fail or do nothing.
+// Learns the order in which its tensors, or parts of them, are leased, evicts what will be needed
+// last, and reads ahead along that order. Activations come and go, so they are no part of it: each
+// is expected back when the weights that were leased before it are. Every function is safe to call
+// from several threads. In a forked child they all fail or do nothing.
 //
-// kResourceExhausted means that a budget or a drive is too small. Its message says what would do.
+// kResourceExhausted means that a budget or a drive is too small. Its message says what would do,
+// and ends with the memory report.
 // kDataLoss means that a drive returned other bytes than were written to it.
 class Store {
  public:
@@ -111,16 +113,23 @@ class Store {
   // `device_budget`, it frees the device memory that no lease holds, but for 1/64 of the limit at
   // most.
   void release_device_memory();
+  // Call it before others make that much more host memory resident. Under a host limit it gives
+  // back what is needed for that, and fails if the limit cannot be kept. It does nothing under a
+  // `host_budget` alone, or once a device has pinned the budget.
+  absl::Status release_host_memory(Bytes coming);
 
   // Copy a piece at a time, so they work on tensors larger than the budget.
   absl::Status write(TensorId tensor, std::span<const std::byte> bytes,
                      uint64_t offset_elements = 0);
   absl::Status read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements = 0);
 
-  // Starts to read a tensor that is needed soon, as far as there is room. It does not wait.
-  void prefetch(TensorId tensor);
+  // Starts to bring up what is needed soon, as far as there is room. It does not wait. A tensor
+  // goes to the device whole, and only if it has been leased there before.
+  void prefetch(const Range& range, Tier tier = Tier::kHost);
+  void prefetch(TensorId tensor, Tier tier = Tier::kHost) { prefetch(Range{tensor}, tier); }
 
   Stats stats() const;
+  MemoryReport memory_report() const;
   Thresholds thresholds() const;
   // Takes effect at once. On failure the old thresholds stay.
   absl::Status set_thresholds(const Thresholds& thresholds);

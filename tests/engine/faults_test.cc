@@ -101,7 +101,7 @@ TEST_F(FaultsTest, AnErrorInTheBackgroundComesFromTheNextCall) {
   faults->read_error_rate = 1;
   EXPECT_TRUE(must(engine.step({&parameter, 1}, {})));
   const auto named = AllOf(HasSubstr("update of fc.weight"), HasSubstr("Input/output error"));
-  EXPECT_THAT(error_of(read_all<float>(engine, parameter.weights, 1)), named);
+  EXPECT_THAT(error_of(read_all<float>(engine, parameter.weights, 200'000)), named);
   faults->read_error_rate = 0;
   EXPECT_THAT(error_of(engine.synchronize()), named);
   EXPECT_THAT(error_of(engine.step({&parameter, 1}, {})), named);

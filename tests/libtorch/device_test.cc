@@ -175,22 +175,28 @@ TEST_F(OnDevice, ACopyThatWouldNotBlockEndsWithinTheLeaseOfItsHostMemory) {
   expect_identical({on_host}, {values});
 }
 
-TEST_F(OnDevice, ADeviceBudgetTooSmallIsRefusedAtTheStartWithOneThatWorks) {
-  nn::Linear layer(300, 300);
-  layer->to(test_device());
-  const std::string refusal = thrown_by([&] { offload.manage(layer); });
-  EXPECT_THAT(refusal,
+TEST_F(OnDevice, ThePlanNamesADeviceBudgetThatWorks) {
+  const auto plan_under = [](const Config& tried) {
+    const Offload own(tried);
+    nn::Conv1d layer = own.build([] { return nn::Conv1d(300, 300, 1); }, {.device = test_device()});
+    AdamW optimizer(layer->parameters(), {}, own);
+    const Plan plan = own.plan([&] {
+      layer(randn({2, 300, 1})).sum().backward();
+      optimizer.step();
+    });
+    EXPECT_LE(own.stats().device.peak_bytes, tried.device_budget->count());
+    return plan;
+  };
+  const Plan refused = plan_under(config);
+  EXPECT_THAT(refused.problem,
               AllOf(HasSubstr("weight, with bias, needs"), HasSubstr("device budget is 96 KiB")));
-  EXPECT_NE(layer->weight.data_ptr(), nullptr);
 
-  config.device_budget = suggested("device_budget", refusal);
-  const Offload enough(config);
-  AdamW optimizer(layer->parameters(), {}, enough);
-  for (int step = 0; step < 2; ++step) {
-    layer(randn({2, 300}).requires_grad_()).sum().backward();
-    optimizer.step();
-  }
-  EXPECT_LE(enough.stats().device.peak_bytes, config.device_budget->count());
+  config.device_budget = suggested("device_budget", refused.problem);
+  const Plan plan = plan_under(config);
+  EXPECT_EQ(plan.problem, "");
+  EXPECT_EQ(plan.device.min_budget, refused.device.min_budget);
+  EXPECT_NEAR(plan.device.min_budget.count(), config.device_budget->count(), 1024);
+  EXPECT_GT(plan.device.outside_bytes, 0);
 }
 
 }  // namespace

@@ -1,9 +1,12 @@
 // Runs one piece of training code twice, on plain LibTorch and on Spillway, and compares.
 #pragma once
 
+#include <ATen/autocast_mode.h>
 #include <gmock/gmock.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/utils/clip_grad.h>
 
+#include "examples/common/process.h"
 #include "spillway/libtorch.h"
 #include "tests/libtorch/models.h"
 #include "tests/support/budgets.h"
@@ -39,9 +42,12 @@ inline void take_step(torch::optim::Optimizer& optimizer, Model& model) {
   optimizer.step();
 }
 
+// In ordinary memory, however large they are.
 inline Tensors clones_of(const Tensors& tensors) {
   Tensors clones;
-  for (const auto& tensor : tensors) clones.push_back(tensor.detach().clone());
+  for (const auto& tensor : tensors) {
+    clones.push_back(torch::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach()));
+  }
   return clones;
 }
 
@@ -73,6 +79,31 @@ std::string thrown_by(const Call& call) {
     return error.what_without_backtrace();
   }
   return "nothing was thrown";
+}
+
+// The CPU's, while it exists.
+struct Autocast {
+  Autocast() { at::autocast::set_autocast_enabled(at::kCPU, true); }
+  ~Autocast() {
+    at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::clear_cache();
+  }
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+};
+
+// Also starts the peak again.
+inline uint64_t rss_bytes() {
+  process::reset_peak_rss();
+  return process::peak_rss_bytes();
+}
+
+// How much the peak RSS rises during the call.
+template <typename Call>
+uint64_t rss_growth(const Call& call) {
+  const uint64_t before = rss_bytes();
+  call();
+  return process::peak_rss_bytes() - before;
 }
 
 // Collects LibTorch's warnings while it exists.

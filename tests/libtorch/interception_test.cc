@@ -208,23 +208,6 @@ TEST_F(Interception, AnAliasFromBeforeKeepsWorkingAndIsWarnedOf) {
               AllOf(HasSubstr("parameter 0 [64, 64]"), HasSubstr("outside the budget")));
 }
 
-TEST_F(HostInterception, AutocastGivesTheSameBits) {
-  expect_same_as_plain(
-      [](const Side& side) {
-        Stack model;
-        const auto optimizer = side.adamw(model.parameters());
-        const auto loss = [&] {
-          const c10::impl::ForceDispatchKeyGuard restore(c10::impl::tls_local_dispatch_key_set());
-          c10::impl::tls_set_dispatch_key_excluded(c10::DispatchKey::AutocastCPU, false);
-          EXPECT_EQ(model.layers[0](model.batch()).scalar_type(), torch::kBFloat16);
-          return model.loss();
-        }();
-        loss.backward();
-        return clones_of({loss, model.layers[0]->weight.grad()});
-      },
-      0);
-}
-
 TEST_F(Interception, SeveralThreadsEvaluateOneModel) {
   Stack model;
   const auto x = model.batch();

@@ -75,6 +75,21 @@ struct Recurrent : Model {
   }
 };
 
+// Little state and large activations: each layer saves one tensor of `rows` times `width`.
+struct Deep : Model {
+  nn::Sequential layers = register_module("layers", nn::Sequential());
+  int64_t rows = 64;
+
+  explicit Deep(int depth, int64_t width = 64) {
+    for (int i = 0; i < depth; ++i)
+      layers->extend(*nn::Sequential(nn::Linear(width, width), nn::Tanh()));
+    to(test_device());
+  }
+  torch::Tensor loss() override {
+    return layers->forward(randn({rows, layers->parameters()[0].size(0)})).square().mean();
+  }
+};
+
 // Equal layers, for tests that use them in their own way.
 struct Stack : Model {
   static constexpr int64_t kWidth = 64;

@@ -11,28 +11,6 @@ namespace {
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-uint64_t peak_rss_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::stoull(line.substr(6)) << 10;
-  }
-  throw std::runtime_error("the kernel reports no VmHWM");
-}
-
-// Also resets the peak.
-uint64_t rss_bytes() {
-  std::ofstream("/proc/self/clear_refs") << "5";
-  return peak_rss_bytes();
-}
-
-// How much the peak RSS rises during the call.
-template <typename Call>
-uint64_t rss_growth(const Call& call) {
-  const uint64_t before = rss_bytes();
-  call();
-  return peak_rss_bytes() - before;
-}
-
 FileTensor stored(const std::string& name, const torch::Tensor& tensor, const char* dtype = "F32") {
   const auto values = tensor.detach().contiguous();
   const auto* bytes = static_cast<const char*>(values.const_data_ptr());
@@ -92,6 +70,65 @@ TEST_F(Build, AndLoadingNeverHaveTheModelWholeInMemory) {
   write_safetensors(path, tensors);
   EXPECT_LT(rss_growth([&] { load_safetensors(path, *model); }), Bytes::mib(16).count());
   for (const auto& parameter : model->parameters()) EXPECT_EQ(parameter.min().item<float>(), 1);
+}
+
+// Each of its large tensors has a number of elements that is no multiple of sixteen.
+std::shared_ptr<nn::ModuleListImpl> giant_parts() {
+  auto parts = std::make_shared<nn::ModuleListImpl>();
+  parts->push_back(nn::Linear(333, 301));
+  parts->push_back(nn::Embedding(nn::EmbeddingOptions(2049, 33).padding_idx(7)));
+  parts->push_back(nn::LSTM(1001, 9));
+  parts->push_back(nn::BatchNorm1d(5));
+  parts->register_parameter("drawn", torch::randn({70'001}) * 0.02 + torch::rand({70'001}));
+  parts->register_parameter("narrow", torch::randn({70'001}, torch::kBFloat16));
+  nn::init::xavier_normal_(parts->register_parameter("filled", torch::full({257, 257}, 2.0)));
+  parts->register_buffer("counts", torch::ones({40'001}, torch::kLong));
+  return parts;
+}
+
+TEST_F(Build, TensorsLargerThanTheBudgetGetThoseValuesTooInAnyDtype) {
+  Tensors expected = state_of(*giant_parts());
+  const torch::Tensor next = torch::rand({1});
+  torch::manual_seed(0);
+  expect_identical(state_of(*offload.build(giant_parts)), expected);
+  expect_identical({torch::rand({1})}, {next});
+
+  torch::manual_seed(0);
+  const Tensors converted = state_of(*offload.build(giant_parts, {.dtype = torch::kHalf}));
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (expected[i].is_floating_point()) expected[i] = expected[i].to(torch::kHalf);
+    EXPECT_EQ(converted[i].dtype(), expected[i].dtype());
+  }
+  expect_identical(converted, expected);
+  EXPECT_THAT(thrown_by([&] { offload.build(giant_parts, {.dtype = torch::kInt}); }),
+              HasSubstr("floating-point dtype"));
+}
+
+TEST_F(Build, AGiantLayerAndItsGradientAreNeverWholeInMemory) {
+  const Offload tight(config_in(dir, Bytes::mib(16)));
+  const auto train = [&](int64_t rows) {
+    nn::Linear layer =
+        tight.build([&] { return nn::Linear(8192, rows); }, {.dtype = torch::kBFloat16});
+    AdamW optimizer(layer->parameters(), {}, tight);
+    layer(torch::ones({1, 8192}, torch::kBFloat16)).sum().backward();
+    optimizer.step();
+    EXPECT_EQ(layer->weight.grad().mean().item<float>(), 1);
+  };
+  train(1024);  // pages the kernels and the budget in
+  EXPECT_LT(rss_growth([&] { train(8192); }), Bytes::mib(32).count());  // 256 MiB in fp32
+}
+
+TEST_F(Build, SkippedInitialValuesCostNoTrafficAndOthersAreMade) {
+  const auto model = offload.build(
+      [] {
+        return nn::Sequential(nn::Linear(500, 500), nn::Linear(100, 100),
+                              nn::LayerNorm(nn::LayerNormOptions({500})));
+      },
+      {.initialize = false});
+  EXPECT_EQ(offload.stats().disk_written_bytes, 0);
+  const Tensors parameters = model->parameters();
+  for (size_t i = 0; i < parameters.size(); ++i)
+    EXPECT_EQ(parameters[i].abs().max().item<float>(), i == 4 ? 1 : 0);
 }
 
 TEST_F(Build, AModelFromBeforeGivesItsPagesBackWhenItIsManaged) {
@@ -180,23 +217,29 @@ TEST_F(Loading, AFileThatDoesNotFitOrIsDamagedChangesNothing) {
 
 using BadInput = OffloadTest;
 
-TEST_F(BadInput, ABudgetTooSmallLeavesTheModelAsItWasAndSuggestsOneThatWorks) {
-  nn::Sequential model(nn::Linear(8, 300), nn::Linear(300, 300));
+TEST_F(BadInput, ABudgetTooSmallForAnOperationLeavesTheModelAsItWasAndSuggestsOneThatWorks) {
+  const auto train = [](nn::Conv1d& model, const Offload& under) {
+    under.manage(model);
+    AdamW optimizer(model->parameters(), {}, under);
+    for (int step = 0; step < 2; ++step) {
+      model(torch::randn({2, 300, 1})).sum().backward();
+      optimizer.step();
+    }
+  };
+  nn::Conv1d model(300, 300, 1);
   const Tensors before = state_of(*model);
-  const std::string refusal = thrown_by([&] { AdamW(model->parameters(), {}, offload); });
-  EXPECT_THAT(refusal,
-              HasSubstr("parameter 2 [300, 300], with parameter 3 [300], needs 352.7 KiB at once"));
-  EXPECT_THAT(thrown_by([&] { offload.manage(model); }), HasSubstr("1.weight, with 1.bias, needs"));
+  const std::string refusal = thrown_by([&] { train(model, offload); });
+  EXPECT_THAT(
+      refusal,
+      HasSubstr(
+          "aten::convolution cannot go by tiles: weight, with bias, needs 352.7 KiB at once"));
   expect_identical(state_of(*model), before);
-  EXPECT_NE(model->parameters()[0].data_ptr(), nullptr);
 
   config.host_budget = suggested("host_budget", refusal);
-  AdamW optimizer(model->parameters(), {}, Offload(config));
-  for (int step = 0; step < 2; ++step) {
-    model->forward(torch::randn({2, 8})).sum().backward();
-    optimizer.step();
-  }
-  EXPECT_FALSE(model->parameters()[2].equal(before[2]));
+  torch::manual_seed(0);
+  nn::Conv1d same(300, 300, 1);
+  train(same, Offload(config));
+  EXPECT_FALSE(same->weight.equal(before[0]));
 }
 
 TEST_F(BadInput, ADiskBudgetTooSmallIsRefusedAtTheStartWithOneThatLasts) {

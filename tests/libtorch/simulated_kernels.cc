@@ -23,13 +23,10 @@ SimulatedGpu::Stream* stream() { return simulated(libtorch::current_stream(card)
 Tensor host_view(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) return tensor;
   const size_t bytes = tensor.storage().nbytes();
-  Tensor view = libtorch::tensor_on(
+  return libtorch::tensor_on(
       libtorch::bytes_at(simulated_gpu()->view(tensor.storage().data(), bytes), bytes, c10::kCPU)
           .storage(),
-      tensor.scalar_type());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                    tensor.storage_offset());
-  return view;
+      tensor.scalar_type(), tensor);
 }
 
 void launch(std::function<void()> kernel) {

@@ -8,13 +8,9 @@
 #include <string>
 #include <utility>
 
-namespace spillway::testing {
+#include "core/status.h"
 
-inline absl::Status status_of(const absl::Status& status) { return status; }
-template <typename T>
-const absl::Status& status_of(const absl::StatusOr<T>& result) {
-  return result.status();
-}
+namespace spillway::testing {
 
 // Fails the test, by an exception, unless the result is OK.
 inline void must(const absl::Status& status) {

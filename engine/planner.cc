@@ -1,0 +1,182 @@
+#include "engine/planner.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "core/machine.h"
+#include "core/sizes.h"
+#include "core/status.h"
+#include "core/stopwatch.h"
+#include "engine/device_tier.h"
+
+namespace spillway::engine {
+namespace {
+
+using Steps = std::span<const std::function<absl::Status()>>;
+
+constexpr auto kSampleInterval = std::chrono::milliseconds(1);
+// Heaps drift over a long run, so a limit has to hold this much more than was seen outside.
+constexpr uint64_t kDriftShare = 32;
+
+void raise(uint64_t& peak, uint64_t value) { peak = std::max(peak, value); }
+
+void note(TierPlan& plan, const TierStats& now) {
+  raise(plan.peak_bytes, now.used_bytes);
+  for (const Role role : kRoles) raise(plan.bytes_by_role[role], now.bytes_by_role[role]);
+}
+
+// Raises the peaks of a plan from a thread of its own, until it is destroyed.
+class Sampler {
+ public:
+  Sampler(const Core& core, Plan& plan) : core_(core), plan_(plan) {
+    thread_ = start_thread("spillway-plan", [this] {
+      for (bool last = false; !last; std::this_thread::sleep_for(kSampleInterval)) {
+        last = stopping_;
+        sample();
+      }
+    });
+  }
+  ~Sampler() {
+    stopping_ = true;
+    thread_.join();
+    // The kernel misses no peak, but knows only the highest of the process's life.
+    if (const uint64_t peak = peak_resident_bytes(); peak > earlier_peak_bytes_) {
+      raise(plan_.host.total_bytes, peak);
+    }
+  }
+
+ private:
+  void sample() {
+    Stats stats = core_.store->stats();
+    if (const DeviceTier* const tier = core_.device()) tier->replicas.report(stats);
+    note(plan_.device, stats.device);
+    note(plan_.host, stats.host);
+    note(plan_.disk, stats.disk);
+
+    const uint64_t resident = resident_bytes();
+    raise(plan_.host.total_bytes, resident);
+    // Measuring a fixed arena is slow. It never shrinks, so an old figure rules most samples out.
+    if (!core_.store->settings().elastic() && resident <= own_bytes_ + plan_.host.outside_bytes)
+      return;
+    own_bytes_ = core_.store->resident_bytes();
+    raise(plan_.host.outside_bytes,
+          minus_or_zero(std::min(resident, resident_bytes()), own_bytes_));
+  }
+
+  const Core& core_;
+  Plan& plan_;
+  const uint64_t earlier_peak_bytes_ = peak_resident_bytes();
+  uint64_t own_bytes_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+struct Pass {
+  double seconds = 0;
+  uint64_t read_bytes = 0;
+  uint64_t written_bytes = 0;
+};
+
+// A pass ends as a step does, with its update in flight. So it includes the update of the one
+// before.
+absl::StatusOr<Pass> run_pass(const Core& core, const std::function<absl::Status()>& step) {
+  const Stats before = core.store->stats();
+  const Stopwatch timed;
+  SPILLWAY_RETURN_IF_ERROR(step());
+  const Stats after = core.store->stats();
+  return Pass{timed.seconds(), after.disk_read_bytes - before.disk_read_bytes,
+              after.disk_written_bytes - before.disk_written_bytes};
+}
+
+// The first update has no moments to read, and the order of use is known only after it. So traffic
+// is steady from the third pass on.
+absl::StatusOr<Pass> rehearse(Core& core, Steps steps) {
+  const std::function<absl::Status()>* slowest = nullptr;
+  double most_seconds = -1;
+  for (const auto& step : steps) {
+    Stalls unseen;
+    SPILLWAY_RETURN_IF_ERROR(core.pipeline.wait_for_all(unseen));
+    SPILLWAY_ASSIGN_OR_RETURN(const Pass pass, run_pass(core, step));
+    if (pass.seconds > most_seconds) slowest = &step, most_seconds = pass.seconds;
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(Pass pass, run_pass(core, *slowest));
+  for (int more = 0; more < 2 && pass.read_bytes + pass.written_bytes > 0; ++more) {
+    SPILLWAY_ASSIGN_OR_RETURN(pass, run_pass(core, *slowest));
+  }
+  SPILLWAY_RETURN_IF_ERROR(core.store->reserve_for_activations());
+  return pass;
+}
+
+void add_needs(Core& core, Plan& plan) {
+  const uint64_t chunk_bytes = core.store->settings().chunk_bytes;
+  const tier::Demand demand = core.store->take_demand();
+  TierPlan& host = plan.host;
+  raise(host.outside_bytes, core.store->limit().take_peak());
+  host.min_budget = Bytes(std::max(demand.frames, kWorkingChunks + 1) * chunk_bytes);
+  host.min_limit = Bytes(tier::HostLimit::limit_for(
+      host.outside_bytes + host.outside_bytes / kDriftShare + host.min_budget.count()));
+  plan.disk.min_budget = Bytes(demand.slots * chunk_bytes);
+  plan.disk.total_bytes = plan.disk.peak_bytes = core.store->stats().disk.used_bytes;
+
+  DeviceTier* const tier = core.device();
+  if (tier == nullptr) return;
+  // Frameworks keep what they have taken of a card, so their present use is their peak.
+  const TierReport card = tier->replicas.memory_report();
+  TierPlan& device = plan.device;
+  device.outside_bytes = card.outside_bytes;
+  device.total_bytes = card.outside_bytes + card.used_bytes;
+  device.min_budget = Bytes(tier->replicas.take_demand());
+  device.min_limit = Bytes(card.outside_bytes + device.min_budget.count());
+}
+
+// What no refusal has shown: a limit that was passed unannounced, or leaves no room to drift.
+std::string check_limits(const Config& config, const Plan& plan, bool pinned) {
+  const auto beyond = [](const char* setting, Bytes limit, Bytes needed) {
+    return absl::StrCat(setting, " is ", to_string(limit), "; set ", setting, " to ",
+                        format_at_least(needed.count()), " or more");
+  };
+  const Bytes host = std::max(plan.host.min_limit, Bytes(plan.host.total_bytes));
+  if (config.host_limit && host > *config.host_limit) {
+    return beyond("host_limit", *config.host_limit, host) +
+           (pinned ? ", or set a smaller host_budget beside it" : "");
+  }
+  if (config.device_limit && plan.device.min_limit > *config.device_limit) {
+    return beyond("device_limit", *config.device_limit, plan.device.min_limit);
+  }
+  return "";
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> make_plan(Core& core, Steps steps) {
+  core.store->take_demand();
+  core.store->limit().take_peak();
+  if (DeviceTier* const tier = core.device()) tier->replicas.take_demand();
+
+  Plan plan;
+  absl::StatusOr<Pass> pass;
+  {
+    const Sampler sampler(core, plan);
+    pass = rehearse(core, steps);
+    Stalls unseen;
+    SPILLWAY_RETURN_IF_ERROR(core.pipeline.wait_for_all(unseen));
+  }
+  if (!pass.ok() && !absl::IsResourceExhausted(pass.status())) return pass.status();
+  add_needs(core, plan);
+  if (!pass.ok()) {
+    plan.problem = std::string(pass.status().message());
+    return plan;
+  }
+  plan.problem = check_limits(core.store->settings().config, plan, core.device() != nullptr);
+  plan.fits = plan.problem.empty();
+  plan.step_seconds = pass->seconds;
+  plan.disk_read_bytes = pass->read_bytes;
+  plan.disk_written_bytes = pass->written_bytes;
+  constexpr double kSecondsPerDay = 86400;
+  plan.terabytes_written_per_day =
+      static_cast<double>(pass->written_bytes) / 1e12 * kSecondsPerDay / pass->seconds;
+  return plan;
+}
+
+}  // namespace spillway::engine

@@ -1,0 +1,11 @@
+// Rehearses steps, and measures what they need.
+#pragma once
+
+#include "engine/core.h"
+
+namespace spillway::engine {
+
+// The core is idle and rehearsing.
+absl::StatusOr<Plan> make_plan(Core& core, std::span<const std::function<absl::Status()>> steps);
+
+}  // namespace spillway::engine

@@ -1,0 +1,60 @@
+#include "libtorch/dry_run.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "libtorch/accelerator.h"
+#include "libtorch/journal.h"
+#include "libtorch/trainer.h"
+
+namespace spillway::libtorch {
+namespace {
+
+// Parameters with the gradients that they had, and have no more.
+std::vector<std::pair<at::Tensor, at::Tensor>> take_gradients(Runtime& runtime) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> taken;
+  absl::flat_hash_set<const c10::TensorImpl*> seen;
+  const MutexLock lock(runtime.mutex);
+  for (const Trainer* trainer : runtime.trainers) {
+    for (const at::Tensor& parameter : trainer->parameters()) {
+      if (seen.insert(parameter.unsafeGetTensorImpl()).second) {
+        taken.emplace_back(parameter, std::exchange(parameter.mutable_grad(), {}));
+      }
+    }
+  }
+  return taken;
+}
+
+}  // namespace
+
+Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
+  TORCH_CHECK(!runtime.planning.exchange(true),
+              "spillway: a plan is being made already; a step cannot make another");
+  const auto put_back = c10::make_scope_exit([&runtime, taken = take_gradients(runtime)] {
+    for (const auto& [parameter, gradient] : taken) parameter.mutable_grad() = gradient;
+    runtime.planning = false;
+  });
+
+  std::exception_ptr thrown;
+  std::vector<std::function<absl::Status()>> guarded;
+  for (const std::function<void()>& step : steps) {
+    guarded.emplace_back([&] {
+      try {
+        step();
+        return absl::OkStatus();
+      } catch (const c10::OutOfMemoryError& error) {
+        return absl::ResourceExhaustedError(message_of(error));
+      } catch (...) {
+        thrown = std::current_exception();
+        return absl::AbortedError("the step threw");
+      }
+    });
+  }
+  std::vector<c10::Device> devices;
+  if (runtime.device_index >= 0) devices.emplace_back(accelerator_type(), runtime.device_index);
+  absl::StatusOr<Plan> plan;
+  Journal::run(devices, [&] { plan = runtime.engine.plan(guarded); });
+  if (thrown) std::rethrow_exception(thrown);
+  return check(std::move(plan));
+}
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,176 @@
+#include "spillway/recompute.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include "libtorch/accelerator.h"
+#include "libtorch/journal.h"
+#include "libtorch/runtime.h"
+#include "libtorch/saved_tensors.h"
+
+namespace spillway::libtorch {
+namespace {
+
+namespace autograd = torch::autograd;
+using Again = std::function<void(const std::vector<at::Tensor>&)>;
+
+constexpr const char* kAdvice =
+    "; it must do the same each time, so pass what varies as arguments and draw only from "
+    "LibTorch's default generators";
+
+class AutocastState {
+ public:
+  AutocastState() {
+    for (const c10::DeviceType device : {c10::kCPU, accelerator_type()}) {
+      settings_.push_back({device, at::autocast::is_autocast_enabled(device),
+                           at::autocast::get_autocast_dtype(device)});
+    }
+  }
+
+  void restore() const {
+    for (const auto& [device, enabled, type] : settings_) {
+      at::autocast::set_autocast_enabled(device, enabled);
+      at::autocast::set_autocast_dtype(device, type);
+    }
+    at::autocast::set_autocast_cache_enabled(caches_);
+  }
+
+ private:
+  std::vector<std::tuple<c10::DeviceType, bool, c10::ScalarType>> settings_;
+  bool caches_ = at::autocast::is_autocast_cache_enabled();
+};
+
+// One tensor that the function saved. It has a value from the second call until it is released.
+struct Slot {
+  std::vector<int64_t> sizes;
+  c10::ScalarType type = c10::kByte;
+  VersionCheck version;
+  at::Tensor value;
+};
+
+// For a hook that only hears of tensors.
+class Listener final : public autograd::SavedVariableHooks {
+ public:
+  explicit Listener(std::function<void(const at::Tensor&)> hear) : hear_(std::move(hear)) {}
+  void call_pack_hook(const at::Tensor& tensor) override {
+    value_ = tensor.tensor_data();
+    std::exchange(hear_, nullptr)(value_);
+  }
+  at::Tensor call_unpack_hook() override { return value_; }
+
+ private:
+  std::function<void(const at::Tensor&)> hear_;
+  at::Tensor value_;  // the function may run a backward pass of its own
+};
+
+std::vector<c10::Device> devices_of(const std::vector<at::Tensor>& inputs) {
+  std::vector<c10::Device> devices;
+  const auto add = [&](c10::Device device) {
+    if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
+  };
+  for (const at::Tensor& input : inputs) {
+    if (input.defined()) add(input.device());
+  }
+  if (const auto runtime = Runtime::last_used(); runtime && runtime->device_index >= 0) {
+    add({accelerator_type(), runtime->device_index});
+  }
+  return devices;
+}
+
+// One call of `recompute`.
+class Frame {
+ public:
+  Frame(const std::vector<at::Tensor>& inputs, Again again)
+      : again_(std::move(again)), devices_(devices_of(inputs)), random_(devices_) {
+    for (const at::Tensor& input : inputs) inputs_.emplace_back(input, /*is_output=*/false);
+  }
+
+  std::shared_ptr<Slot> add(const at::Tensor& tensor) {
+    auto slot = std::make_shared<Slot>(
+        Slot{tensor.sizes().vec(), tensor.scalar_type(), VersionCheck(tensor)});
+    const std::lock_guard lock(mutex_);
+    slots_.push_back(slot);
+    return slot;
+  }
+
+  at::Tensor value_of(const Slot& slot) {
+    const std::lock_guard lock(mutex_);
+    if (!slot.value.defined()) replay();
+    return slot.value;
+  }
+
+ private:
+  void replay() {
+    std::vector<at::Tensor> inputs;
+    inputs.reserve(inputs_.size());
+    for (const autograd::SavedVariable& input : inputs_) inputs.push_back(input.unpack());
+    std::vector<at::Tensor> saved;
+    Journal::run(devices_, [&] {
+      const auto leave = c10::make_scope_exit([outer = AutocastState()] { outer.restore(); });
+      random_.restore();
+      autocast_.restore();
+      // Nobody would clear casts that were cached now, and the next step would use them.
+      at::autocast::set_autocast_cache_enabled(false);
+      const c10::AutoGradMode recording(true);
+      const HookScope listening([&] {
+        return std::make_unique<Listener>(
+            [&](const at::Tensor& tensor) { saved.push_back(tensor); });
+      });
+      again_(inputs);
+    });
+
+    TORCH_CHECK(saved.size() == slots_.size(), "spillway: a recomputed function saved ",
+                slots_.size(), " tensors the first time and ", saved.size(), " the second",
+                kAdvice);
+    for (size_t i = 0; i < saved.size(); ++i) {
+      const std::shared_ptr<Slot> slot = slots_[i].lock();
+      if (!slot) continue;
+      TORCH_CHECK(saved[i].sizes() == slot->sizes && saved[i].scalar_type() == slot->type,
+                  "spillway: a recomputed function saved ", slot->type, " ",
+                  c10::IntArrayRef(slot->sizes), " the first time and ", saved[i].scalar_type(),
+                  " ", saved[i].sizes(), " the second", kAdvice);
+      slot->value = saved[i];
+    }
+  }
+
+  const Again again_;
+  const std::vector<c10::Device> devices_;
+  const RandomState random_;
+  const AutocastState autocast_;
+  std::vector<autograd::SavedVariable> inputs_;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Slot>> slots_;
+};
+
+class Recomputed final : public autograd::SavedVariableHooks {
+ public:
+  explicit Recomputed(std::shared_ptr<Frame> frame) : frame_(std::move(frame)) {}
+
+  void call_pack_hook(const at::Tensor& tensor) override { slot_ = frame_->add(tensor); }
+  at::Tensor call_unpack_hook() override {
+    at::Tensor value = frame_->value_of(*slot_);
+    slot_->version.check(value);
+    return value;
+  }
+
+ private:
+  const std::shared_ptr<Frame> frame_;
+  std::shared_ptr<Slot> slot_;
+};
+
+}  // namespace
+
+void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<void()>& first,
+                    Again again) {
+  if (!c10::GradMode::is_enabled()) return first();
+  TORCH_CHECK(install_saved_tensor_hooks(),
+              "spillway: recompute cannot reach the tensors that autograd saves, because ",
+              "the program has an autograd engine of its own, as Python does; use "
+              "torch.utils.checkpoint there");
+  const auto frame = std::make_shared<Frame>(inputs, std::move(again));
+  const HookScope dropping([&] { return std::make_unique<Recomputed>(frame); });
+  first();
+}
+
+}  // namespace spillway::libtorch

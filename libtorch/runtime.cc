@@ -1,0 +1,120 @@
+#include "libtorch/runtime.h"
+
+#include <absl/strings/strip.h>
+
+#include <bit>
+
+#include "core/settings.h"
+#include "core/sizes.h"
+#include "core/threads.h"
+#include "libtorch/cpu_allocator.h"
+
+namespace spillway::libtorch {
+namespace {
+
+constexpr const char* kPrefix = "spillway: ";
+// Large enough for a product to run at full speed, and for a drive to have several requests.
+constexpr uint64_t kMaxTileBytes = Bytes::mib(32).count();
+
+struct Runtimes {
+  ForkWatch fork_watch;
+  Mutex mutex;
+  std::vector<std::weak_ptr<Runtime>> made ABSL_GUARDED_BY(mutex);
+};
+
+// Never destroyed, since LibTorch may allocate until the process ends.
+Runtimes& runtimes() {
+  static auto* const instance = new Runtimes;
+  return *instance;
+}
+
+struct LastUse {
+  std::weak_ptr<Runtime> runtime;
+  std::string tensor;
+};
+thread_local LastUse last_use;
+
+// `room_bytes` is what leases may hold. An element-wise operation holds up to five tiles.
+TileSizes tiles_for(const Config& config, uint64_t room_bytes) {
+  const uint64_t large = room_bytes / 4 * 3;
+  if (config.tile_size) {
+    return {config.tile_size->count(), std::min(config.tile_size->count(), large), large};
+  }
+  return {std::clamp<uint64_t>(std::bit_floor(room_bytes / 8), 256, kMaxTileBytes), large, large};
+}
+
+void make_way_on_host(size_t coming_bytes) {
+  for (const auto& runtime : Runtime::all()) {
+    check(runtime->engine.release_host_memory(Bytes(coming_bytes)));
+  }
+}
+
+}  // namespace
+
+Runtime::Runtime(const Config& given, Engine made) : config(given), engine(std::move(made)) {
+  const uint64_t limit = engine.memory_report().host.limit_bytes;
+  uint64_t room = limit > 0 ? usual_share_of(limit) : UINT64_MAX;
+  if (config.host_budget) {
+    room = std::min(room, minus_or_zero(config.host_budget->count(), kWorkingChunks * chunk_bytes));
+  }
+  host_tiles = tiles_for(config, room);
+  if (limit > 0) watch_cpu_allocator(&make_way_on_host);
+}
+
+void Runtime::size_device_tiles() {
+  // Under a limit, a weight that is used whole shares the card with two copies of its gradient.
+  const uint64_t room = config.device_budget ? config.device_budget->count()
+                                             : engine.memory_report().device.limit_bytes / 6;
+  device_tiles = tiles_for(config, room);
+  device_tiles.tile_bytes = std::min(device_tiles.tile_bytes, host_tiles.tile_bytes);
+}
+
+std::shared_ptr<Runtime> Runtime::create(const Config& config) {
+  auto runtime = std::make_shared<Runtime>(config, check(Engine::create(config)));
+  runtime->note_use("the start");
+  Runtimes& known = runtimes();
+  const MutexLock lock(known.mutex);
+  std::erase_if(known.made, [](const auto& weak) { return weak.expired(); });
+  known.made.push_back(runtime);
+  return runtime;
+}
+
+std::vector<std::shared_ptr<Runtime>> Runtime::all() {
+  std::vector<std::shared_ptr<Runtime>> alive;
+  Runtimes& known = runtimes();
+  if (known.fork_watch.in_child()) return alive;
+  const MutexLock lock(known.mutex);
+  for (const auto& weak : known.made) {
+    if (auto runtime = weak.lock()) alive.push_back(std::move(runtime));
+  }
+  return alive;
+}
+
+std::shared_ptr<Runtime> Runtime::last_used() { return last_use.runtime.lock(); }
+const std::string& Runtime::last_used_tensor() { return last_use.tensor; }
+
+void Runtime::note_use(const std::string& tensor_name) {
+  last_use.runtime = weak_from_this();
+  last_use.tensor = tensor_name;
+}
+
+void Runtime::complete(MemoryReport& report) const {
+  report.saved_outside = activations.largest_outside();
+  const MutexLock lock(mutex);
+  if (auto warning = graphs.warning(trainers.size()))
+    report.warnings.push_back(*std::move(warning));
+}
+
+void throw_error(const absl::Status& status) {
+  TORCH_CHECK(absl::IsResourceExhausted(status), kPrefix, std::string(status.message()));
+  MemoryReport rest;
+  if (const auto runtime = Runtime::last_used()) runtime->complete(rest);
+  TORCH_CHECK_WITH(OutOfMemoryError, false, kPrefix, std::string(status.message()),
+                   to_string(rest));
+}
+
+std::string message_of(const c10::Error& error) {
+  return std::string(absl::StripPrefix(error.msg(), kPrefix));
+}
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,46 @@
+// Takes over the tensors that autograd saves for backward.
+#pragma once
+
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include <functional>
+
+namespace spillway::libtorch {
+
+using Hooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
+
+// C++ has no other way to them than an autograd engine of one's own. False if the program has
+// installed one already. It does nothing after the first time.
+bool install_saved_tensor_hooks();
+
+// While one exists, `make` gives the hooks for each tensor that this thread saves.
+class HookScope {
+ public:
+  explicit HookScope(std::function<Hooks()> make);
+  ~HookScope();
+  HookScope(const HookScope&) = delete;
+  HookScope& operator=(const HookScope&) = delete;
+
+  Hooks make() const { return make_(); }
+
+ private:
+  const std::function<Hooks()> make_;
+  const HookScope* const outer_;
+};
+
+// With hooks, autograd no longer checks that a saved tensor has stayed as it was.
+class VersionCheck {
+ public:
+  VersionCheck() = default;
+  explicit VersionCheck(const at::Tensor& tensor)
+      : counter_(tensor.unsafeGetTensorImpl()->version_counter()), version_(tensor._version()) {}
+
+  // `tensor` is for the message.
+  void check(const at::Tensor& tensor) const;
+
+ private:
+  c10::VariableVersion counter_{c10::VariableVersion::DISABLED};
+  int64_t version_ = 0;
+};
+
+}  // namespace spillway::libtorch

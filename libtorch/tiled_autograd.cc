@@ -1,0 +1,168 @@
+#include "libtorch/tiled_autograd.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+
+#include "libtorch/gradients.h"
+
+namespace spillway::libtorch {
+namespace {
+
+namespace autograd = torch::autograd;
+
+bool may_overlap(const Layout& layout) {
+  std::vector<std::pair<int64_t, int64_t>> by_stride;
+  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+    if (layout.sizes[dim] > 1) by_stride.emplace_back(layout.strides[dim], layout.sizes[dim]);
+  }
+  std::ranges::sort(by_stride);
+  int64_t span = 1;
+  for (const auto& [stride, size] : by_stride) {
+    if (stride < span) return true;
+    span += (size - 1) * stride;
+  }
+  return false;
+}
+
+// The tensor that gets the operand's gradient.
+at::Tensor receiver_of(const at::Tensor& operand) {
+  if (tiled(operand) == nullptr || !operand.is_view() || !operand.grad_fn()) return operand;
+  const at::Tensor base(operand._base());
+  const bool plain = base.requires_grad() && base.is_non_overlapping_and_dense() &&
+                     base.dtype() == operand.dtype() && base.is_neg() == operand.is_neg() &&
+                     !may_overlap(operand);
+  return plain ? base : operand;
+}
+
+// What it takes to make an operand's gradient, without keeping the operand.
+class GradientRecipe {
+ public:
+  GradientRecipe(const at::Tensor& operand, const at::Tensor& receiver)
+      : whole_(dense_like(receiver)), operand_(whole_), options_(operand.options()) {
+    if (!receiver.is_same(operand)) {
+      operand_ = {operand.sizes(), operand.strides(),
+                  operand.storage_offset() - receiver.storage_offset()};
+    }
+    const ManagedStorage* const storage = tiled(operand);
+    if (storage == nullptr || receiver.numel() == 0) return;
+    runtime_ = storage->runtime();
+    name_ = storage->name();
+    if (receiver.is_leaf() && storage->role() == Role::kParameter &&
+        storage->dtype() == dtype_of(operand.scalar_type())) {
+      weights_ = storage->id();
+      keep_weights_ = operand.storage();
+    }
+  }
+
+  GradientSum make() const {
+    const c10::ScalarType type = options_.dtype().toScalarType();
+    if (!runtime_)
+      return {at::empty_strided(whole_.sizes, whole_.strides, options_).zero_(), operand_};
+    TORCH_CHECK(dtype_of(type) != DType::kByte, "spillway: ", name_,
+                " is used in tiles and has the dtype ", type,
+                ", so it cannot have a gradient; convert it to Float, BFloat16 or Half");
+    return {ManagedStorage::zeros(runtime_, whole_, type, options_.device(), name_ + ".grad",
+                                  Role::kGradient, weights_),
+            operand_};
+  }
+
+ private:
+  Layout whole_;
+  Layout operand_;
+  at::TensorOptions options_;
+  std::shared_ptr<Runtime> runtime_;  // null for an ordinary gradient
+  std::string name_;
+  TensorId weights_ = TensorId::kNone;
+  c10::Storage keep_weights_;
+};
+
+struct Recording : torch::CustomClassHolder {
+  std::vector<GradientRecipe> recipes;
+  Backward backward;
+};
+
+struct TiledOperation : autograd::Function<TiledOperation> {
+  // In a struct, autograd does not take these for inputs.
+  struct Given {
+    const at::Tensor& result;
+    autograd::variable_list saved;
+    c10::intrusive_ptr<Recording> recording;
+  };
+
+  static at::Tensor forward(autograd::AutogradContext* context, at::TensorList /*receivers*/,
+                            const Given& given) {
+    context->save_for_backward(given.saved);
+    context->saved_data["recording"] = c10::IValue::make_capsule(given.recording);
+    return given.result;
+  }
+
+  static autograd::variable_list backward(autograd::AutogradContext* context,
+                                          const autograd::variable_list& gradients) {
+    TORCH_CHECK(!c10::GradMode::is_enabled(),
+                "spillway: an operation that ran in tiles has no second ",
+                "derivative; call backward without create_graph, or raise the budget or tile_size");
+    const auto& recording =
+        static_cast<const Recording&>(*context->saved_data["recording"].toCapsule());
+    GradientSums sums(recording.recipes.size());
+    for (size_t i = 0; i < sums.size(); ++i) {
+      if (context->needs_input_grad(i)) sums[i].emplace(recording.recipes[i].make());
+    }
+    recording.backward(gradients[0], context->get_saved_variables(), sums);
+    autograd::variable_list totals(sums.size() + 1);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      if (sums[i]) totals[i] = sums[i]->total();
+    }
+    return totals;
+  }
+};
+
+}  // namespace
+
+void GradientSum::add(const Tile& tile, const at::Tensor& values) {
+  const at::Tensor part = view_of(gradient_, tile.of(operand_));
+  if (stored(part) != nullptr) return add_to_gradient(part, values);
+  part.add_(values.to(part.device()));
+}
+
+void add_to_gradient(const at::Tensor& part, at::Tensor values) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  const int64_t span = Layout(part).span();
+  if (!values.is_cpu() || values.dtype() != part.dtype() || values.is_neg() ||
+      values._is_zerotensor() || span != part.numel() ||
+      !same_layout(part.sizes(), part.strides(), values)) {
+    values = at::zeros({span}, part.scalar_type())
+                 .as_strided(part.sizes(), part.strides())
+                 .copy_(values);
+  }
+  const ManagedStorage& storage = *stored(part);
+  const std::span bytes(static_cast<const std::byte*>(values.const_data_ptr()),
+                        span * part.element_size());
+  check(storage.engine().accumulate(storage.id(), bytes, part.storage_offset()));
+}
+
+bool is_recorded(at::TensorList operands) {
+  return c10::GradMode::is_enabled() &&
+         std::ranges::any_of(operands,
+                             [](const at::Tensor& operand) { return operand.requires_grad(); });
+}
+
+at::Tensor record(const at::Tensor& result, at::TensorList operands, at::TensorList saved,
+                  Backward backward) {
+  if (!is_recorded(operands) || !(result.is_floating_point() || result.is_complex())) return result;
+  TiledOperation::Given given{result, {}, c10::make_intrusive<Recording>()};
+  given.recording->backward = std::move(backward);
+  for (const at::Tensor& tensor : saved) {
+    const bool as_it_is = !tensor.defined() || !tensor.requires_grad();
+    given.saved.push_back(as_it_is ? tensor : tensor.detach());
+  }
+  autograd::variable_list receivers;
+  for (const at::Tensor& operand : operands) {
+    given.recording->recipes.emplace_back(operand, receivers.emplace_back(receiver_of(operand)));
+  }
+  return TiledOperation::apply(at::TensorList(receivers), given);
+}
+
+}  // namespace spillway::libtorch

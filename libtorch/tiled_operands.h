@@ -1,0 +1,22 @@
+// Tiles for several tensors whose elements correspond, as in an element-wise operation or a copy.
+#pragma once
+
+#include "libtorch/tiles.h"
+
+namespace spillway::libtorch {
+
+struct Tiling {
+  c10::DimVector shape;  // to which they all broadcast
+  at::Tensor lead;       // the tensor in the store that the tiles follow
+  std::vector<Tile> tiles;
+};
+
+// Nothing unless some are in the store, and those have their elements in about the same order.
+std::optional<Tiling> tile_together(at::TensorList operands);
+
+// Whether writing one of the operands tile by tile has the effect of writing it whole.
+bool can_write(const at::Tensor& target, at::TensorList operands, const Tiling& tiling);
+// Tells autograd.
+void note_written(const at::Tensor& tensor);
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,114 @@
+#include "tier/host_limit.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "core/machine.h"
+#include "core/sizes.h"
+#include "core/status.h"
+
+namespace spillway::tier {
+namespace {
+
+// Left free for what grows unannounced: code that is paged in, small blocks, a BLAS's scratch.
+constexpr uint64_t kMarginBytes = Bytes::mib(48).count();
+constexpr uint64_t kMarginShare = 32;
+constexpr size_t kRememberedSteps = 32;
+constexpr auto kWatchInterval = std::chrono::milliseconds(1);
+
+}  // namespace
+
+uint64_t HostLimit::limit_for(uint64_t bytes) {
+  return divide_up((bytes + kMarginBytes) * kMarginShare, kMarginShare - 1);
+}
+
+uint64_t HostLimit::outside_bytes(const ChunkCache::Size& size) const {
+  return minus_or_zero(resident_bytes(),
+                       size.resident.value_or(size.frames) * settings_.chunk_bytes);
+}
+
+uint64_t HostLimit::frames_beside(uint64_t outside_bytes) const {
+  const uint64_t limit = settings_.host_limit_bytes;
+  const uint64_t left = minus_or_zero(limit, outside_bytes + kMarginBytes + limit / kMarginShare);
+  return std::min(left / settings_.chunk_bytes, settings_.frames());
+}
+
+absl::Status HostLimit::make_way(uint64_t coming_bytes) {
+  const MutexLock lock(mutex_);
+  const ChunkCache::Size size = cache_.size();
+  if (!size.resident) return absl::OkStatus();
+  const uint64_t outside = outside_bytes(size) + coming_bytes;
+  untaken_peak_ = std::max(untaken_peak_, outside);
+  const bool strict = settings_.config.host_limit.has_value();
+  if (strict && frames_beside(outside) < size.least) {
+    const uint64_t own = size.least * settings_.chunk_bytes;
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the process needs ", format_bytes(outside), " beside the ", format_bytes(own),
+                     " that Spillway cannot give up, and host_limit is ",
+                     format_bytes(settings_.host_limit_bytes), "; set host_limit to ",
+                     format_at_least(limit_for(outside + own)),
+                     " or more, or use a smaller batch or recompute"));
+  }
+
+  peaks_.back() = std::max(peaks_.back(), outside);
+  const uint64_t frames = std::max({size.least, frames_beside(std::ranges::max(peaks_)),
+                                    std::min(largest_need_frames_, frames_beside(outside))});
+  const absl::Status status = frames == size.frames ? absl::OkStatus() : cache_.resize(frames);
+  return strict ? status : absl::OkStatus();
+}
+
+void HostLimit::watch() {
+  if (!settings_.elastic()) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_watch_.load()) return;
+  next_watch_ = now + kWatchInterval;
+  make_way(0).IgnoreError();  // the next announced allocation is told
+}
+
+void HostLimit::end_step() {
+  if (!settings_.elastic()) return;
+  {
+    const MutexLock lock(mutex_);
+    // The first peak may be that of a model which has moved into the store since.
+    if (++steps_ == 2 || peaks_.size() > kRememberedSteps) peaks_.pop_front();
+    peaks_.push_back(0);
+  }
+  make_way(0).IgnoreError();
+}
+
+bool HostLimit::make_room_for(uint64_t frames) {
+  const MutexLock lock(mutex_);
+  const ChunkCache::Size size = cache_.size();
+  if (!size.resident || frames <= size.frames || frames > frames_beside(outside_bytes(size))) {
+    return false;
+  }
+  largest_need_frames_ = std::max(largest_need_frames_, frames);
+  return cache_.resize(frames).ok();
+}
+
+// A quarter is left for what a GPU's libraries and the trainer go on to allocate.
+absl::Status HostLimit::settle() {
+  const MutexLock lock(mutex_);
+  const ChunkCache::Size size = cache_.size();
+  if (!size.resident) return absl::OkStatus();
+  const uint64_t outside = outside_bytes(size);
+  return cache_.resize(
+      frames_beside(outside + minus_or_zero(settings_.host_limit_bytes, outside) / 4));
+}
+
+absl::Status HostLimit::refusal(uint64_t wanted_bytes, uint64_t frames) const {
+  const uint64_t outside = outside_bytes(cache_.size());
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "needs ", format_bytes(wanted_bytes), " at once, and the rest of the process has ",
+      format_bytes(outside), " of the limit of ", format_bytes(settings_.host_limit_bytes),
+      "; set host_limit to ", format_at_least(limit_for(outside + frames * settings_.chunk_bytes)),
+      " or more"));
+}
+
+uint64_t HostLimit::take_peak() {
+  const MutexLock lock(mutex_);
+  return std::exchange(untaken_peak_, 0);
+}
+
+}  // namespace spillway::tier

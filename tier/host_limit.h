@@ -1,0 +1,51 @@
+// Keeps the whole process under a limit, by fitting an elastic cache into what the rest leaves.
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "tier/chunk_cache.h"
+
+namespace spillway::tier {
+
+// Room is kept for the rest's peak over the last steps, so a steady run resizes nothing.
+// Safe from several threads. The functions that resize may wait for transfers.
+class HostLimit {
+ public:
+  HostLimit(const Settings& settings, ChunkCache& cache) : settings_(settings), cache_(cache) {}
+
+  // The smallest limit that holds that much.
+  static uint64_t limit_for(uint64_t bytes);
+
+  // Before the rest of the process makes that much more resident.
+  absl::Status make_way(uint64_t coming_bytes);
+  // The same for what has grown unannounced, unless that was looked at a moment ago.
+  void watch();
+  void end_step();
+  // Grows the cache to that many frames, if the rest leaves room for them now.
+  bool make_room_for(uint64_t frames);
+  // Shrinks it to a size that it can keep for good.
+  absl::Status settle();
+
+  // The message goes on from the tensors' names: "needs 512 MiB at once and ...".
+  absl::Status refusal(uint64_t wanted_bytes, uint64_t frames) const;
+  // The most that the rest has had or announced since the last call.
+  uint64_t take_peak();
+
+ private:
+  uint64_t outside_bytes(const ChunkCache::Size& size) const;
+  uint64_t frames_beside(uint64_t outside_bytes) const;
+
+  const Settings& settings_;
+  ChunkCache& cache_;
+  std::atomic<std::chrono::steady_clock::time_point> next_watch_;
+
+  Mutex mutex_;  // taken before the cache's
+  // The rest's peak in each of the last steps, and in the present one at the back.
+  std::deque<uint64_t> peaks_ ABSL_GUARDED_BY(mutex_) = {0};
+  uint64_t steps_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t untaken_peak_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t largest_need_frames_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace spillway::tier
