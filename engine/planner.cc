@@ -89,8 +89,8 @@ absl::StatusOr<Pass> run_pass(const Core& core, const std::function<absl::Status
               after.disk_written_bytes - before.disk_written_bytes};
 }
 
-// The first update has no moments to read, and the order of use is known only after it. So traffic
-// is steady from the third pass on.
+// The second pass has no moments to read, and the third reads what was evicted before the order of
+// use was known. So traffic is steady only in the fourth.
 absl::StatusOr<Pass> rehearse(Core& core, Steps steps) {
   const std::function<absl::Status()>* slowest = nullptr;
   double most_seconds = -1;

@@ -45,7 +45,8 @@ OpKind classify(const c10::OperatorHandle& op) {
   if (name == "set_") return OpKind::kLease;
   if (among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return OpKind::kRecurrent;
   if (only_composite(op)) return OpKind::kComposite;
-  if (returns_only_views(schema) || op.hasTag(at::Tag::inplace_view)) return OpKind::kShapeOnly;
+  if (returns_only_views(schema) || name == "_unsafe_view" || op.hasTag(at::Tag::inplace_view))
+    return OpKind::kShapeOnly;
   if (name.starts_with("_foreach_") || name.starts_with("_amp_foreach_")) {
     // A tensor of `scalars` has one element for each tensor of the list.
     const bool indexed = schema.overload_name().starts_with("Tensor") &&

@@ -2,16 +2,19 @@
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 Rows = list[tuple[str, str]]
 TIMEOUT_SECONDS = 150
 GIB = 2**30
+WORKLOADS = ("conv_lstm", "text_autoencoder", "variable_length", "vgg_transfer", "wide_linear")
 
 
 class CheckError(Exception):
@@ -85,6 +88,20 @@ def reference(program: Path, spill: list[str]) -> Rows:
     return rows
 
 
+def workload(program: Path, spill: list[str]) -> Rows:
+    """It fails by itself if its plan does not fit the card of the model's author."""
+    options = [f"--spill-dir={folder}" for folder in spill]
+    figures = json.loads(run(program, "--gpu", "--steps=2", *options).splitlines()[-1])
+    step = figures["steps"][-1]
+    if step["loss"] is None or not math.isfinite(step["loss"]):
+        raise CheckError("the loss is not finite")
+    result = (
+        f"{step['seconds']:.2f} s/step, {figures['plan']['device_bytes'] / GIB:.2f} GiB of the "
+        f"card, {figures['peak_rss_bytes'] / GIB:.2f} GiB of RSS"
+    )
+    return [("", result)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bin", type=Path)
@@ -98,6 +115,8 @@ def main() -> int:
         "Copies": lambda: bandwidths(args.bin / "link_bench"),
         "Reference workload": lambda: reference(args.bin / "reference_step_cuda", args.spill_dir),
     }
+    for name in WORKLOADS:
+        checks[f"`{name}`"] = partial(workload, args.bin / f"{name}_cuda", args.spill_dir)
     rows = []
     for name, check in checks.items():
         try:

@@ -40,8 +40,7 @@ absl::Status HostLimit::make_way(uint64_t coming_bytes) {
   if (!size.resident) return absl::OkStatus();
   const uint64_t outside = outside_bytes(size) + coming_bytes;
   untaken_peak_ = std::max(untaken_peak_, outside);
-  const bool strict = settings_.config.host_limit.has_value();
-  if (strict && frames_beside(outside) < size.least) {
+  if (strict() && frames_beside(outside) < size.least) {
     const uint64_t own = size.least * settings_.chunk_bytes;
     return absl::ResourceExhaustedError(
         absl::StrCat("the process needs ", format_bytes(outside), " beside the ", format_bytes(own),
@@ -55,7 +54,7 @@ absl::Status HostLimit::make_way(uint64_t coming_bytes) {
   const uint64_t frames = std::max({size.least, frames_beside(std::ranges::max(peaks_)),
                                     std::min(largest_need_frames_, frames_beside(outside))});
   const absl::Status status = frames == size.frames ? absl::OkStatus() : cache_.resize(frames);
-  return strict ? status : absl::OkStatus();
+  return strict() ? status : absl::OkStatus();
 }
 
 void HostLimit::watch() {
@@ -80,9 +79,8 @@ void HostLimit::end_step() {
 bool HostLimit::make_room_for(uint64_t frames) {
   const MutexLock lock(mutex_);
   const ChunkCache::Size size = cache_.size();
-  if (!size.resident || frames <= size.frames || frames > frames_beside(outside_bytes(size))) {
-    return false;
-  }
+  const uint64_t most = strict() ? frames_beside(outside_bytes(size)) : settings_.frames();
+  if (!size.resident || frames <= size.frames || frames > most) return false;
   largest_need_frames_ = std::max(largest_need_frames_, frames);
   return cache_.resize(frames).ok();
 }

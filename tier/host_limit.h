@@ -33,6 +33,8 @@ class HostLimit {
   uint64_t take_peak();
 
  private:
+  // The default limit is only a courtesy to the machine, and is no reason to refuse anything.
+  bool strict() const { return settings_.config.host_limit.has_value(); }
   uint64_t outside_bytes(const ChunkCache::Size& size) const;
   uint64_t frames_beside(uint64_t outside_bytes) const;
 

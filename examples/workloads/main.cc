@@ -33,12 +33,14 @@ int main(int argc, char** argv) {
       "--spill-activations", [&] { config.spill_activations = true; }, "Even with no limit");
   app.add_flag_callback(
       "--small", [&] { options.scale = workloads::Scale::kSmall; }, "A miniature of the model");
-  app.add_flag("!--no-plan", options.plan, "Warm up with two steps in place of the dry run");
+  app.add_flag("!--no-plan", options.plan, "Skip the dry run");
   app.add_flag("--plain", options.plain, "Use LibTorch alone, with no cap");
   app.add_flag("--gpu", options.gpu, "Compute on the first GPU, within the size of the author's");
   app.add_flag("--keep-graphs", options.keep_graphs, "Sum the losses without detaching them");
   CLI11_PARSE(app, argc, argv);
 
+  // CUDA's libraries alone take more of the host than some of these limits.
+  if (options.gpu && config.host_limit) config.host_budget = std::exchange(config.host_limit, {});
   if (budget || limit) config.host_budget = budget, config.host_limit = limit;
   if (options.gpu) config.device_limit = example.card;
   if (options.plain) options.plan = false;

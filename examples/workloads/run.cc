@@ -12,10 +12,6 @@
 namespace workloads {
 namespace {
 
-// They are not like those of a long run: the first has no update to wait for, and without a dry run
-// the second has no moments to read.
-constexpr int kWarmUpSteps = 2;
-
 struct Trainer {
   Trainer(const Example& example, const Options& options) {
     const torch::optim::AdamOptions adam(1e-6);
@@ -63,12 +59,13 @@ nlohmann::json figures_of(const spillway::Plan& plan) {
 
 // The first steps are of the largest size, so that any run of a few steps has its peak in it.
 nlohmann::json train(const Trainer& trainer, const Example& example, const Options& options) {
-  constexpr int kLargestSteps = 3;
+  constexpr int kLargestSteps = 2;
   std::mt19937 random(1);
   std::uniform_int_distribution<int64_t> sizes(example.smallest, example.largest);
   nlohmann::json steps = nlohmann::json::array();
   Tensor running_loss = torch::zeros({}, trainer.device);
-  for (int i = options.plan ? -1 : -kWarmUpSteps; i < options.steps; ++i) {
+  // The one that warms up has no update to wait for.
+  for (int i = -1; i < options.steps; ++i) {
     const int64_t size = i < kLargestSteps ? example.largest : sizes(random);
     const auto start = std::chrono::steady_clock::now();
     const uint64_t disk_before = process::disk_bytes();

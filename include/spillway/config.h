@@ -68,7 +68,8 @@ struct Config {
   // the `host_limit` or `device_limit` of their tier, and only those beyond an eighth of it.
   std::optional<bool> spill_activations;
   // With LibTorch: a tensor larger than this is used in tiles of this size, which reorders sums.
-  // Default: those above three quarters of the budget, in tiles of 32 MiB at most.
+  // Default: tiles of 32 MiB at most, for tensors above three quarters of their tier's budget, or
+  // with no budget above a quarter of the host's limit or an eighth of the card's.
   std::optional<Bytes> tile_size;
 
   // The unit of placement and of I/O: a power of two from 4 KiB to 1 GiB.

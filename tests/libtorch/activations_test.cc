@@ -185,11 +185,11 @@ TEST_F(HostAutocast, CastsEachTileOfATiledWeight) {
           return layer(x);
         }();
         EXPECT_EQ(y.scalar_type(), torch::kBFloat16);
-        y.square().sum().backward();
+        (y * randn({4, 300})).sum().backward();
         EXPECT_EQ(layer->weight.grad().scalar_type(), torch::kFloat);
         return clones_of({y, x.grad(), layer->weight.grad()});
       },
-      3e-2);
+      2e-2);
 }
 
 using LossScaling = OffloadTest;

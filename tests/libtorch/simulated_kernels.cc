@@ -108,7 +108,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
     const bool is_result = alias != nullptr && alias->isWrite() && given[i].isTensor();
     if (is_result) written.push_back(i);
-    if (is_result && given[i].toTensor().numel() == 0) {
+    if (is_result && given[i].toTensor().numel() == 0 && given[i].toTensor().dim() == 1) {
       sized = false;
       on_host.emplace_back(at::empty({0}, given[i].toTensor().scalar_type()));
     } else {

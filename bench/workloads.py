@@ -1,0 +1,122 @@
+"""Runs each example at full size, capped and then all in RAM, and prints a Markdown table.
+
+It needs the programs in build/bin, 20 GiB of RAM and 16 GiB of disk.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+GIB = 2**30
+# With room for everything, a giant weight would not be tiled, and its gradient would be held twice.
+IN_RAM = ("--no-plan", "--host-budget-mib=20480", "--steps=1")
+# A giant fp32 weight is read twice and written once, and its gradient and moments move once each way.
+TILED_BYTES_PER_PARAMETER = 36
+
+
+@dataclass(frozen=True)
+class Example:
+    cap: str
+    tiled_budget_bytes: int = 0
+    steps: int = 2
+
+
+EXAMPLES = {
+    "conv_lstm": Example("1 GiB budget", tiled_budget_bytes=GIB),
+    "wide_linear": Example("1 GiB budget", tiled_budget_bytes=GIB),
+    "text_autoencoder": Example("4 GiB limit"),
+    "variable_length": Example("3 GiB limit", steps=5),
+    "vgg_transfer": Example("4 GiB limit"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The times and the traffic are those of the steps of the largest size."""
+
+    parameters: int
+    seconds: float
+    disk_bytes: float
+    peak_rss_bytes: int
+    planned_rss_bytes: int
+    planned_disk_bytes: int
+
+
+def output_of(*command: object) -> str:
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, check=False)
+    print("==>", *words, f"\n{result.stdout}{result.stderr}", file=sys.stderr, flush=True)
+    if result.returncode != 0:
+        sys.exit(f"error: {words[0]} ended with {result.returncode}")
+    return result.stdout.splitlines()[-1]
+
+
+def run(*command: object) -> Run:
+    figures = json.loads(output_of(*command))
+    largest = [step for step in figures["steps"] if step["size"] == figures["steps"][0]["size"]]
+    plan = figures.get("plan", {})
+    return Run(
+        parameters=figures["parameters"],
+        seconds=statistics.median(step["seconds"] for step in largest),
+        disk_bytes=statistics.median(step["disk_bytes"] for step in largest),
+        peak_rss_bytes=max(figures["peak_rss_bytes"], figures["peak_rss_before_bytes"]),
+        planned_rss_bytes=plan.get("peak_rss_bytes", 0),
+        planned_disk_bytes=plan.get("disk_bytes", 0),
+    )
+
+
+def unavoidable_bytes(example: Example, capped: Run, in_ram: Run) -> int:
+    """A lower bound: what cannot be resident at the peak has to go out and come back."""
+    if example.tiled_budget_bytes:
+        return TILED_BYTES_PER_PARAMETER * capped.parameters - 3 * example.tiled_budget_bytes
+    return 2 * max(0, in_ram.peak_rss_bytes - capped.peak_rss_bytes)
+
+
+def measure(name: str, args: argparse.Namespace) -> str:
+    example = EXAMPLES[name]
+    program = (args.bin_dir / name, f"--spill-dir={args.spill_dir}")
+    tiles = ["--tile-mib=32"] if example.tiled_budget_bytes else []
+    rounds = []
+    for _ in range(args.rounds):
+        rate = float(output_of(args.bin_dir / "drive_rate", args.spill_dir))
+        capped = run(*program, f"--steps={example.steps}")
+        rate = max(rate, float(output_of(args.bin_dir / "drive_rate", args.spill_dir)))
+        in_ram = run(*program, *IN_RAM, *tiles)
+        disk_seconds = unavoidable_bytes(example, capped, in_ram) / rate
+        rounds.append((capped.seconds / (in_ram.seconds + disk_seconds), disk_seconds, capped, in_ram))
+    ratio, disk_seconds, capped, in_ram = sorted(rounds, key=lambda each: each[0])[len(rounds) // 2]
+    cells = [
+        f"`{name}`",
+        example.cap,
+        f"{capped.peak_rss_bytes / GIB:.2f} ({capped.planned_rss_bytes / GIB:.2f})",
+        f"{in_ram.peak_rss_bytes / GIB:.2f}",
+        f"{capped.disk_bytes / GIB:.2f} ({capped.planned_disk_bytes / GIB:.2f})",
+        f"{capped.seconds:.1f}",
+        f"{in_ram.seconds:.1f} + {disk_seconds:.1f}",
+        f"{ratio:.2f}",
+    ]
+    return "| " + " | ".join(cells) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--example", action="append", choices=EXAMPLES, help="default: all")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=1, metavar="N")
+    parser.add_argument("--spill-dir", type=Path, default=Path("/var/tmp"))
+    parser.add_argument("--bin-dir", type=Path, default=Path(__file__).parents[1] / "build/bin")
+    args = parser.parse_args()
+    print(
+        "| Example | Cap | Peak RSS, GiB (plan) | RSS in RAM | Disk GiB/step (plan) | s/step "
+        "| Compute + disk, s | Step ÷ their sum |"
+    )
+    print("|---" * 8 + "|")
+    for name in args.example or EXAMPLES:
+        print(measure(name, args), flush=True)
+
+
+if __name__ == "__main__":
+    main()
