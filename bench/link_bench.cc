@@ -16,7 +16,7 @@ constexpr auto kBytes = static_cast<int64_t>(kTensors * kTensorBytes);
 
 // The caller's own streams and memory.
 struct Caller {
-  Caller() { must(host->pin_for(*device)); }
+  Caller() { must(host->pin_for(*device, host->memory().size())); }
   ~Caller() {
     host.reset();
     device->free(memory);

@@ -13,7 +13,7 @@ from pathlib import Path
 
 GIB = 2**30
 # With room for everything, a giant weight would not be tiled, and its gradient would be held twice.
-IN_RAM = ("--no-plan", "--host-budget-mib=20480", "--steps=1")
+IN_RAM = ("--no-plan", "--host-budget-mib=20480")
 # A giant fp32 weight is read twice and written once, and its gradient and moments move once each way.
 TILED_BYTES_PER_PARAMETER = 36
 
@@ -22,12 +22,12 @@ TILED_BYTES_PER_PARAMETER = 36
 class Example:
     cap: str
     tiled_budget_bytes: int = 0
-    steps: int = 2
+    steps: int = 1
 
 
 EXAMPLES = {
-    "conv_lstm": Example("1 GiB budget", tiled_budget_bytes=GIB),
-    "wide_linear": Example("1 GiB budget", tiled_budget_bytes=GIB),
+    "conv_lstm": Example("1 GiB budget", tiled_budget_bytes=GIB, steps=2),
+    "wide_linear": Example("1 GiB budget", tiled_budget_bytes=GIB, steps=2),
     "text_autoencoder": Example("4 GiB limit"),
     "variable_length": Example("3 GiB limit", steps=5),
     "vgg_transfer": Example("4 GiB limit"),
@@ -79,13 +79,14 @@ def unavoidable_bytes(example: Example, capped: Run, in_ram: Run) -> int:
 def measure(name: str, args: argparse.Namespace) -> str:
     example = EXAMPLES[name]
     program = (args.bin_dir / name, f"--spill-dir={args.spill_dir}")
-    tiles = ["--tile-mib=32"] if example.tiled_budget_bytes else []
+    # The first timed step of a giant touches 8 GB of moments for the first time, so it gets more.
+    more = ["--tile-mib=64", "--steps=3"] if example.tiled_budget_bytes else ["--steps=1"]
     rounds = []
     for _ in range(args.rounds):
         rate = float(output_of(args.bin_dir / "drive_rate", args.spill_dir))
         capped = run(*program, f"--steps={example.steps}")
         rate = max(rate, float(output_of(args.bin_dir / "drive_rate", args.spill_dir)))
-        in_ram = run(*program, *IN_RAM, *tiles)
+        in_ram = run(*program, *IN_RAM, *more)
         disk_seconds = unavoidable_bytes(example, capped, in_ram) / rate
         rounds.append((capped.seconds / (in_ram.seconds + disk_seconds), disk_seconds, capped, in_ram))
     ratio, disk_seconds, capped, in_ram = sorted(rounds, key=lambda each: each[0])[len(rounds) // 2]

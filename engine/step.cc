@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_set.h>
 #include <absl/strings/str_cat.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/status.h"
@@ -190,7 +191,10 @@ absl::Status scale_gradients(Core& core, std::span<const Parameter> parameters, 
     return absl::InvalidArgumentError(
         absl::StrCat("the gradients' factor is ", factor, "; it must be finite and above 0"));
   }
-  SPILLWAY_ASSIGN_OR_RETURN(const auto gradients, gradients_to_scale(core, parameters));
+  SPILLWAY_ASSIGN_OR_RETURN(auto gradients, gradients_to_scale(core, parameters));
+  // A tied weight may be listed twice.
+  std::ranges::sort(gradients);
+  gradients.erase(std::ranges::unique(gradients).begin(), gradients.end());
   note_scale(gradients, static_cast<float>(factor));
   return absl::OkStatus();
 }

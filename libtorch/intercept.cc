@@ -231,11 +231,12 @@ class Call {
       lease_arguments(lease);
     } catch (const c10::OutOfMemoryError& error) {
       // Tensors that fit one by one may not fit together.
-      if (rule_.in_tiles == &map_in_tiles && run_in_tiles()) return;
-      if (rule_.in_tiles == &copy_in_tiles && run_in_tiles()) return;
-      TORCH_CHECK_WITH(OutOfMemoryError, false, "spillway: ", schema_.name(),
-                       rule_.in_tiles == nullptr ? " cannot go by tiles: "
-                                                 : " cannot go by tiles in this form: ",
+      const bool by_elements = rule_.in_tiles == &map_in_tiles || rule_.in_tiles == &copy_in_tiles;
+      if (by_elements && run_in_tiles()) return;
+      const char* const why = !touches_tiled_             ? ""
+                              : rule_.in_tiles == nullptr ? " cannot go by tiles"
+                                                          : " cannot go by tiles in this form";
+      TORCH_CHECK_WITH(OutOfMemoryError, false, "spillway: ", schema_.name(), why, ": ",
                        message_of(error));
     }
     // The host's memory is pinned, so such a copy would really go on after the lease has ended.

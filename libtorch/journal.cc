@@ -72,7 +72,7 @@ void Journal::before_write(const at::Tensor& tensor) {
     return;
   }
   const ManagedStorage* const managed = stored(tensor);
-  if (managed != nullptr && managed->role() == Role::kGradient) return;
+  if (managed != nullptr && managed->is_gradient_of_weights()) return;
 
   const c10::InferenceMode not_recorded;
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
@@ -90,7 +90,10 @@ void Journal::before_write(const at::Tensor& tensor) {
 
 void Journal::undo() const {
   const c10::InferenceMode not_recorded;
-  for (const auto& [original, kept] : originals_and_copies_) duplicate(original, kept);
+  for (const auto& [original, kept] : originals_and_copies_) {
+    // One that nobody else has may be from `from_blob`, whose memory is gone by now.
+    if (original.storage().use_count() > 1) duplicate(original, kept);
+  }
 }
 
 }  // namespace spillway::libtorch

@@ -18,7 +18,7 @@ class RandomState {
 };
 
 // While one exists, every operation of its thread is intercepted, and each older storage is copied
-// before it is first written. Managed gradients are left out.
+// before it is first written. Parameters' managed gradients are left out.
 class Journal {
  public:
   // Calls `body` and then undoes its writes and its draws, even if it throws.

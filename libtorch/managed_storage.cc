@@ -76,9 +76,10 @@ at::Tensor ManagedStorage::zeros(const std::shared_ptr<Runtime>& runtime, const 
     enrol(runtime, impl, type, name, role).become_absent();
   } else {
     const TensorId id = check(runtime->engine.add_gradient(weights, layout.span()));
-    attach(std::unique_ptr<ManagedStorage>(
-               new ManagedStorage(impl, runtime, id, dtype_of(type), role, name)))
-        .become_absent();
+    ManagedStorage& gradient = attach(std::unique_ptr<ManagedStorage>(
+        new ManagedStorage(impl, runtime, id, dtype_of(type), role, name)));
+    gradient.of_weights_ = true;
+    gradient.become_absent();
   }
   at::Tensor tensor = tensor_on(storage, type, layout);
   tag(tensor);

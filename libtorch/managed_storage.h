@@ -51,6 +51,8 @@ class ManagedStorage {
 
   bool mirrored() const { return mirrored_; }
   Role role() const { return role_; }
+  // Results that are computed from one have its role too.
+  bool is_gradient_of_weights() const { return of_weights_; }
   // Whether it is too large to be leased whole as a matter of course.
   bool tiled() const { return !mirrored_ && storage_.nbytes() > tiles().tiled_above_bytes; }
   const TileSizes& tiles() const { return runtime_->tiles(device_); }
@@ -81,6 +83,7 @@ class ManagedStorage {
   const Role role_;
   const c10::Device device_;
   std::string name_;
+  bool of_weights_ = false;
   bool mirrored_ = true;
   bool warned_ = false;
   at::DataPtr own_memory_;

@@ -94,6 +94,8 @@ class Frame {
     return slot;
   }
 
+  void note_complete() { complete_ = true; }
+
   at::Tensor value_of(const Slot& slot) {
     const std::lock_guard lock(mutex_);
     if (!slot.value.defined()) replay();
@@ -120,10 +122,11 @@ class Frame {
       again_(inputs);
     });
 
-    TORCH_CHECK(saved.size() == slots_.size(), "spillway: a recomputed function saved ",
-                slots_.size(), " tensors the first time and ", saved.size(), " the second",
-                kAdvice);
-    for (size_t i = 0; i < saved.size(); ++i) {
+    // A backward pass within the first call comes before that call has saved everything.
+    TORCH_CHECK(saved.size() == slots_.size() || (!complete_ && saved.size() > slots_.size()),
+                "spillway: a recomputed function saved ", slots_.size(),
+                " tensors the first time and ", saved.size(), " the second", kAdvice);
+    for (size_t i = 0; i < slots_.size(); ++i) {
       const std::shared_ptr<Slot> slot = slots_[i].lock();
       if (!slot) continue;
       TORCH_CHECK(saved[i].sizes() == slot->sizes && saved[i].scalar_type() == slot->type,
@@ -139,6 +142,7 @@ class Frame {
   const RandomState random_;
   const AutocastState autocast_;
   std::vector<autograd::SavedVariable> inputs_;
+  std::atomic<bool> complete_ = false;
   std::mutex mutex_;
   std::vector<std::weak_ptr<Slot>> slots_;
 };
@@ -171,6 +175,7 @@ void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<v
   const auto frame = std::make_shared<Frame>(inputs, std::move(again));
   const HookScope dropping([&] { return std::make_unique<Recomputed>(frame); });
   first();
+  frame->note_complete();
 }
 
 }  // namespace spillway::libtorch

@@ -30,6 +30,10 @@ bool may_overlap(const Layout& layout) {
 // The tensor that gets the operand's gradient.
 at::Tensor receiver_of(const at::Tensor& operand) {
   if (tiled(operand) == nullptr || !operand.is_view() || !operand.grad_fn()) return operand;
+  // A custom function may return a view, and has a backward of its own.
+  if (autograd::impl::get_view_autograd_meta(operand)->get_creation_meta() ==
+      autograd::CreationMeta::IN_CUSTOM_FUNCTION)
+    return operand;
   const at::Tensor base(operand._base());
   const bool plain = base.requires_grad() && base.is_non_overlapping_and_dense() &&
                      base.dtype() == operand.dtype() && base.is_neg() == operand.is_neg() &&

@@ -245,7 +245,7 @@ Results reduce_in_tiles(const Invocation& call) {
   const Tensor result =
       record(reduced.values.reshape(sizes).to(type, false, /*copy=*/true), x, x, backward);
   torch::jit::Stack results{listed ? c10::IValue(std::vector{result}) : result};
-  if (trial.size() == 2) results.emplace_back(reduced.indices.reshape(sizes));
+  if (trial.size() == 2) results.emplace_back(reduced.indices.reshape(sizes).clone());
   return results;
 }
 

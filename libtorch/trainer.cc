@@ -124,7 +124,10 @@ void Trainer::unscale_grad(std::span<const TensorGroup> groups, double loss_scal
   adopt(groups);
   const Roll roll = call_roll(groups);
   check(runtime_->engine.scale_gradients(roll.parameters, 1 / loss_scale));
-  for (const auto& [gradient, copy] : roll.copied) gradient.data().mul_(1 / loss_scale);
+  absl::flat_hash_set<const c10::TensorImpl*> seen;
+  for (const auto& [gradient, copy] : roll.copied) {
+    if (seen.insert(gradient.unsafeGetTensorImpl()).second) gradient.data().mul_(1 / loss_scale);
+  }
 }
 
 double Trainer::clip_grad_norm(std::span<const TensorGroup> groups, double max_norm) {

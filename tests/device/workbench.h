@@ -20,7 +20,7 @@ class Workbench {
  public:
   using ByteSpan = std::span<const uint8_t>;
 
-  Workbench() { must(host_->pin_for(*device_)); }
+  Workbench() { must(host_->pin_for(*device_, host_->memory().size())); }
   ~Workbench() {
     host_.reset();  // waits for both streams
     for (std::byte* memory : allocations_) device_->free(memory);

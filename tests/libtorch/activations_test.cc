@@ -194,6 +194,14 @@ TEST_F(HostAutocast, CastsEachTileOfATiledWeight) {
 
 using LossScaling = OffloadTest;
 
+TEST_F(LossScaling, ATiedWeightIsUnscaledOnce) {
+  const torch::Tensor weight = ones({8}).requires_grad_();
+  AdamW optimizer(Tensors{weight, weight}, {}, offload);
+  (weight * 1024).sum().backward();
+  optimizer.unscale_grad(1024);
+  expect_identical({weight.grad()}, {ones({8})});
+}
+
 TEST_F(LossScaling, ChangesNoBitAndBacksOffAfterAnOverflow) {
   enum class Unscaling { kNone, kOwn, kStock };
   const auto train = [&](Unscaling how) {

@@ -133,6 +133,22 @@ TEST_F(Planning, SaysWhenALimitIsTooSmallAndStaysUnderIt) {
   EXPECT_EQ(plan_under(Bytes(start + Bytes::mib(700).count())).problem, "");
 }
 
+TEST_F(Planning, PutsBackWhatCameFromAGradientButNotABorrowedBatch) {
+  nn::Linear layer(200, 300);
+  AdamW optimizer(layer->parameters(), {}, offload);
+  layer(ones({1, 200})).sum().backward();
+  const torch::Tensor momentum = layer->weight.grad().clone();
+  std::vector<float> batch(200);
+  offload.plan([&] {
+    std::ranges::fill(batch, 4.0F);
+    layer(torch::from_blob(batch.data(), {1, 200}).div_(2)).sum().backward();
+    momentum.add_(layer->weight.grad());
+    std::ranges::fill(batch, 7.0F);  // it is no longer a tensor's
+  });
+  EXPECT_EQ(momentum.max().item<float>(), 1);
+  EXPECT_EQ(batch[0], 7);
+}
+
 TEST_F(Planning, OtherErrorsAreThrownAfterAllIsPutBack) {
   const torch::Tensor count = zeros({1});
   EXPECT_THROW(offload.plan([&] {

@@ -80,6 +80,17 @@ TEST_F(Recompute, KeepsNothingAndRunsOnceMoreOnlyIfBackwardComes) {
   EXPECT_FALSE(recompute(function, x).requires_grad());
 }
 
+TEST_F(Recompute, AFunctionMayRunABackwardPassOfItsOwn) {
+  const auto penalty = [](const Tensor& x) {
+    return torch::autograd::grad({x.sin().sum()}, {x}, {}, true, /*create_graph=*/true)[0]
+        .square()
+        .sum();
+  };
+  const Tensor x = randn({8}).requires_grad_();
+  expect_identical(torch::autograd::grad({recompute(penalty, x)}, {x}),
+                   torch::autograd::grad({penalty(x)}, {x}));
+}
+
 TEST_F(Recompute, AFunctionOrAnInputThatChangesIsNamed) {
   const Tensor x = randn({8}).requires_grad_();
   int calls = 0;

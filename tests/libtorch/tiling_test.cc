@@ -93,6 +93,20 @@ TEST_F(Tiling, ProductsInEveryFormAndOnViews) {
               {3, 20'000});
 }
 
+TEST_F(Tiling, ACustomFunctionThatReturnsAViewKeepsItsBackward) {
+  struct Reversal : torch::autograd::Function<Reversal> {
+    static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& w) {
+      return w.view_as(w);
+    }
+    static Tensors backward(torch::autograd::AutogradContext* /*context*/, const Tensors& given) {
+      return {-given[0]};
+    }
+  };
+  expect_same({{"reversed", [](const Tensor& w) {
+                  return torch::linear(randn({4, 200}), Reversal::apply(w));
+                }}});
+}
+
 TEST_F(Tiling, Lookups) {
   const auto rows = [] { return here(torch::tensor({{7, 299, 7}, {0, 8, 150}})); };
   expect_same({
