@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 GIB = 2**30
-# With room for everything, a giant weight would not be tiled, and its gradient would be held twice.
 IN_RAM = ("--no-plan", "--host-budget-mib=20480")
-# A giant fp32 weight is read twice and written once, and its gradient and moments move once each way.
+# A giant fp32 weight is read twice and written once. Its gradient and moments move once each way.
 TILED_BYTES_PER_PARAMETER = 36
 
 
@@ -79,23 +78,29 @@ def unavoidable_bytes(example: Example, capped: Run, in_ram: Run) -> int:
 def measure(name: str, args: argparse.Namespace) -> str:
     example = EXAMPLES[name]
     program = (args.bin_dir / name, f"--spill-dir={args.spill_dir}")
-    # The first timed step of a giant touches 8 GB of moments for the first time, so it gets more.
+    # Untiled, a giant's gradient would be held twice. Its first timed step faults its moments in.
     more = ["--tile-mib=64", "--steps=3"] if example.tiled_budget_bytes else ["--steps=1"]
     rounds = []
     for _ in range(args.rounds):
         rate = float(output_of(args.bin_dir / "drive_rate", args.spill_dir))
-        capped = run(*program, f"--steps={example.steps}")
+        capped = run(*program, f"--steps={example.steps}", *(["--no-plan"] if args.no_plan else []))
         rate = max(rate, float(output_of(args.bin_dir / "drive_rate", args.spill_dir)))
         in_ram = run(*program, *IN_RAM, *more)
         disk_seconds = unavoidable_bytes(example, capped, in_ram) / rate
-        rounds.append((capped.seconds / (in_ram.seconds + disk_seconds), disk_seconds, capped, in_ram))
+        rounds.append(
+            (capped.seconds / (in_ram.seconds + disk_seconds), disk_seconds, capped, in_ram)
+        )
     ratio, disk_seconds, capped, in_ram = sorted(rounds, key=lambda each: each[0])[len(rounds) // 2]
+
+    def with_plan(measured: float, planned: int) -> str:
+        return f"{measured / GIB:.2f}" + ("" if args.no_plan else f" ({planned / GIB:.2f})")
+
     cells = [
         f"`{name}`",
         example.cap,
-        f"{capped.peak_rss_bytes / GIB:.2f} ({capped.planned_rss_bytes / GIB:.2f})",
+        with_plan(capped.peak_rss_bytes, capped.planned_rss_bytes),
         f"{in_ram.peak_rss_bytes / GIB:.2f}",
-        f"{capped.disk_bytes / GIB:.2f} ({capped.planned_disk_bytes / GIB:.2f})",
+        with_plan(capped.disk_bytes, capped.planned_disk_bytes),
         f"{capped.seconds:.1f}",
         f"{in_ram.seconds:.1f} + {disk_seconds:.1f}",
         f"{ratio:.2f}",
@@ -107,6 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--example", action="append", choices=EXAMPLES, help="default: all")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=1, metavar="N")
+    parser.add_argument("--no-plan", action="store_true", help="skip the dry runs, for time")
     parser.add_argument("--spill-dir", type=Path, default=Path("/var/tmp"))
     parser.add_argument("--bin-dir", type=Path, default=Path(__file__).parents[1] / "build/bin")
     args = parser.parse_args()

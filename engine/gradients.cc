@@ -39,13 +39,14 @@ Stream begin_sum(Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tenso
 // Extends the sum of squares to `end`, which ends the tensor or a block of the sum.
 absl::Status add_squares_up_to(Core& core, Tensor& tensor, const StoredGradient& stored,
                                uint64_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  Gradient& gradient = tensor.gradient;
-  return core.sweep(
-      tensor, {stored.stream}, {gradient.squared_elements, end}, [&](const Piece& piece) {
-        gradient.squares =
-            optim::add_squares(gradient.squares, {stored.dtype, piece.data[0]}, piece.elements);
-        gradient.squared_elements += piece.elements;
-      });
+  double squares = tensor.gradient.squares;
+  SPILLWAY_RETURN_IF_ERROR(core.sweep(
+      tensor, {stored.stream}, {tensor.gradient.squared_elements, end}, [&](const Piece& piece) {
+        squares = optim::add_squares(squares, {stored.dtype, piece.data[0]}, piece.elements);
+      }));
+  tensor.gradient.squares = squares;
+  tensor.gradient.squared_elements = end;
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -169,7 +169,8 @@ absl::Status Pipeline::wait_until_past(const Ticket& ticket, uint64_t end_elemen
 
 absl::Status Pipeline::wait_for_all(Stalls& stalls) {
   const MutexLock lock(mutex_);
-  return wait_until([&left = segments_left_] { return left == 0; }, progressed_, stalls);
+  return wait_until([this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return segments_left_ == 0; },
+                    progressed_, stalls);
 }
 
 absl::Status Pipeline::wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls) {

@@ -71,7 +71,8 @@ std::vector<Range> Activation::spill() {
 c10::Storage Activation::load() const {
   const c10::Device device = stream_.device();
   const c10::DeviceGuard guard(device);
-  c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes_, c10::GetAllocator(device.type()));
+  c10::Storage storage(c10::Storage::use_byte_size_t{}, static_cast<int64_t>(bytes_),
+                       c10::GetAllocator(device.type()));
   auto* data = static_cast<std::byte*>(storage.mutable_data());
   for (const Range& piece : pieces_) {
     if (device.is_cpu()) {
@@ -125,7 +126,8 @@ std::shared_ptr<Activation> Activations::save(const at::Tensor& tensor) {
   std::shared_ptr<Activation> activation;
   const MutexLock lock(mutex_);
   if (const auto known = serials_.find(storage); known != serials_.end()) {
-    if ((activation = outside_.at(known->second).owner.lock())) return activation;
+    activation = outside_.at(known->second).owner.lock();
+    if (activation) return activation;
     leave_outside(known->second);
   }
   const uint64_t serial = ++last_serial_;

@@ -76,8 +76,14 @@ bool install_saved_tensor_hooks() {
 }
 
 HookScope::HookScope(std::function<Hooks()> make)
-    : make_(std::move(make)), outer_(std::exchange(scope, this)) {}
+    : make_(std::move(make)),
+      backward_pass_(autograd::get_current_graph_task_id()),
+      outer_(std::exchange(scope, this)) {}
 HookScope::~HookScope() { scope = outer_; }
+
+Hooks HookScope::make() const {
+  return autograd::get_current_graph_task_id() == backward_pass_ ? make_() : nullptr;
+}
 
 void VersionCheck::check(const at::Tensor& tensor) const {
   TORCH_CHECK(counter_.current_version() == version_,

@@ -13,7 +13,8 @@ using Hooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
 // installed one already. It does nothing after the first time.
 bool install_saved_tensor_hooks();
 
-// While one exists, `make` gives the hooks for each tensor that this thread saves.
+// While one exists, `make` gives the hooks for each tensor that this thread saves. That
+// leaves out a backward pass begun meanwhile, which runs on this thread only for some devices.
 class HookScope {
  public:
   explicit HookScope(std::function<Hooks()> make);
@@ -21,10 +22,12 @@ class HookScope {
   HookScope(const HookScope&) = delete;
   HookScope& operator=(const HookScope&) = delete;
 
-  Hooks make() const { return make_(); }
+  // Null within such a backward pass.
+  Hooks make() const;
 
  private:
   const std::function<Hooks()> make_;
+  const int backward_pass_;
   const HookScope* const outer_;
 };
 

@@ -77,7 +77,7 @@ nlohmann::json train(const Trainer& trainer, const Example& example, const Optio
     std::cout << (i < 0 ? "warm-up" : "step " + std::to_string(i + 1)) << ", size " << size
               << ": loss " << value << ", " << seconds.count() << " s, "
               << to_string(Bytes(disk_bytes)) << " of disk traffic, peak RSS "
-              << to_string(Bytes(process::peak_rss_bytes())) << std::endl;
+              << to_string(Bytes(process::peak_rss_bytes())) << '\n';
     if (i >= 0)
       steps.push_back({{"size", size},
                        {"loss", value},
@@ -89,17 +89,18 @@ nlohmann::json train(const Trainer& trainer, const Example& example, const Optio
 }
 
 int run_or_throw(const Example& example, const Options& options) {
+  std::cout << std::unitbuf;
   torch::manual_seed(0);
   const Trainer trainer(example, options);
   int64_t parameters = 0;
   for (const Tensor& parameter : trainer.model->parameters())
     parameters += parameter.requires_grad() ? parameter.numel() : 0;
-  std::cout << example.name << ": " << parameters << " trained parameters" << std::endl;
+  std::cout << example.name << ": " << parameters << " trained parameters" << '\n';
   nlohmann::json figures = {{"parameters", parameters}};
 
   if (options.plan) {
     const spillway::Plan plan = trainer.offload->plan([&] { trainer.step(example.largest); });
-    std::cout << to_string(plan) << std::flush;
+    std::cout << to_string(plan);
     if (!plan.fits) return 1;
     figures["plan"] = figures_of(plan);
   }

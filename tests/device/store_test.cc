@@ -266,8 +266,10 @@ TEST_F(DeviceStore, ARefusalNamesTheTensorsAndTheSmallestBudgetThatWorks) {
     const std::array ids = {add_random(engine, kBytes, 0), add_random(engine, 3 * kBytes, 1)};
     look(engine, ids[0], stream);
     const std::array<Range, 2> ranges = {{{ids[0]}, {ids[1]}}};
-    const std::string refusal = error_of(engine.lease(ranges, stream));
-    EXPECT_EQ(error_of(engine.check_fits(ids, Tier::kDevice)), refusal);
+    // The memory report follows, which changes from moment to moment.
+    const auto first_line = [](const std::string& text) { return text.substr(0, text.find('\n')); };
+    std::string refusal = first_line(error_of(engine.lease(ranges, stream)));
+    EXPECT_EQ(first_line(error_of(engine.check_fits(ids, Tier::kDevice))), refusal);
     EXPECT_EQ(bench->finished(look(engine, ids[0], stream)), random_bytes(kBytes, 0));
     return refusal;
   };
