@@ -59,8 +59,9 @@ class OfflineDemo(unittest.TestCase):
                     text.write_bytes(content)
                 self.assert_refused(self.demo(f"--text={text}"), message)
 
-    def test_passes_on_the_trainers_refusal_of_a_small_budget(self) -> None:
-        result = self.demo("--offline-shape", "1", "12", "--budget-mib=1", "--steps=1")
+    def test_passes_on_the_trainers_refusal_of_a_budget(self) -> None:
+        # No address space holds a pebibyte. A small budget is no mistake, since weights are tiled.
+        result = self.demo(f"--budget-mib={2**30}", "--steps=1")
         self.assert_refused(result, "error: .*budget")
 
 
