@@ -12,8 +12,7 @@
 #include <random>
 
 #include "core/machine.h"
-#include "optim/adam.h"
-#include "optim/adam_reference.h"
+#include "optim/compact_reference.h"
 #include "optim/element.h"
 #include "optim/gradient.h"
 
@@ -117,11 +116,37 @@ void adam(benchmark::State& state, DType dtype) {
               [&](size_t i) { adam_update(clipped, parameter.piece(i)); });
 }
 
+// It borrows the exact arrays, and uses only as much of each as it needs.
+void compact(benchmark::State& state, DType dtype) {
+  const Parameter parameter(state, dtype);
+  const auto piece = [&](size_t index) {
+    const AdamArrays a = parameter.piece(index);
+    return CompactArrays{a.elements,
+                         dtype,
+                         dtype,
+                         a.weight,
+                         a.master,
+                         a.gradient,
+                         reinterpret_cast<uint16_t*>(a.m),
+                         reinterpret_cast<Scales*>(a.v)};
+  };
+  const auto clipped = AdamCoefficients::make({}, 10, 0.37f);
+  compact_update(clipped, piece(0));
+  reference::compact_update(clipped, piece(1));
+  if (std::memcmp(piece(0).codes, piece(1).codes, kPieceElements * sizeof(uint16_t)) != 0) {
+    state.SkipWithError("the kernel's moments differ from the reference's");
+  }
+  const size_t state_bytes = master_bytes(dtype, StateFormat::kCompact) + sizeof(uint16_t);
+  time_pieces(state, 3 * size_of(dtype) + 2 * state_bytes,
+              [&](size_t i) { compact_update(clipped, piece(i)); });
+}
+
 using Words = uint32_t __attribute__((vector_size(16)));
 
 template <size_t BytesPerElement>
 void touch(void* array, size_t first_element, Words change) {
-  Words* words = static_cast<Words*>(array) + first_element * BytesPerElement / sizeof(Words);
+  auto* words =
+      reinterpret_cast<Words*>(static_cast<std::byte*>(array) + first_element * BytesPerElement);
   for (size_t i = 0; i < 8 * BytesPerElement / sizeof(Words); ++i) words[i] ^= change;
 }
 
@@ -186,6 +211,8 @@ void on_one_and_all_cpus(benchmark::internal::Benchmark* benchmark) {
 
 BENCHMARK_CAPTURE(adam, bf16, kBf16)->Apply(on_one_and_all_cpus);
 BENCHMARK(stream_only<kBf16>)->Name("stream_only/bf16")->Apply(on_one_and_all_cpus);
+BENCHMARK_CAPTURE(compact, bf16, kBf16)->Apply(on_one_and_all_cpus);
+BENCHMARK_CAPTURE(compact, fp32, kFp32)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(adam, fp16, kFp16)->Apply(on_one_and_all_cpus);
 BENCHMARK(stream_only<kFp16>)->Name("stream_only/fp16")->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(adam, fp32, kFp32)->Apply(on_one_and_all_cpus);

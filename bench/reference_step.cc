@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "bench/reference_model.h"
+#include "bench/small_tensors_model.h"
 #include "examples/common/process.h"
 #include "examples/common/wide_matmul.h"
 
@@ -30,10 +31,13 @@ struct Options {
   int64_t layers = 24;
   int64_t width = 1024;
   int64_t tokens = 256;
+  int64_t small_tensors = 0;
+  int micro_batches = 1;
   int steps = 5;
   uint64_t budget_mib = 768;
   std::vector<std::string> spill_dirs;
   bool stock_matmul = false;
+  bool compact = false;
   bool gpu = false;
 };
 
@@ -69,17 +73,24 @@ nlohmann::json run(const Options& options) {
   spillway::Config config;
   config.host_budget = spillway::Bytes::mib(options.budget_mib);
   config.spill_dirs.assign(options.spill_dirs.begin(), options.spill_dirs.end());
+  if (options.compact) config.state = spillway::StateFormat::kCompact;
   const spillway::Offload offload(config);
 
   const torch::Device device = options.gpu ? offload.device() : torch::kCPU;
   TORCH_CHECK(options.gpu != device.is_cpu(), "--gpu needs a GPU, and reference_step_cuda");
 
   torch::manual_seed(0);
+  std::function<torch::Tensor(const torch::Tensor&)> forward;
+  const auto keep = [&](auto made) -> std::shared_ptr<torch::nn::Module> {
+    made->to(torch::kBFloat16);
+    forward = [made](const torch::Tensor& batch) { return made->forward(batch); };
+    return made;
+  };
   const auto model = offload.build(
       [&] {
-        auto made = std::make_shared<Model>(options.layers, options.width);
-        made->to(torch::kBFloat16);
-        return made;
+        return options.small_tensors > 0
+                   ? keep(std::make_shared<SmallTensors>(options.small_tensors))
+                   : keep(std::make_shared<Model>(options.layers, options.width));
       },
       {.device = device});
   const torch::Tensor batch =
@@ -91,10 +102,13 @@ nlohmann::json run(const Options& options) {
   for (const torch::Tensor& parameter : model->parameters()) parameters += parameter.numel();
 
   std::vector<double> losses;
-  const auto step = [&] {
+  const auto step = [&, micro_batches = options.micro_batches] {
     optimizer.zero_grad();
-    const torch::Tensor loss = model->forward(batch);
-    loss.backward();
+    torch::Tensor loss;
+    for (int i = 0; i < micro_batches; ++i) {
+      loss = forward(batch);
+      (loss / micro_batches).backward();
+    }
     optimizer.clip_grad_norm(1.0);
     optimizer.step();
     losses.push_back(loss.item<double>());
@@ -130,6 +144,7 @@ nlohmann::json run(const Options& options) {
           {"disk_bytes_per_parameter",
            static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
           {"per_step", per_step(before, after, options.steps)},
+          {"host_peak_bytes", after.host.peak_bytes},
           {"device_peak_bytes", after.device.peak_bytes},
           {"io_backend", after.io_backend},
           {"direct_io", after.direct_io},
@@ -145,12 +160,17 @@ int main(int argc, char** argv) {
   app.add_option("--spill-dir", options.spill_dirs, "A folder on each drive to spill to");
   app.add_flag("--no-wide-matmul", options.stock_matmul,
                "Use LibTorch's own bf16 products even where they are slow");
+  app.add_flag("--compact", options.compact, "Keep compact optimizer state");
   app.add_flag("--gpu", options.gpu, "Compute on the first GPU");
   app.option_defaults()->always_capture_default();
   const CLI::Range positive(1, 1 << 30, "POSITIVE");
   app.add_option("--layers", options.layers)->check(positive);
   app.add_option("--width", options.width, "A multiple of 64")->check(positive);
-  app.add_option("--tokens", options.tokens, "In a step: a multiple of 256")->check(positive);
+  app.add_option("--tokens", options.tokens, "In a micro-batch: a multiple of 256")
+      ->check(positive);
+  app.add_option("--micro-batches", options.micro_batches, "Of --tokens each")->check(positive);
+  app.add_option("--small-tensors", options.small_tensors, "Train that many instead of the GPT")
+      ->check(positive);
   app.add_option("--steps", options.steps, "Timed after two that warm up")->check(positive);
   app.add_option("--budget-mib", options.budget_mib, "The host budget")->check(positive);
   CLI11_PARSE(app, argc, argv);

@@ -10,7 +10,10 @@ std::string to_string(Bytes bytes) {
   static constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto value = static_cast<double>(bytes.count());
   size_t unit = 0;
-  for (; value >= 1024; value /= 1024) ++unit;
+  while (value >= 1024) {
+    value /= 1024;
+    ++unit;
+  }
   return absl::StrFormat("%.4g %s", value, kUnits[unit]);
 }
 

@@ -7,7 +7,7 @@
 
 #include "core/status.h"
 #include "engine/gradients.h"
-#include "optim/adam.h"
+#include "optim/compact.h"
 #include "tier/refusal.h"
 
 namespace spillway::engine {
@@ -20,8 +20,16 @@ bool has_split_master(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex
 }
 
 Stream master_of(const Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  return {tensor.master, sizeof(uint16_t), Access::kWrite,
+  return {tensor.master, optim::master_bytes(tensor.dtype, core.state_format()), Access::kWrite,
           core.prefetcher.now() + core.prefetcher.cycle()};
+}
+
+// The piece's first stream is the weights, and its second their masters.
+void forget_changed(const Core& core, const uint16_t* before, const Piece& piece) {
+  const uint16_t* const weights = piece.as<uint16_t>(0);
+  core.state_format() == StateFormat::kExact
+      ? optim::forget_changed(before, weights, piece.as<uint16_t>(1), piece.elements)
+      : optim::forget_changed(before, weights, piece.as<uint8_t>(1), piece.elements);
 }
 
 }  // namespace
@@ -144,14 +152,12 @@ void HostBorrowing::close(const Loan& loan) {
   if (tensor.is_gradient()) note_gradient_written(tensor);
   if (!loan.before) return;
 
-  Streams streams = {Stream{loan.before, sizeof(uint16_t), Access::kRead, core_->prefetcher.now()},
-                     core_->stream_of(tensor, Access::kRead), master_of(*core_, tensor)};
-  streams[1].offset_elements = streams[2].offset_elements = loan.range.begin;
-  core_->pipeline.fail(
-      core_->sweep(tensor, streams, {0, loan.range.end - loan.range.begin}, [](const Piece& piece) {
-        optim::forget_changed(piece.as<uint16_t>(0), piece.as<uint16_t>(1), piece.as<uint16_t>(2),
-                              piece.elements);
-      }));
+  Streams streams = {core_->stream_of(tensor, Access::kRead), master_of(*core_, tensor),
+                     Stream{loan.before, sizeof(uint16_t), Access::kRead, core_->prefetcher.now()}};
+  streams[0].offset_elements = streams[1].offset_elements = loan.range.begin;
+  core_->pipeline.fail(core_->sweep(
+      tensor, streams, {0, loan.range.end - loan.range.begin},
+      [&](const Piece& piece) { forget_changed(*core_, piece.as<uint16_t>(2), piece); }));
 }
 
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes) {
@@ -172,10 +178,7 @@ absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source sour
   return core.sweep(tensor, streams, range, [&](const Piece& piece) {
     if (split) before.assign(piece.as<uint16_t>(0), piece.as<uint16_t>(0) + piece.elements);
     std::memcpy(piece.data[0], source((piece.first - range.begin) * width), piece.elements * width);
-    if (split) {
-      optim::forget_changed(before.data(), piece.as<uint16_t>(0), piece.as<uint16_t>(1),
-                            piece.elements);
-    }
+    if (split) forget_changed(core, before.data(), piece);
   });
 }
 

@@ -112,6 +112,7 @@ absl::StatusOr<TensorId> Core::add(const TensorSpec& spec, TensorId weights) {
 StateId Core::add(std::shared_ptr<State> state) {
   const MutexLock lock(mutex_);
   const auto id = static_cast<StateId>(++last_id_);
+  state->seed = states_added_++;
   states_[id] = std::move(state);
   return id;
 }

@@ -20,6 +20,7 @@ class Core {
   explicit Core(std::unique_ptr<tier::TensorStore> tensor_store);
   ~Core();
 
+  StateFormat state_format() const { return store->settings().config.state; }
   bool forked() const { return fork_watch_.in_child(); }
   // Why no call can succeed any more, if so. `add` and `find` check it.
   absl::Status health() const;
@@ -78,6 +79,7 @@ class Core {
   const ForkWatch fork_watch_;
   mutable Mutex mutex_;
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t states_added_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t copy_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<TensorId, std::shared_ptr<Tensor>> tensors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<StateId, std::shared_ptr<State>> states_ ABSL_GUARDED_BY(mutex_);

@@ -91,12 +91,13 @@ absl::StatusOr<TensorId> Engine::add_gradient(TensorId weights, uint64_t element
 absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, bool amsgrad) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
   tier::TensorStore& store = *core_->store;
-  const auto moment = [&] {
-    return store.make_buffer(Role::kOptimizerState, elements * sizeof(float), owner->label);
+  const auto make = [&](uint64_t bytes) {
+    return store.make_buffer(Role::kOptimizerState, bytes, owner->label);
   };
   auto state = std::make_shared<engine::State>();
-  *state = {
-      .elements = elements, .m = moment(), .v = moment(), .v_max = amsgrad ? moment() : nullptr};
+  *state = {.elements = elements, .moments = engine::moment_streams(core_->state_format())};
+  for (engine::Stream& stream : state->moments) stream.buffer = make(stream.bytes_of(elements));
+  if (amsgrad) state->v_max = make(elements * sizeof(float));
   state->announced_bytes.push_back(elements * size_of(owner->dtype));
   if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32) {
     state->announced_bytes.push_back(elements * sizeof(float));

@@ -1,7 +1,6 @@
 #include "engine/pipeline.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "core/status.h"
@@ -10,21 +9,6 @@
 #include "core/trace.h"
 
 namespace spillway::engine {
-namespace {
-
-// A copy of the piece, which lasts until this thread's next call.
-Piece copy_of(Piece piece, const Streams& streams) {
-  static thread_local std::array<std::vector<float>, kMaxStreams> copies;
-  for (size_t i = 0; i < kMaxStreams; ++i) {
-    if (!streams[i].buffer) continue;
-    copies[i].resize(std::max(copies[i].size(), piece.elements));
-    std::memcpy(copies[i].data(), piece.data[i], piece.elements * streams[i].element_bytes);
-    piece.data[i] = reinterpret_cast<std::byte*>(copies[i].data());
-  }
-  return piece;
-}
-
-}  // namespace
 
 Pipeline::Pipeline(tier::TensorStore& store, const Prefetcher& prefetcher)
     : store_(store), prefetcher_(prefetcher) {}
@@ -121,22 +105,12 @@ absl::Status Pipeline::run(const Task& task) {
   Streams streams = update.streams;
   // Weights that are used in tiles are due one after another.
   streams[Update::kWeights].next_use = std::max(update.due, prefetcher_.now() + 1);
-  const absl::Status status = visit_segment(
-      store_, streams, task.segment, unseen,
-      [&](const Piece& stored) {
-        if (!span) span.emplace("update", update.name);
-        const Piece piece = update.rehearsal ? copy_of(stored, streams) : stored;
-        optim::adam_update(update.coefficients, {.elements = piece.elements,
-                                                 .weight_dtype = update.weight_dtype,
-                                                 .gradient_dtype = update.gradient_dtype,
-                                                 .weight = piece.data[Update::kWeights],
-                                                 .master = piece.data[Update::kMaster],
-                                                 .gradient = piece.data[Update::kGradient],
-                                                 .m = piece.as<float>(Update::kM),
-                                                 .v = piece.as<float>(Update::kV),
-                                                 .v_max = piece.as<float>(Update::kVMax)});
-      },
-      {.seal = true});
+  const absl::Status status = visit_segment(store_, streams, task.segment, unseen,
+                                            [&](const Piece& piece) {
+                                              if (!span) span.emplace("update", update.name);
+                                              update.apply(piece);
+                                            },
+                                            {.seal = true});
   return status.ok() ? status : annotate(status, "the update of " + update.name + " failed");
 }
 

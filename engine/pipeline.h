@@ -7,24 +7,9 @@
 #include <deque>
 #include <thread>
 
-#include "engine/sweep.h"
-#include "optim/adam.h"
+#include "engine/update.h"
 
 namespace spillway::engine {
-
-// What one parameter's update needs. It shares the gradient's buffer, so nothing is copied.
-struct Update {
-  enum Array : size_t { kWeights, kMaster, kGradient, kM, kV, kVMax };
-
-  std::string name;
-  Streams streams;
-  uint64_t elements = 0;
-  DType weight_dtype = DType::kFloat32;
-  DType gradient_dtype = DType::kFloat32;
-  optim::AdamCoefficients coefficients;
-  Tick due = 0;
-  bool rehearsal = false;  // it moves and computes as much as ever, and changes nothing
-};
 
 // How much of an update is left. The pipeline's mutex guards it.
 struct Progress {

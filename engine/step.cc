@@ -49,7 +49,8 @@ absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
   }
   SPILLWAY_RETURN_IF_ERROR(make_trainable(core, weights));
   if (options.amsgrad && !state->v_max) {
-    state->v_max = core.store->make_buffer(Role::kOptimizerState, state->v->bytes(), weights.label);
+    state->v_max = core.store->make_buffer(Role::kOptimizerState, state->elements * sizeof(float),
+                                           weights.label);
   }
   const MutexLock lock(weights.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_unleased(weights));
@@ -83,6 +84,9 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
   Update update{.name = weights.name(),
                 .elements = state.elements,
                 .weight_dtype = weights.dtype,
+                .format = core.state_format(),
+                .seed = state.seed,
+                .step = state.steps + 1,
                 .due = core.prefetcher.first_use(weights.id),
                 .rehearsal = core.rehearsing};
   const Tick next_step = update.due + cycle;
@@ -94,7 +98,8 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
     core.invalidate_replica(weights);
     update.streams[Update::kWeights] = {weights.values, size_of(weights.dtype), Access::kWrite,
                                         update.due, offset};
-    update.streams[Update::kMaster] = {weights.master, optim::master_bytes(weights.dtype),
+    update.streams[Update::kMaster] = {weights.master,
+                                       optim::master_bytes(weights.dtype, update.format),
                                        Access::kWrite, next_step, offset};
   }
   {
@@ -105,16 +110,17 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
     stored.stream.next_use = brief ? update.due : tier::kNever;
     update.gradient_dtype = stored.dtype;
     update.streams[Update::kGradient] = std::move(stored.stream);
-    update.coefficients = optim::AdamCoefficients::make(*participant.options, state.steps + 1,
-                                                        gradient.gradient.scale);
+    update.coefficients =
+        optim::AdamCoefficients::make(*participant.options, update.step, gradient.gradient.scale);
   }
   if (!update.rehearsal) ++state.steps;
-  const auto moment = [&](BufferPtr buffer) {
-    return Stream{std::move(buffer), sizeof(float), Access::kWrite, next_step};
-  };
-  update.streams[Update::kM] = moment(state.m);
-  update.streams[Update::kV] = moment(state.v);
-  if (participant.options->amsgrad) update.streams[Update::kVMax] = moment(state.v_max);
+  for (size_t i = 0; i < state.moments.size(); ++i) {
+    update.streams[Update::kMoments + i] = state.moments[i];
+    update.streams[Update::kMoments + i].next_use = next_step;
+  }
+  if (participant.options->amsgrad) {
+    update.streams[Update::kVMax] = {state.v_max, sizeof(float), Access::kWrite, next_step};
+  }
   return update;
 }
 
@@ -265,7 +271,8 @@ absl::Status make_trainable(Core& core, Tensor& weights) {
         "; only weights of fp32, bf16 or fp16 can be trained"));
   }
   const MutexLock lock(weights.mutex);
-  if (const size_t width = optim::master_bytes(weights.dtype); width > 0 && !weights.master) {
+  if (const size_t width = optim::master_bytes(weights.dtype, core.state_format());
+      width > 0 && !weights.master) {
     weights.master =
         core.store->make_buffer(Role::kOptimizerState, weights.elements * width, weights.label);
     if (weights.dtype == DType::kBFloat16) core.announce_copy(weights.bytes());

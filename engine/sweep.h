@@ -5,17 +5,25 @@
 
 #include <array>
 
+#include "core/sizes.h"
 #include "engine/prefetcher.h"
 #include "tier/tensor_store.h"
 
 namespace spillway::engine {
 
 struct Stream {
+  // What that many elements take, from the start of a group on.
+  uint64_t bytes_of(uint64_t elements) const {
+    return divide_up(elements, group_elements) * element_bytes;
+  }
+
   std::shared_ptr<tier::Buffer> buffer;  // if null, its pointer is null
   size_t element_bytes = 0;
   Access access = Access::kRead;
   Tick next_use = tier::kNever;  // after the sweep
   uint64_t offset_elements = 0;  // where the sweep's element 0 is
+  // That many elements share `element_bytes`. A sweep starts at a group, and no piece splits one.
+  size_t group_elements = 1;
 };
 
 inline constexpr size_t kMaxStreams = 6;
@@ -45,7 +53,8 @@ struct Manner {
 // The bytes of a tensor from an offset on, at least to the end of that piece. Offsets only rise.
 using Source = absl::FunctionRef<const std::byte*(uint64_t offset_bytes)>;
 
-// Elements that are pinned together: one chunk of the narrowest stream.
+// Elements that are pinned together: one chunk of the narrowest stream without groups, or less if
+// the others would then exceed kWorkingChunks.
 struct Segment {
   uint64_t begin = 0;
   uint64_t end = 0;

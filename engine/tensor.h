@@ -59,7 +59,7 @@ class Tensor {
   // Held across waits and sweeps. Nothing else is locked before it, and never two at once.
   Mutex mutex;
   BufferPtr values ABSL_GUARDED_BY(mutex);
-  // What makes fp32 masters of 16-bit weights. It is all zeros until `trained`.
+  // What makes masters of 16-bit weights. It is all zeros until `trained`.
   BufferPtr master ABSL_GUARDED_BY(mutex);
   bool trained ABSL_GUARDED_BY(mutex) = false;
   Gradient gradient ABSL_GUARDED_BY(mutex);
@@ -73,8 +73,8 @@ class Tensor {
 // Only steps use it, and they run one at a time.
 struct State {
   uint64_t elements = 0;
-  BufferPtr m;
-  BufferPtr v;
+  uint64_t seed = 0;  // its number among the engine's states, which no placement changes
+  std::array<Stream, 2> moments;
   BufferPtr v_max;
   uint64_t steps = 0;
   Ticket update;

@@ -1,4 +1,4 @@
 spillway_library(optim
-  SOURCES adam.cc gradient.cc
+  SOURCES adam.cc compact.cc gradient.cc
   PUBLIC spillway_core
   PRIVATE hwy::hwy)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <type_traits>
 
 #include "optim/split_master.h"
@@ -12,105 +11,13 @@
 #define HWY_TARGET_INCLUDE "optim/adam.cc"
 #include <hwy/foreach_target.h>
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
-#include "optim/lanes-inl.h"
+#include "optim/masters-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace spillway::optim::HWY_NAMESPACE {
 namespace {
-
-template <class D>
-HWY_INLINE hn::Vec<D> canonical(D d, hn::Vec<D> value) {
-  return hn::IfThenElse(hn::IsNaN(value), hn::Set(d, std::numeric_limits<float>::quiet_NaN()),
-                        value);
-}
-
-// Each of these reads and writes the fp32 master of one dtype of weight.
-
-struct Fp32Master {
-  static constexpr DType kDType = DType::kFloat32;
-  float* weight;
-
-  explicit Fp32Master(const AdamArrays& a) : weight(static_cast<float*>(a.weight)) {}
-
-  HWY_INLINE void prefetch(size_t i) const { hwy::Prefetch(weight + i); }
-  template <class D>
-  HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
-    return hn::LoadU(d, weight + i);
-  }
-  template <class D>
-  HWY_INLINE void store(D d, hn::Vec<D> value, size_t i) const {
-    hn::StoreU(value, d, weight + i);
-  }
-};
-
-// See optim/split_master.h. `store` leaves the guards to its caller.
-struct Bf16Master {
-  static constexpr DType kDType = DType::kBFloat16;
-  uint16_t* weight;
-  int16_t* remainder;
-
-  explicit Bf16Master(const AdamArrays& a)
-      : weight(static_cast<uint16_t*>(a.weight)), remainder(static_cast<int16_t*>(a.master)) {}
-
-  HWY_INLINE void prefetch(size_t i) const {
-    hwy::Prefetch(weight + i);
-    hwy::Prefetch(remainder + i);
-  }
-  template <class D>
-  HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
-    const hn::RebindToSigned<D> di;
-    const hn::RebindToUnsigned<D> du;
-    const auto top = hn::BitCast(du, Bf16::load(d, weight + i));
-    const auto bottom = hn::PromoteTo(di, hn::LoadU(hn::Rebind<int16_t, D>(), remainder + i));
-    return hn::BitCast(d, hn::Add(top, hn::BitCast(du, bottom)));
-  }
-  template <class D>
-  HWY_INLINE void store(D /*d*/, hn::Vec<D> value, size_t i) const {
-    const hn::RebindToUnsigned<D> du;
-    const hn::Rebind<uint16_t, D> du16;
-    const hn::Rebind<int16_t, D> di16;
-    const auto bits = hn::BitCast(du, value);
-    const auto top = hn::ShiftRight<16>(hn::Add(bits, hn::Set(du, 0x8000)));
-    hn::StoreU(hn::TruncateTo(du16, top), du16, weight + i);
-    hn::StoreU(hn::BitCast(di16, hn::TruncateTo(du16, bits)), di16, remainder + i);
-  }
-  template <class D>
-  static HWY_INLINE hn::Vec<D> saturate(D d, hn::Vec<D> value) {
-    const auto largest = hn::Set(d, kLargestSplitMaster);
-    const auto beyond = hn::And(hn::IsFinite(value), hn::Gt(hn::Abs(value), largest));
-    return hn::IfThenElse(beyond, hn::CopySignToAbs(largest, value), value);
-  }
-};
-
-struct Fp16Master {
-  static constexpr DType kDType = DType::kFloat16;
-  uint16_t* weight;
-  float* master;
-
-  explicit Fp16Master(const AdamArrays& a)
-      : weight(static_cast<uint16_t*>(a.weight)), master(static_cast<float*>(a.master)) {}
-
-  HWY_INLINE void prefetch(size_t i) const {
-    hwy::Prefetch(weight + i);
-    hwy::Prefetch(master + i);
-  }
-  template <class D>
-  HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
-    const hn::RebindToUnsigned<D> du;
-    const auto shown = Fp16::load(d, weight + i);
-    const auto kept = hn::LoadU(d, master + i);
-    const auto agree = hn::Eq(hn::BitCast(du, Fp16::round(d, kept)), hn::BitCast(du, shown));
-    return hn::IfThenElse(hn::RebindMask(d, agree), kept, shown);
-  }
-  template <class D>
-  HWY_INLINE void store(D d, hn::Vec<D> value, size_t i) const {
-    hn::StoreU(value, d, master + i);
-    Fp16::store(d, value, weight + i);
-  }
-};
 
 // The operations of optim/adam_reference.h, in four stages. MulAdd would round differently on CPUs
 // that fuse it. The options are branches and not template parameters: they always go the same way,
@@ -120,7 +27,7 @@ class Stages {
  public:
   Stages(const AdamCoefficients& c, const AdamArrays& a)
       : c_(c),
-        master_(a),
+        master_(a.weight, a.master),
         gradient_(static_cast<const typename Gradient::Stored*>(a.gradient)),
         m_(a.m),
         v_(a.v),
@@ -174,7 +81,7 @@ class Stages {
         if (moment != nullptr) hn::StoreU(canonical(d, hn::LoadU(d, moment + i)), d, moment + i);
       }
       w = canonical(d, w);
-      if constexpr (std::is_same_v<Master, Bf16Master>) w = Master::saturate(d, w);
+      if constexpr (std::is_same_v<Master, Bf16Master>) w = saturate(d, w, kLargestSplitMaster);
     }
     master_.store(d, w, i);
   }
@@ -186,11 +93,6 @@ class Stages {
   }
 
  private:
-  template <class D>
-  static HWY_INLINE hn::Vec<D> times(D d, float factor, hn::Vec<D> value) {
-    return hn::Mul(hn::Set(d, factor), value);
-  }
-
   AdamCoefficients c_;
   Master master_;
   const typename Gradient::Stored* gradient_;

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "spillway/types.h"
+#include "spillway/config.h"
 
 namespace spillway::optim {
 
@@ -26,10 +26,11 @@ struct AdamCoefficients {
   float eps = 0;
 };
 
-// Bytes for each element that a weight of `dtype` needs beside it to make an fp32 master.
-// fp32 needs none, bf16 the bottom half of the master, and fp16 a whole master.
-constexpr size_t master_bytes(DType dtype) {
-  return dtype == DType::kBFloat16 ? 2 : dtype == DType::kFloat16 ? 4 : 0;
+// Bytes for each element that a weight of `dtype` needs beside it to make its master. fp32 needs
+// none, bf16 the bits below its own, and fp16 a whole master.
+constexpr size_t master_bytes(DType dtype, StateFormat format = StateFormat::kExact) {
+  if (dtype == DType::kBFloat16) return format == StateFormat::kCompact ? 1 : 2;
+  return dtype == DType::kFloat16 ? 4 : 0;
 }
 
 // The arrays of `elements` values that an update reads and writes. They need only the alignment

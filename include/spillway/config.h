@@ -37,7 +37,11 @@ enum class IoBackend {
 };
 
 enum class StateFormat {
-  kExact,  // an fp32 master weight and fp32 moments
+  // An fp32 master weight and fp32 moments: 12 bytes for a bf16 parameter, its weight included.
+  kExact,
+  // 8-bit moments, and a 24-bit master for bf16: 5.25 bytes. They are rounded at random, in the
+  // same way in every run. The maximum that amsgrad keeps stays fp32.
+  kCompact,
 };
 
 struct Config {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/float16.h"
-#include "optim/adam_reference.h"
+#include "optim/compact_reference.h"
 #include "tests/device/workbench.h"
 #include "tests/engine/fixture.h"
 
@@ -186,10 +186,48 @@ TEST_P(TrainingTest, GivesTheBitsOfTheScalarAdamWithAStepCountForEachParameter) 
   EXPECT_GT(engine.stats().disk.bytes_by_role.optimizer_state, 0);
 }
 
+// A parameter at an odd place in a flat tensor has groups that lie in two chunks of the weights.
+TEST_P(TrainingTest, CompactStateGivesTheBitsOfItsScalarVersionWhereverAParameterStarts) {
+  constexpr size_t kCount = 50'001;
+  config.state = StateFormat::kCompact;
+  config.accumulate_in_fp32 = true;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (const size_t offset : {0, 13}) {
+      const AdamOptions options{.lr = 0.01, .amsgrad = offset > 0};
+      engine = open(config);
+      ByteVector weights = random_values(dtype, offset + kCount, 1);
+      const TensorId flat = must(engine.add({"flat", dtype, offset + kCount}));
+      must(write_all(engine, flat, weights));
+      const Parameter parameter{flat, must(engine.add_gradient(flat, kCount)),
+                                must(engine.add_state(flat, kCount)), offset};
+      std::vector<float> master(kCount), v_max(kCount);
+      std::vector<uint16_t> codes(kCount);
+      std::vector<optim::Scales> scales(kCount / optim::kGroupElements + 1);
+      for (int step = 1; step <= kSteps; ++step) {
+        const ByteVector gradient = random_values(dtype, kCount, 10 + step);
+        route->accumulate(engine, parameter.gradient, gradient);
+        route->accumulate(engine, parameter.gradient, ByteVector(gradient.size()));
+        must(engine.step({&parameter, 1}, options));
+        must(engine.clear(parameter.gradient));
+        optim::reference::compact_update(
+            optim::AdamCoefficients::make(options, step, 1),
+            {kCount, dtype, dtype, &weights[offset * size_of(dtype)], master.data(),
+             gradient.data(), codes.data(), scales.data(), options.amsgrad ? v_max.data() : nullptr,
+             optim::noise_of(0, step, 0)});
+      }
+      EXPECT_TRUE(route->read(engine, flat) == weights) << to_string(dtype) << " from " << offset;
+      EXPECT_GT(engine.stats().disk_read_bytes, 0);
+    }
+  }
+}
+
 TEST_P(TrainingTest, PlacementNeverChangesTheAnswer) {
-  for (const bool in_fp32 : {false, true}) {
+  for (const auto& [format, in_fp32] : {std::pair(StateFormat::kExact, false),
+                                        {StateFormat::kExact, true},
+                                        {StateFormat::kCompact, true}}) {
     Recipe recipe{.micro_batches = 3, .max_norm = 1};
     Config roomy = config_in(dir, Bytes::mib(32));
+    roomy.state = format;
     roomy.accumulate_in_fp32 = in_fp32;
     Engine in_memory = must(Engine::create(roomy));
     Route on_host(false);
@@ -281,7 +319,10 @@ TEST_P(TrainingTest, WritingAWeightForgetsTheMasterOfJustThatElement) {
   // Each step moves the master by 0.4 of the gap between bf16 values just below 1.
   AdamOptions options = kSignStep;
   options.lr = 0.4 / 256;
-  for (const bool through_lease : {false, true}) {
+  for (const int variant : {0, 1, 2, 3}) {
+    const bool through_lease = variant % 2 == 1;
+    config.state = variant < 2 ? StateFormat::kExact : StateFormat::kCompact;
+    engine = open(config);
     const Parameter parameter = add(DType::kBFloat16, {1, 1});
     accumulate(parameter, DType::kBFloat16, {1, 1});
     must(engine.step({&parameter, 1}, options));
@@ -349,22 +390,22 @@ TEST_P(TrainingTest, TheDiskForGradientsIsReservedBeforeTheFirstOneExists) {
       << "14 bytes a parameter, and a copy of as many weights as one lease can write";
 }
 
-TEST_P(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
-  // The reference workload's proportions: the budget is 2.66 bytes for each parameter.
+// Bytes for each parameter in a step of 48 layers of bf16, read and written together.
+double disk_traffic(Route& route, Engine engine) {
   constexpr size_t kLayers = 48;
   constexpr size_t kElements = 32 << 10;
-  config.host_budget = Bytes::mib(4);
-  engine = open(config);
   std::vector<Parameter> parameters(kLayers);
-  for (Parameter& parameter : parameters)
-    parameter = add(DType::kBFloat16, std::vector<float>(kElements));
+  for (Parameter& parameter : parameters) {
+    parameter = must(engine.add_parameter({"w", DType::kBFloat16, kElements}));
+    must(write_all(engine, parameter.weights, std::vector<uint16_t>(kElements)));
+  }
   const ByteVector gradient = random_values(DType::kBFloat16, kElements, 0);
   const auto steps = [&](int count) {
     for (int step = 0; step < count; ++step) {
-      for (const Parameter& parameter : parameters) (void)route->lease(engine, parameter.weights);
+      for (const Parameter& parameter : parameters) (void)route.lease(engine, parameter.weights);
       for (size_t i = kLayers; i-- > 0;) {
-        (void)route->lease(engine, parameters[i].weights);
-        route->accumulate(engine, parameters[i].gradient, gradient);
+        (void)route.lease(engine, parameters[i].weights);
+        route.accumulate(engine, parameters[i].gradient, gradient);
       }
       must(engine.step(parameters, {}));
       for (const Parameter& parameter : parameters) must(engine.clear(parameter.gradient));
@@ -373,7 +414,26 @@ TEST_P(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
     return engine.stats().disk_read_bytes + engine.stats().disk_written_bytes;
   };
   const uint64_t before = steps(2);
-  EXPECT_LE(steps(4) - before, 4 * 27 * kLayers * kElements);
+  return static_cast<double>(steps(4) - before) / (4 * kLayers * kElements);
+}
+
+TEST_P(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
+  // The reference workload's proportions: the budget is 2.66 bytes for each parameter.
+  config.host_budget = Bytes::mib(4);
+  EXPECT_LE(disk_traffic(*route, open(config)), 27);
+  config.state = StateFormat::kCompact;
+  EXPECT_LE(disk_traffic(*route, open(config)), 13.5);
+}
+
+TEST_P(TrainingTest, EachSpareByteOfBudgetSavesAReadAndAWriteUntilThereAreNone) {
+  for (const int bytes_per_parameter : {6, 8, 10, 12}) {
+    config.host_budget = Bytes::kib(uint64_t{1536} * bytes_per_parameter);
+    // Weights, gradients and state are 14 bytes. The watermarks and prefetch keep some room.
+    EXPECT_LE(disk_traffic(*route, open(config)), 2 * (14 - 0.9 * bytes_per_parameter))
+        << bytes_per_parameter;
+  }
+  config.host_budget = Bytes::mib(23);
+  EXPECT_EQ(disk_traffic(*route, open(config)), 0);
 }
 
 }  // namespace

@@ -16,36 +16,6 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Long enough for the main loop, and odd so that there is a tail.
 constexpr size_t kLength = 163;
 
-constexpr std::array<std::pair<DType, DType>, 5> kWeightAndGradientDTypes = {{
-    {DType::kFloat32, DType::kFloat32},
-    {DType::kBFloat16, DType::kBFloat16},
-    {DType::kBFloat16, DType::kFloat32},
-    {DType::kFloat16, DType::kFloat16},
-    {DType::kFloat16, DType::kFloat32},
-}};
-
-std::vector<AdamOptions> every_variant() {
-  std::vector<AdamOptions> variants;
-  for (const bool amsgrad : {false, true}) {
-    for (const bool decoupled : {false, true}) {
-      variants.push_back({.lr = 0.01,
-                          .beta2 = 0.95,
-                          .eps = 1e-3,
-                          .weight_decay = 0.1,
-                          .decoupled_weight_decay = decoupled,
-                          .amsgrad = amsgrad});
-    }
-  }
-  // Without eps, a zero moment divides zero by zero.
-  variants.push_back({.eps = 0, .weight_decay = 0, .decoupled_weight_decay = false});
-  return variants;
-}
-
-std::string describe(DType weight, DType gradient, const AdamOptions& options) {
-  return to_string(weight) + " weights, " + to_string(gradient) + " gradients, " +
-         (options.decoupled_weight_decay ? "AdamW" : "Adam") + (options.amsgrad ? ", amsgrad" : "");
-}
-
 // A parameter, with the state that it has before its first step.
 struct Parameter {
   explicit Parameter(Array initial)

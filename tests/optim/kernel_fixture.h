@@ -11,6 +11,7 @@
 #include <cstring>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "optim/adam.h"
@@ -20,6 +21,36 @@
 namespace spillway::optim::testing {
 
 inline constexpr std::array kFloatDTypes = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+
+inline constexpr std::array<std::pair<DType, DType>, 5> kWeightAndGradientDTypes = {{
+    {DType::kFloat32, DType::kFloat32},
+    {DType::kBFloat16, DType::kBFloat16},
+    {DType::kBFloat16, DType::kFloat32},
+    {DType::kFloat16, DType::kFloat16},
+    {DType::kFloat16, DType::kFloat32},
+}};
+
+inline std::vector<AdamOptions> every_variant() {
+  std::vector<AdamOptions> variants;
+  for (const bool amsgrad : {false, true}) {
+    for (const bool decoupled : {false, true}) {
+      variants.push_back({.lr = 0.01,
+                          .beta2 = 0.95,
+                          .eps = 1e-3,
+                          .weight_decay = 0.1,
+                          .decoupled_weight_decay = decoupled,
+                          .amsgrad = amsgrad});
+    }
+  }
+  // Without eps, a zero moment divides zero by zero.
+  variants.push_back({.eps = 0, .weight_decay = 0, .decoupled_weight_decay = false});
+  return variants;
+}
+
+inline std::string describe(DType weight, DType gradient, const AdamOptions& options) {
+  return to_string(weight) + " weights, " + to_string(gradient) + " gradients, " +
+         (options.decoupled_weight_decay ? "AdamW" : "Adam") + (options.amsgrad ? ", amsgrad" : "");
+}
 
 // An array of any dtype, which starts `offset` elements into its allocation and ends with it, so
 // that AddressSanitizer sees an overrun.
