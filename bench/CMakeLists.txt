@@ -5,7 +5,7 @@ spillway_program(kernels_bench SOURCES kernels_bench.cc
                  LINK spillway_optim benchmark::benchmark_main)
 spillway_program(tiers_bench SOURCES tiers_bench.cc LINK spillway benchmark::benchmark_main)
 spillway_objects(drive_probe SOURCES drive_probe.cc LINK spillway)
-spillway_program(drive_rate SOURCES drive_rate.cc LINK drive_probe)
+spillway_program(drive_rate SOURCES drive_rate.cc LINK drive_probe CLI11::CLI11)
 spillway_objects(link_cases SOURCES link_bench.cc LINK spillway benchmark::benchmark)
 spillway_program(link_bench LINK link_cases)
 

@@ -1,124 +1,163 @@
-"""Times Spillway and its peers on the reference workload, and prints a Markdown table.
+"""Times Spillway beside its peers, and prints Markdown tables that end with one of the targets.
 
 A machine's speed drifts, so the sides take turns and each figure is a median over the rounds.
 """
 
 import argparse
-import json
 import math
 import os
-import statistics
-import subprocess
-import sys
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-SIDES = {
-    "spillway": "Spillway",
-    "in-memory": "PyTorch, all in RAM, pure bf16",
-    "zero-infinity": "DeepSpeed ZeRO-Infinity",
-    "zero-infinity-pipelined": "DeepSpeed ZeRO-Infinity, pipelined",
-}
-# Its weights have no fp32 master, so it loses small updates and soon goes its own way.
-INEXACT_SIDE = "in-memory"
-FIRST_LOSS_TOLERANCE = 0.002
-LATER_LOSS_TOLERANCE = 0.02
+import parts
+from machine import HERE, Setup, print_table
+from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side
+
+NEAR_FLOOR = 1.1
+DISK_BYTES = "disk_bytes_per_parameter"
+RSS = "peak_rss_bytes"
 
 
 @dataclass(frozen=True)
-class Run:
-    side: str
-    parameters: int
-    wide_matmul: bool
-    step_seconds: float
-    peak_rss_bytes: int
-    disk_bytes_per_parameter: float
-    losses: list[float | None]
+class Target:
+    what: str
+    measured: float
+    at_least: float = -math.inf
+    at_most: float = math.inf
+    at_floor: float | None = None  # what `measured` would be, for a speed
+
+    def cells(self) -> list[str]:
+        verdict = "met" if self.at_least <= self.measured <= self.at_most else "missed"
+        if verdict == "missed" and self.at_floor and self.measured * NEAR_FLOOR >= self.at_floor:
+            verdict = "within 10% of the floor"
+        bound = f"≥ {self.at_least:g}" if self.at_most == math.inf else f"≤ {self.at_most:g}"
+        floor = f"{self.at_floor:.2f}" if self.at_floor else ""
+        return [self.what, f"{self.measured:.2f}", bound, floor, verdict]
 
 
-def command_for(side: str, args: argparse.Namespace) -> list[str]:
-    shared = [f"--{name}={getattr(args, name)}" for name in ("layers", "width", "tokens", "steps")]
-    shared.append(f"--spill-dir={args.spill_dir}")
-    if side == "spillway":
-        matmul = ["--no-wide-matmul"] if args.no_wide_matmul else []
-        program = str(args.bin_dir / "reference_step")
-        return [program, f"--budget-mib={args.budget_mib}", *shared, *matmul]
-    matmul = [] if args.no_wide_matmul else [f"--wide-matmul={args.bin_dir / 'libwide_matmul.so'}"]
-    return [sys.executable, str(HERE / "peers.py"), side, *shared, *matmul]
+def speed(what: str, race: Race, side: Side, peer: Side, at_least: float) -> Target:
+    floor = race.floor(side)
+    at_floor = race.seconds(peer) / floor if floor else None
+    return Target(what, race.seconds(peer) / race.seconds(side), at_least, at_floor=at_floor)
 
 
-def run_side(side: str, args: argparse.Namespace) -> Run:
-    result = subprocess.run(command_for(side, args), capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{result.stdout}{result.stderr}error: {side} ended with {result.returncode}")
-    # DeepSpeed logs to standard output too.
-    line = next(line for line in reversed(result.stdout.splitlines()) if line.startswith('{"'))
-    print(line, file=sys.stderr)
-    figures = json.loads(line)
-    return Run(**{field.name: figures[field.name] for field in fields(Run)})
+def spillway(budget_mib: int, *, compact: bool = False) -> Side:
+    name = f"Spillway, {'compact, ' if compact else ''}{budget_mib} MiB"
+    return Side(name, budget_mib=budget_mib, compact=compact)
 
 
-def finite_losses(run: Run) -> list[float]:
-    losses = [loss for loss in run.losses if loss is not None and math.isfinite(loss)]
-    if len(losses) < len(run.losses):
-        sys.exit(f"error: {run.side} has a loss that is not finite: {run.losses}")
-    return losses
+def bytes_of_layer(setup: Setup) -> int:
+    """Of its weights, gradients and exact state."""
+    return (12 + GRADIENT_BYTES) * (12 * setup.width + 13) * setup.width
 
 
-def check_answer(run: Run, earlier: list[Run]) -> None:
-    """All sides start from the same weights and tokens, so a wrong one shows in its losses."""
-    losses = finite_losses(run)
-    if losses[-1] >= losses[0]:
-        sys.exit(f"error: the loss of {run.side} does not fall: {losses}")
-    for other in earlier:
-        if (run.parameters, run.wide_matmul) != (other.parameters, other.wide_matmul):
-            sys.exit(f"error: two sides ran different workloads: {run} and {other}")
-        gaps = [abs(a - b) / losses[0] for a, b in zip(losses, finite_losses(other), strict=True)]
-        both_exact = INEXACT_SIDE not in (run.side, other.side)
-        if gaps[0] > FIRST_LOSS_TOLERANCE or (both_exact and max(gaps) > LATER_LOSS_TOLERANCE):
-            sys.exit(f"error: the losses of two sides disagree: {run} and {other}")
+def roomy_mib(setup: Setup) -> int:
+    """A budget that holds everything, with room for the ends of chunks."""
+    return math.ceil(setup.layers * bytes_of_layer(setup) * 1.2 / 2**20) + 64
 
 
-def print_workload(run: Run, args: argparse.Namespace) -> None:
-    products = (
-        "Every side computes bf16 products in fp32 tiles (wide_matmul), because LibTorch has no "
-        "fast ones for this CPU."
-        if run.wide_matmul
-        else "Every side uses LibTorch's own bf16 products."
-    )
-    print(
-        f"{run.parameters / 1e6:.1f}M parameters, {args.tokens} tokens a step, "
-        f"{len(os.sched_getaffinity(0))} CPUs, a {args.budget_mib} MiB host budget for Spillway. "
-        f"Medians of {args.rounds} alternating runs of {args.steps} steps. {products}\n"
-    )
+def peers(setup: Setup) -> Iterator[Target]:
+    exact, compact = spillway(setup.budget_mib), spillway(setup.budget_mib, compact=True)
+    tight, roomy = spillway(max(1, setup.budget_mib // 4)), spillway(roomy_mib(setup))
+    race = Race(setup, [exact, compact, tight, roomy, IN_RAM, *ZERO_INFINITY])
+    race.print("256 tokens a step.")
+    faster = min(ZERO_INFINITY, key=race.seconds)
+    least_rss = min(race.median(side, RSS) for side in ZERO_INFINITY)
+    yield speed("Speed ÷ the faster ZeRO-Infinity's", race, exact, faster, 2)
+    yield speed("The same with compact state", race, compact, faster, 2.5)
+    yield speed("Speed ÷ training in RAM, when all fits", race, roomy, IN_RAM, 0.97)
+    for what, side, limit in (
+        ("Disk bytes/parameter/step", exact, 27),
+        ("The same with compact state", compact, 13.5),
+        ("The same when gradients spill", tight, 31),
+        ("The same when all fits", roomy, 0),
+    ):
+        yield Target(what, race.median(side, DISK_BYTES), at_most=limit)
+    for side, limit in ((exact, 0.4), (tight, 0.25)):
+        what = f"RSS ÷ the smaller ZeRO-Infinity's, at {side.budget_mib} MiB"
+        yield Target(what, race.median(side, RSS) / least_rss, at_most=limit)
 
 
-def print_table(runs: list[Run]) -> None:
-    def values(side: str, name: str) -> list[float]:
-        return [getattr(run, name) for run in runs if run.side == side]
+def batches(setup: Setup) -> Iterator[Target]:
+    side = spillway(setup.budget_mib)
+    for batch, tokens, count, share in (
+        ("1024 tokens", 1024, 1, 0.85),
+        ("16 micro-batches of 256 tokens", 256, 16, 0.92),
+    ):
+        race = Race(setup, [side, IN_RAM], tokens, count)
+        race.print(f"{batch} a step.")
+        yield speed(f"Speed ÷ training in RAM, at {batch}", race, side, IN_RAM, share)
 
-    def median(side: str, name: str) -> float:
-        return statistics.median(values(side, name))
 
-    base = runs[0].side
-    print(
-        f"| Side | s/step | Range | Time ÷ {SIDES[base]} | Peak RSS | RSS ÷ {SIDES[base]} "
-        "| Disk bytes/parameter/step | Loss |\n|---|---|---|---|---|---|---|---|"
-    )
-    for side, run in {run.side: run for run in runs}.items():
-        seconds, rss_bytes = median(side, "step_seconds"), median(side, "peak_rss_bytes")
-        cells = [
-            SIDES[side],
-            f"{seconds:.2f}",
-            f"{min(values(side, 'step_seconds')):.2f} to {max(values(side, 'step_seconds')):.2f}",
-            f"{seconds / median(base, 'step_seconds'):.2f}",
-            f"{rss_bytes / 2**30:.2f} GiB",
-            f"{rss_bytes / median(base, 'peak_rss_bytes'):.2f}",
-            f"{median(side, 'disk_bytes_per_parameter'):.1f}",
-            f"{run.losses[0]:.3f} to {run.losses[-1]:.3f}",
-        ]
-        print("| " + " | ".join(cells) + " |")
+def budgets(setup: Setup) -> Iterator[Target]:
+    sizes = [roomy_mib(setup) * eighths // 8 for eighths in range(1, 9)]
+    race = Race(setup, [spillway(size) for size in sizes])
+    for title, name in (("Seconds a step", "step_seconds"), ("Disk bytes/parameter", DISK_BYTES)):
+        line = [round(race.median(side, name), 2) for side in race.sides]
+        print(f'```mermaid\nxychart-beta\n  x-axis "Host budget, MiB" {sizes}')
+        print(f'  y-axis "{title}" 0 --> {math.ceil(max(line))}\n  line {line}\n```\n')
+    yield from ()
+
+
+def kernels(setup: Setup) -> Iterator[Target]:
+    rates = parts.kernels(setup)
+    names = {
+        "adam/bf16": "Spillway",
+        "compact/bf16": "Spillway, compact",
+        "deepspeed": "DeepSpeed's CPU Adam",
+        "pytorch": "PyTorch's fused Adam",
+        "stream_only/bf16": "A loop that only streams the exact arrays",
+    }
+    rows = [[name, f"{rates[key] / 1e9:.2f}"] for key, name in names.items()]
+    print_table(["Kernel", "Gparam/s"], rows)
+    exact, floor = rates["adam/bf16"], rates["stream_only/bf16"]
+    peer = max(rates["deepspeed"], rates["pytorch"])
+    yield Target("Adam kernel ÷ the faster peer", exact / peer, 1.7, at_floor=floor / peer)
+    yield Target("Adam kernel ÷ only streaming", exact / floor, 0.85)
+    yield Target("Compact kernel ÷ exact kernel", rates["compact/bf16"] / exact, 1)
+
+
+def drive(setup: Setup) -> Iterator[Target]:
+    rates = parts.drive(setup)
+    both = {k.replace("_", " "): (rates[f"disk/{k}"], rates[f"fio/{k}"]) for k in parts.TRAFFIC}
+    rows = [[kind, *(f"{rate / 1e9:.2f}" for rate in pair)] for kind, pair in both.items()]
+    print_table(["Traffic", "The store, GB/s", "fio at its best, GB/s"], rows)
+    for kind, (own, fio) in both.items():
+        yield Target(f"The store ÷ fio: {kind}", own / fio, 0.95)
+
+
+def large(setup: Setup) -> Iterator[Target]:
+    room = int(0.9 * shutil.disk_usage(setup.spill_dir).free / bytes_of_layer(setup))
+    layers = min(10 * setup.layers, room)
+    usual = spillway(setup.budget_mib)
+    deep = Side(f"{usual.name}, {layers} layers", budget_mib=setup.budget_mib, layers=layers)
+    race = Race(setup, [usual, deep])
+    limited = " The drive has room for no more." if layers == room else ""
+    race.print(f"256 tokens a step, on {setup.layers} layers and on {layers}.{limited}")
+    each = [race.seconds(side) / race.median(side, "parameters") for side in race.sides]
+    times = f"{layers / setup.layers:.3g} times the parameters"
+    yield Target(f"Time per parameter, at {times}", each[1] / each[0], at_most=1.15)
+    held = race.median(deep, "host_peak_bytes") / (setup.budget_mib * 2**20)
+    yield Target(f"Spillway's memory ÷ its budget, at {times}", held, at_most=1)
+
+
+def many(setup: Setup) -> Iterator[Target]:
+    # Each budget is about a fifth of the state, as the usual one is.
+    sides = [
+        Side(f"Spillway, {count:,} tensors", budget_mib=count // 1250, small_tensors=count)
+        for count in (10_000, 100_000)
+    ]
+    race = Race(setup, sides)
+    race.print("Tensors of 256 elements.")
+    each = [race.seconds(side) / side.small_tensors for side in sides]
+    yield Target("Time per tensor, at 100,000 ÷ at 10,000", each[1] / each[0], at_most=1.2)
+
+
+SUITES: dict[str, Callable[[Setup], Iterator[Target]]] = {
+    suite.__name__: suite for suite in (peers, batches, budgets, kernels, drive, large, many)
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -128,23 +167,22 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="ratios are to the first")
+    add("--suites", nargs="+", choices=SUITES, default=list(SUITES), help="what to measure")
     add("--rounds", type=int, default=3, help="runs of each side")
     add("--steps", type=int, default=5, help="timed in each run, after two that warm up")
     add("--layers", type=int, default=24, help="of the model")
     add("--width", type=int, default=1024, help="a multiple of 64")
-    add("--tokens", type=int, default=256, help="in a step: a multiple of 256")
-    add("--budget-mib", type=int, default=768, help="Spillway's host budget")
+    add("--budget-mib", type=int, default=768, help="Spillway's usual host budget")
     add("--spill-dir", type=Path, default=Path("/var/tmp"), help="a folder on the drive to use")
     add("--no-wide-matmul", action="store_true", help="use LibTorch's bf16 products even if slow")
     add("--bin-dir", type=Path, default=HERE.parent / "build/bin", help=argparse.SUPPRESS)
     add("--check-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
 
-    if min(args.rounds, args.steps, args.layers, args.width, args.tokens, args.budget_mib) < 1:
+    if min(args.rounds, args.steps, args.layers, args.width, args.budget_mib) < 1:
         parser.error("every number must be above zero")
-    if args.width % 64 or args.tokens % 256:
-        parser.error("--width must be a multiple of 64, and --tokens of 256")
+    if args.width % 64:
+        parser.error("--width must be a multiple of 64")
     if not args.spill_dir.is_dir():
         parser.error(f"{args.spill_dir} is not a folder; create it or give another --spill-dir")
     return args
@@ -154,17 +192,14 @@ def main() -> None:
     args = parse_arguments()
     if args.check_only:
         return
-    if any(side.startswith("zero-") for side in args.sides):
-        print("==> DeepSpeed's first run ever spends minutes on compiling.", file=sys.stderr)
-    runs: list[Run] = []
-    for round_number in range(1, args.rounds + 1):
-        for side in args.sides:
-            print(f"==> Round {round_number} of {args.rounds}: {side}", file=sys.stderr)
-            run = run_side(side, args)
-            check_answer(run, runs)
-            runs.append(run)
-    print_workload(runs[0], args)
-    print_table(runs)
+    setup = Setup(**{field.name: getattr(args, field.name) for field in fields(Setup)})
+    print(
+        f"{len(os.sched_getaffinity(0))} CPUs. Medians of {setup.rounds} alternating runs, "
+        f"each of {setup.steps} timed steps.\n"
+    )
+    rows = [target.cells() for name in args.suites for target in SUITES[name](setup)]
+    if rows:
+        print_table(["What", "Measured", "Target", "At the floor", "Verdict"], rows)
 
 
 if __name__ == "__main__":

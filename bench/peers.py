@@ -26,22 +26,31 @@ MAX_GRADIENT_NORM = 1.0
 
 class Trainer(Protocol):
     def step(self, batch: Tensor) -> float:
-        """Trains on the batch and returns its loss."""
+        """Trains on the batch, once for each micro-batch, and returns its loss."""
 
 
 class InMemory:
     """Everything in RAM and in bf16, the moments too: a ceiling for any engine that offloads."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, micro_batches: int) -> None:
         self.model = model.bfloat16()
+        self.micro_batches = micro_batches
+        # For the floor: each step's first forward pass, and all its passes together.
+        self.forward_seconds: list[float] = []
+        self.compute_seconds: list[float] = []
         self.optimizer = torch.optim.AdamW(
             model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
         )
 
     def step(self, batch: Tensor) -> float:
         self.optimizer.zero_grad()
-        loss = self.model(batch)
-        loss.backward()
+        start = time.perf_counter()
+        for index in range(self.micro_batches):
+            loss = self.model(batch)
+            if index == 0:
+                self.forward_seconds.append(time.perf_counter() - start)
+            (loss / self.micro_batches).backward()
+        self.compute_seconds.append(time.perf_counter() - start)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         self.optimizer.step()
         return float(loss.detach())
@@ -160,7 +169,10 @@ def main() -> None:
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--spill-dir", required=True)
     parser.add_argument("--wide-matmul", metavar="LIBRARY", help="the path of libwide_matmul.so")
+    parser.add_argument("--micro-batches", type=int, default=1, help="for in-memory alone")
     args = parser.parse_args()
+    if args.micro_batches != 1 and args.side != "in-memory":
+        parser.error("only in-memory takes --micro-batches")
 
     wide = False
     if args.wide_matmul:
@@ -175,10 +187,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="peer-", dir=args.spill_dir) as spill_dir:
         trainer: Trainer
         if args.side == "in-memory":
-            trainer = InMemory(model)
+            trainer = InMemory(model, args.micro_batches)
         else:
             trainer = ZeroInfinity(model, spill_dir, pipelined=args.side.endswith("-pipelined"))
         figures = measure(trainer, batch, args.steps, parameters)
+    if isinstance(trainer, InMemory):
+        figures["forward_seconds"] = statistics.median(trainer.forward_seconds[WARM_UP_STEPS:])
+        figures["compute_seconds"] = statistics.median(trainer.compute_seconds[WARM_UP_STEPS:])
     print(json.dumps({"side": args.side, "parameters": parameters, "wide_matmul": wide, **figures}))
 
 

@@ -20,13 +20,14 @@ TILED_BYTES_PER_PARAMETER = 36
 @dataclass(frozen=True)
 class Example:
     cap: str
+    spilled_gib: int = 2
     tiled_budget_bytes: int = 0
     steps: int = 1
 
 
 EXAMPLES = {
-    "conv_lstm": Example("1 GiB budget", tiled_budget_bytes=GIB, steps=2),
-    "wide_linear": Example("1 GiB budget", tiled_budget_bytes=GIB, steps=2),
+    "conv_lstm": Example("1 GiB budget", spilled_gib=12, tiled_budget_bytes=GIB, steps=2),
+    "wide_linear": Example("1 GiB budget", spilled_gib=15, tiled_budget_bytes=GIB, steps=2),
     "text_autoencoder": Example("4 GiB limit"),
     "variable_length": Example("3 GiB limit", steps=5),
     "vgg_transfer": Example("4 GiB limit"),
@@ -80,11 +81,12 @@ def measure(name: str, args: argparse.Namespace) -> str:
     program = (args.bin_dir / name, f"--spill-dir={args.spill_dir}")
     # Untiled, a giant's gradient would be held twice. Its first timed step faults its moments in.
     more = ["--tile-mib=64", "--steps=3"] if example.tiled_budget_bytes else ["--steps=1"]
+    probe = (args.bin_dir / "drive_rate", f"--gib={example.spilled_gib}", args.spill_dir)
     rounds = []
     for _ in range(args.rounds):
-        rate = float(output_of(args.bin_dir / "drive_rate", args.spill_dir))
+        rate = float(output_of(*probe))
         capped = run(*program, f"--steps={example.steps}", *(["--no-plan"] if args.no_plan else []))
-        rate = max(rate, float(output_of(args.bin_dir / "drive_rate", args.spill_dir)))
+        rate = max(rate, float(output_of(*probe)))
         in_ram = run(*program, *IN_RAM, *more)
         disk_seconds = unavoidable_bytes(example, capped, in_ram) / rate
         rounds.append(

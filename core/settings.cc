@@ -78,10 +78,8 @@ uint64_t Settings::chunk_bytes_under(uint64_t budget_bytes) const {
   return std::clamp(std::bit_floor(budget_bytes / 256), kMinChunkBytes, Bytes::mib(4).count());
 }
 
-uint64_t Settings::prefetch_bytes(const Thresholds& thresholds) const {
-  const uint64_t usual =
-      elastic() ? std::min(host_budget_bytes, usual_share_of(host_limit_bytes)) : host_budget_bytes;
-  const Bytes standard = std::min(Bytes(usual / 8), Bytes::mib(512));
+uint64_t prefetch_bytes(const Thresholds& thresholds, uint64_t usual_size_bytes) {
+  const Bytes standard = std::min(Bytes(usual_size_bytes / 8), Bytes::mib(512));
   return thresholds.prefetch_depth.value_or(standard).count();
 }
 

@@ -3,6 +3,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "spillway/config.h"
@@ -13,13 +14,19 @@ namespace spillway {
 // needs at most, so updates and streamed copies always finish, whatever is leased.
 inline constexpr uint64_t kWorkingChunks = 14;
 
+// A budget under a host limit varies. This is the size that defaults are derived from. A limit of
+// zero is none.
+constexpr uint64_t usual_size_of(uint64_t budget_bytes, uint64_t limit_bytes) {
+  return limit_bytes > 0 ? std::min(budget_bytes, limit_bytes / 3) : budget_bytes;
+}
+
 struct Settings {
   static absl::StatusOr<Settings> resolve(const Config& config);
 
   uint64_t frames() const { return host_budget_bytes / chunk_bytes; }
   // The chunk size that this Config would have under another host budget.
   uint64_t chunk_bytes_under(uint64_t budget_bytes) const;
-  uint64_t prefetch_bytes(const Thresholds& thresholds) const;
+  uint64_t usual_bytes() const { return usual_size_of(host_budget_bytes, host_limit_bytes); }
   // Whether the host budget shrinks and grows with the rest of the process.
   bool elastic() const { return host_limit_bytes > 0; }
 
@@ -34,8 +41,7 @@ struct Settings {
   std::chrono::milliseconds lease_patience = std::chrono::seconds(30);
 };
 
-// A budget under a host limit varies. This is the size that defaults are derived from.
-constexpr uint64_t usual_share_of(uint64_t limit_bytes) { return limit_bytes / 3; }
+uint64_t prefetch_bytes(const Thresholds& thresholds, uint64_t usual_size_bytes);
 
 absl::Status validate(const Thresholds& thresholds);
 

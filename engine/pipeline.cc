@@ -1,7 +1,6 @@
 #include "engine/pipeline.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/status.h"
 #include "core/stopwatch.h"
@@ -23,10 +22,6 @@ Pipeline::~Pipeline() {
 }
 
 std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
-  std::vector<size_t> order(updates.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t i) { return updates[i].due; });
-
   // A gradient that outlives its update is kept only in case somebody looks at it.
   const auto retire = [&store = store_](const Update* update) {
     const auto& gradient = update->streams[Update::kGradient].buffer;
@@ -36,7 +31,7 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
 
   std::vector<Ticket> tickets(updates.size());
   const MutexLock lock(mutex_);
-  for (const size_t i : order) {
+  for (size_t i = 0; i < updates.size(); ++i) {
     const std::shared_ptr<const Update> update(new Update(std::move(updates[i])), retire);
     const Ticket ticket = tickets[i] = std::make_shared<Progress>();
     for (uint64_t at = 0; at < update->elements; at = waiting_.back().segment.end) {

@@ -30,7 +30,7 @@ class Pipeline {
   // Finishes the segments in hand and forgets the rest.
   ~Pipeline();
 
-  // The updates must touch different elements. Returns a ticket for each, in the order given.
+  // The updates must touch different elements, and start in this order. Returns a ticket for each.
   std::vector<Ticket> submit(std::vector<Update> updates);
   // Until that update has written every weight before `end_elements`. It hurries nothing.
   absl::Status wait_until_past(const Ticket& ticket, uint64_t end_elements);

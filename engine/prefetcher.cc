@@ -125,7 +125,7 @@ void Prefetcher::upload_ahead() {
 void Prefetcher::read_ahead() {
   while (reads_.bytes < depth_bytes_ && reads_.sizes.size() < kMaxWindow) {
     const auto symbol = order_.upcoming(reads_.sizes.size());
-    if (!symbol) return;
+    if (!symbol) return read_ahead_for_step();
     Known* known = worth_fetching(*symbol);
     if (known != nullptr && !known->on_device.expired() &&
         device_->replicas.holds(tensor_of(*symbol))) {
@@ -141,8 +141,22 @@ void Prefetcher::read_ahead() {
   }
 }
 
+void Prefetcher::read_ahead_for_step() {
+  if (!order_.ends_after(reads_.sizes.size()) || !order_.optimizer()) return;
+  const auto found = first_reads_.find(*order_.optimizer());
+  if (found == first_reads_.end()) return;
+  const std::vector<Known>& reads = found->second;
+  for (; reads_.bytes < depth_bytes_ && reads_.of_step < reads.size(); ++reads_.of_step) {
+    const tier::Extent extent = reads[reads_.of_step].extent();
+    if (!extent.buffer) continue;
+    reads_.bytes += extent.bytes;
+    store_.prefetch(extent, order_.now() + reads_.sizes.size() + 1);
+  }
+}
+
 void Prefetcher::end_phase(TensorId optimizer) {
   const MutexLock lock(mutex_);
+  previous_optimizer_ = order_.optimizer();
   order_.end_phase(static_cast<uint64_t>(optimizer));
   for (auto& [symbol, known] : known_) {
     known.next_use = order_.first_use(sequel_of(symbol));
@@ -153,8 +167,14 @@ void Prefetcher::end_phase(TensorId optimizer) {
   }
 }
 
-void Prefetcher::begin_phase() {
+void Prefetcher::begin_phase(std::span<const tier::Extent> first_reads) {
   const MutexLock lock(mutex_);
+  if (first_reads_.size() > UseOrder::kMaxOptimizers) first_reads_.clear();
+  if (previous_optimizer_ && !first_reads.empty()) {
+    std::vector<Known>& reads = first_reads_[*previous_optimizer_] = {};
+    for (const auto& [buffer, offset, bytes, access] : first_reads)
+      reads.push_back({buffer, offset, bytes});
+  }
   reads_ = uploads_ = {};
   fetch_ahead();
 }
@@ -170,7 +190,7 @@ void Prefetcher::forget_between(UseOrder::Symbol begin, UseOrder::Symbol end) {
 }
 
 void Prefetcher::set_depths(const Thresholds& thresholds) {
-  depth_bytes_ = store_.settings().prefetch_bytes(thresholds);
+  depth_bytes_ = prefetch_bytes(thresholds, store_.settings().usual_bytes());
   const MutexLock lock(mutex_);
   device_depth_ = thresholds.device_prefetch_depth;
 }

@@ -45,7 +45,9 @@ class Prefetcher {
   Tick describe_last_use(Subject subject, const Use& use);
   // Updates are handed over between these two, so that no old weights are fetched.
   void end_phase(TensorId optimizer);
-  void begin_phase();
+  // `first_reads` is what that step's updates start with. It is read ahead as the phase that led to
+  // the step next comes to its end, when the drive has nothing else to do.
+  void begin_phase(std::span<const tier::Extent> first_reads);
   void forget(TensorId tensor);
   void set_depths(const Thresholds& thresholds);
 
@@ -79,6 +81,7 @@ class Prefetcher {
 
     std::deque<uint64_t> sizes;
     uint64_t bytes = 0;
+    size_t of_step = 0;  // how many of the next step's first reads it has asked for too
   };
 
   void describe(Known& known, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -87,6 +90,7 @@ class Prefetcher {
   void tell_host(const Known& known) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void fetch_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void read_ahead_for_step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void upload_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Known* worth_fetching(UseOrder::Symbol symbol) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -98,6 +102,9 @@ class Prefetcher {
   UseOrder order_ ABSL_GUARDED_BY(mutex_);
   absl::btree_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
   Tick latest_next_use_ ABSL_GUARDED_BY(mutex_) = 0;
+  // By the optimizer whose step comes before.
+  absl::btree_map<uint64_t, std::vector<Known>> first_reads_ ABSL_GUARDED_BY(mutex_);
+  std::optional<uint64_t> previous_optimizer_ ABSL_GUARDED_BY(mutex_);
   Window reads_ ABSL_GUARDED_BY(mutex_);
   Window uploads_ ABSL_GUARDED_BY(mutex_);
 };

@@ -21,6 +21,7 @@ struct Participant {
   std::shared_ptr<State> state;
   Segment range;
   const AdamOptions* options;
+  Tick due = 0;  // when its weights are next needed
 };
 
 // Null if the parameter has no gradient in this step.
@@ -87,7 +88,7 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
                 .format = core.state_format(),
                 .seed = state.seed,
                 .step = state.steps + 1,
-                .due = core.prefetcher.first_use(weights.id),
+                .due = participant.due,
                 .rehearsal = core.rehearsing};
   const Tick next_step = update.due + cycle;
   {
@@ -124,16 +125,39 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
   return update;
 }
 
-absl::Status launch(Core& core, std::span<const Participant> participants) {
+// The state that the first of the updates need, as much as is read ahead at a time.
+std::vector<tier::Extent> first_reads_of(const Core& core, std::span<const Update> updates) {
+  std::vector<tier::Extent> reads;
+  uint64_t left_bytes = core.store->spilling() ? core.prefetcher.depth_bytes() : 0;
+  for (const Update& update : updates) {
+    for (Segment segment; left_bytes > 0 && segment.end < update.elements;) {
+      segment = segment_at(*core.store, update.streams, segment.end, update.elements);
+      for (size_t i = Update::kMaster; i < kMaxStreams; ++i) {
+        if (i == Update::kGradient || !update.streams[i].buffer) continue;
+        left_bytes = minus_or_zero(left_bytes,
+                                   reads.emplace_back(extent_of(update.streams[i], segment)).bytes);
+      }
+    }
+  }
+  return reads;
+}
+
+// Returns what the updates read first.
+absl::StatusOr<std::vector<tier::Extent>> launch(Core& core, std::span<Participant> participants) {
   for (const Participant& participant : participants) {
     SPILLWAY_RETURN_IF_ERROR(await_earlier_updates(core, participant));
   }
+  for (Participant& participant : participants) {
+    participant.due = core.prefetcher.first_use(participant.weights->id);
+  }
+  std::ranges::stable_sort(participants, {}, &Participant::due);
   const Tick cycle = core.prefetcher.cycle();
   std::vector<Update> updates;
   updates.reserve(participants.size());
   for (const Participant& participant : participants) {
     updates.push_back(make_update(core, participant, cycle));
   }
+  std::vector<tier::Extent> first_reads = first_reads_of(core, updates);
   const std::vector<Ticket> tickets = core.pipeline.submit(std::move(updates));
   for (size_t i = 0; i < tickets.size(); ++i) {
     participants[i].state->update = tickets[i];
@@ -143,7 +167,7 @@ absl::Status launch(Core& core, std::span<const Participant> participants) {
       if (!tensor->is_gradient()) --tensor->leases.host_writers;
     }
   }
-  return absl::OkStatus();
+  return first_reads;
 }
 
 // How many of the first participants share neither weights nor state, and so may run together.
@@ -151,7 +175,7 @@ size_t count_independent(std::span<const Participant> participants) {
   absl::btree_map<std::pair<TensorId, uint64_t>, uint64_t> begin_by_end;
   absl::flat_hash_set<const State*> states;
   for (size_t i = 0; i < participants.size(); ++i) {
-    const auto& [weights, gradient, state, range, options] = participants[i];
+    const auto& [weights, gradient, state, range, options, due] = participants[i];
     const auto next = begin_by_end.upper_bound({weights->id, range.begin});
     const bool overlaps =
         next != begin_by_end.end() && next->first.first == weights->id && next->second < range.end;
@@ -255,12 +279,14 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
   core.store->limit().end_step();
   core.prefetcher.end_phase(optimizer);
   if (!core.rehearsing) ++(finite ? core.steps : core.skipped_steps);
-  for (std::span<const Participant> rest = participants; finite && !rest.empty();) {
+  std::vector<tier::Extent> first_reads;
+  for (std::span<Participant> rest = participants; finite && !rest.empty();) {
     const size_t count = count_independent(rest);
-    SPILLWAY_RETURN_IF_ERROR(launch(core, rest.first(count)));
+    SPILLWAY_ASSIGN_OR_RETURN(auto reads, launch(core, rest.first(count)));
+    if (first_reads.empty()) first_reads = std::move(reads);
     rest = rest.subspan(count);
   }
-  core.prefetcher.begin_phase();
+  core.prefetcher.begin_phase(first_reads);
   return finite;
 }
 

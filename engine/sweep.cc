@@ -9,11 +9,6 @@
 namespace spillway::engine {
 namespace {
 
-tier::Extent extent_of(const Stream& stream, Segment segment) {
-  return {stream.buffer, stream.bytes_of(stream.offset_elements + segment.begin),
-          stream.bytes_of(segment.end - segment.begin), stream.access};
-}
-
 // The pinned bytes of a segment, by stream.
 class Pinned {
  public:
@@ -75,6 +70,11 @@ class Pinned {
 };
 
 }  // namespace
+
+tier::Extent extent_of(const Stream& stream, Segment segment) {
+  return {stream.buffer, stream.bytes_of(stream.offset_elements + segment.begin),
+          stream.bytes_of(segment.end - segment.begin), stream.access};
+}
 
 Segment segment_at(const tier::TensorStore& store, const Streams& streams, uint64_t begin,
                    uint64_t end) {

@@ -60,6 +60,7 @@ struct Segment {
   uint64_t end = 0;
 };
 
+tier::Extent extent_of(const Stream& stream, Segment segment);
 // The first segment of [begin, end).
 Segment segment_at(const tier::TensorStore& store, const Streams& streams, uint64_t begin,
                    uint64_t end);

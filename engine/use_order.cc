@@ -5,7 +5,6 @@
 namespace spillway::engine {
 namespace {
 
-constexpr size_t kMaxOptimizers = 16;
 // How many uses a pass may leave out, such as a dropped layer, and still be followed.
 constexpr size_t kMaxSkip = 64;
 

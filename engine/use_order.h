@@ -19,6 +19,8 @@ using tier::Tick;
 class UseOrder {
  public:
   using Symbol = uint64_t;
+  // With more than this, what is known about them is forgotten now and then.
+  static constexpr size_t kMaxOptimizers = 16;
 
   Tick now() const { return now_; }
   // True if it was the use that `upcoming(0)` named.
@@ -27,6 +29,12 @@ class UseOrder {
 
   // The use after `ahead` others. Nothing beyond the phase or the loop, or while it is unsure.
   std::optional<Symbol> upcoming(size_t ahead) const;
+  // Whether the phase is expected to end after that many more uses.
+  bool ends_after(size_t uses) const {
+    return sure_ && expected_ > 0 && cursor_ + uses == expected_;
+  }
+  // The optimizer whose step began this phase.
+  std::optional<uint64_t> optimizer() const { return optimizer_; }
   // When the latest use will be repeated. If not in this phase, when `then` is used in the next.
   Tick next_use(Symbol then) const;
   // When `symbol` is first used in a phase that starts now.

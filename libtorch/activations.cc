@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "core/holders.h"
+#include "core/settings.h"
 #include "libtorch/devices.h"
 #include "libtorch/managed_storage.h"
 
@@ -189,12 +190,10 @@ void Activations::keep(uint64_t serial, c10::Storage loaded) {
 
 // Backward needs them in about the reverse of the order in which they were saved.
 void Activations::prefetch_before(uint64_t serial) {
-  const Bytes depth = runtime_.engine.thresholds().prefetch_depth.value_or(
-      Bytes(runtime_.host_tiles.stored_above_bytes / 6));
+  uint64_t left = prefetch_bytes(runtime_.engine.thresholds(), runtime_.usual_host_bytes);
   std::vector<std::pair<Range, Tier>> ahead;
   {
     const MutexLock lock(mutex_);
-    uint64_t left = depth.count();
     for (auto at = stored_.lower_bound(serial);
          at != stored_.begin() && left > 0 && ahead.size() < kMaxPrefetches;) {
       const auto& [pieces, bytes, tier] = (--at)->second;

@@ -53,11 +53,10 @@ void make_way_on_host(size_t coming_bytes) {
 
 Runtime::Runtime(const Config& given, Engine made) : config(given), engine(std::move(made)) {
   const uint64_t limit = engine.memory_report().host.limit_bytes;
-  uint64_t room = limit > 0 ? usual_share_of(limit) : UINT64_MAX;
-  if (config.host_budget) {
-    room = std::min(room, minus_or_zero(config.host_budget->count(), kWorkingChunks * chunk_bytes));
-  }
-  host_tiles = tiles_for(config, room);
+  const uint64_t budget = config.host_budget.value_or(Bytes(UINT64_MAX)).count();
+  usual_host_bytes = usual_size_of(budget, limit);
+  host_tiles =
+      tiles_for(config, usual_size_of(minus_or_zero(budget, kWorkingChunks * chunk_bytes), limit));
   if (limit > 0) watch_cpu_allocator(&make_way_on_host);
 }
 

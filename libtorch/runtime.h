@@ -44,6 +44,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   const Config config;
   Engine engine;
   const uint64_t chunk_bytes = engine.stats().chunk_bytes;
+  uint64_t usual_host_bytes = 0;
   TileSizes host_tiles;
   TileSizes device_tiles;                           // set before `device_index`
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device

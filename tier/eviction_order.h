@@ -21,6 +21,8 @@ class EvictionOrder {
   void insert(Item& item) { items_.emplace(item.next_use, &item); }
   void erase(Item& item) { items_.erase({item.next_use, &item}); }
 
+  size_t size() const { return items_.size(); }
+
   // The item whose use is furthest from `now`, or null.
   Item* furthest(Tick now) const {
     if (items_.empty()) return nullptr;

@@ -48,9 +48,19 @@ void Residency::apply(Chunk& chunk, ChunkEvent event) {
   change(chunk, [&] { chunk.state = next; });
 }
 
+// Small tensors stay, unless they leave no room to read ahead or to write behind.
+Chunk* Residency::furthest() const {
+  Chunk* const large = spillable_.furthest(now_);
+  if (last_resort_.size() <= frames_.size() / 4 * 3) return large;
+  Chunk* const small = last_resort_.furthest(now_);
+  const bool sooner =
+      large == nullptr || distance(large->next_use, now_) < distance(small->next_use, now_);
+  return sooner ? small : large;
+}
+
 bool Residency::make_room(uint64_t count) {
   while (frames_.free() + writing_ < count) {
-    Chunk* victim = spillable_.furthest(now_);
+    Chunk* victim = furthest();
     if (victim == nullptr && !transferring()) victim = last_resort_.furthest(now_);
     if (victim == nullptr) break;
     evict(*victim);
@@ -162,7 +172,7 @@ bool Residency::prefetch() {
   const double spare = static_cast<double>(frames_.size()) * (1 - thresholds_.host.low);
   while (!wishes_.empty() && reading_ < lane_depth_) {
     Chunk& chunk = *wishes_.front();
-    const Chunk* rival = spillable_.furthest(now_);
+    const Chunk* rival = furthest();
     // It backs off if it could only push out something that is needed sooner.
     const bool has_rival = rival != nullptr && !rival->prefetched;
     const bool worthwhile =
@@ -198,7 +208,7 @@ void Residency::pump(bool may_prefetch, bool crowded) {
 
     const uint64_t free_before = frames_.free();
     while (frames_.free() + writing_ < goal) {
-      Chunk* victim = spillable_.furthest(now_);
+      Chunk* victim = furthest();
       if (victim == nullptr || victim->prefetched) break;
       if (needs_write(victim->state) && writing_ >= lane_depth_) break;
       evict(*victim);

@@ -58,6 +58,7 @@ class Residency {
 
  private:
   EvictionOrder<Chunk>* order_of(const Chunk& chunk);
+  Chunk* furthest() const;
   void transfer(Chunk& chunk, Lane lane);
   void evict(Chunk& chunk);
   void forget_wish(Chunk& chunk);

@@ -103,9 +103,10 @@ void run(const Options& options) {
   spillway::Config config;
   config.host_budget = spillway::Bytes::mib(options.budget_mib);
   config.spill_dirs.assign(options.spill_dirs.begin(), options.spill_dirs.end());
+  if (options.compact) config.state = spillway::StateFormat::kCompact;
   const spillway::Offload offload(config);
 
-  torch::manual_seed(0);
+  torch::manual_seed(options.seed);
   const auto model = offload.build([&] {
     auto made = std::make_shared<Model>(shape);
     if (!options.fp32) made->to(torch::kBFloat16);

@@ -21,7 +21,9 @@ struct Options {
   int64_t window_tokens = 128;
   int64_t prompt_tokens = 8;
   int64_t sample_tokens = 40;
+  uint64_t seed = 0;
   bool fp32 = false;
+  bool compact = false;
   bool stock_matmul = false;
 };
 
@@ -43,11 +45,13 @@ inline void declare_options(CLI::App& app, Options& options) {
   length->require_option(1, 2);
 
   app.add_flag("--fp32", options.fp32, "Keep the weights in fp32 and not in bf16");
+  app.add_flag("--compact", options.compact, "Keep compact optimizer state");
   app.add_flag("--no-wide-matmul", options.stock_matmul,
                "Use LibTorch's own bf16 products even where they are slow");
 
   app.option_defaults()->always_capture_default();
   app.add_option("--budget-mib", options.budget_mib, "The host budget")->check(positive);
+  app.add_option("--seed", options.seed, "Of random weights");
   app.add_option("--lr", options.lr, "The learning rate")->check(CLI::PositiveNumber);
   app.add_option("--window-tokens", options.window_tokens, "Tokens in a step")->check(positive);
   app.add_option("--prompt-tokens", options.prompt_tokens, "Tokens of the text that start a sample")

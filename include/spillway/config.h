@@ -19,7 +19,8 @@ struct Watermarks {
 // The spill policy. It changes speed and never results.
 struct Thresholds {
   Watermarks host;
-  // A smaller tensor stays in host memory, unless nothing else can make room for a lease.
+  // A smaller tensor stays in host memory, unless such tensors fill three quarters of it or
+  // nothing else can make room for a lease.
   Bytes min_spill_size = Bytes::kib(16);
   // How far ahead of use to read. Default: an eighth of the host budget, at most 512 MiB.
   std::optional<Bytes> prefetch_depth;

@@ -26,6 +26,49 @@ class Beyond : public ::testing::Test {
   Config config = config_in(dir, Bytes::kib(128));
 };
 
+TEST_F(Beyond, StateIsReadAheadWhileBackwardEnds) {
+  constexpr size_t kElements = 32 << 10;
+  Engine engine = must(Engine::create(config_in(dir, Bytes::mib(4))));
+  std::vector<Parameter> parameters(48);
+  const std::vector<float> values = random_floats(kElements, 1);
+  for (Parameter& parameter : parameters) {
+    parameter = must(engine.add_parameter({"w", DType::kFloat32, kElements}));
+  }
+  for (int step = 0; step < 4; ++step) {
+    if (step > 0) must(engine.step(parameters, {}));
+    for (const Parameter& parameter : parameters) must(engine.clear(parameter.gradient));
+    for (const Parameter& parameter : parameters) (void)must(engine.lease(parameter.weights));
+    for (size_t i = parameters.size(); i-- > 0;) {
+      (void)must(engine.lease(parameters[i].weights));
+      must(engine.accumulate(parameters[i].gradient, std::as_bytes(std::span(values))));
+    }
+  }
+  // The gradients alone exceed the budget, so no state has simply stayed.
+  const auto state_bytes = [&] { return engine.stats().host.bytes_by_role.optimizer_state; };
+  const uint64_t first_layer = 2 * kElements * sizeof(float);
+  for (int i = 0; i < 10'000 && state_bytes() < first_layer; ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  EXPECT_GE(state_bytes(), first_layer);
+}
+
+TEST_F(Beyond, SmallTensorsThatOutgrowTheBudgetAreReadAheadToo) {
+  config = config_in(dir, Bytes::mib(1));
+  config.thresholds.min_spill_size = Bytes::kib(16);
+  Store store = must(Store::create(config));
+  const std::vector<TensorId> ids = add_several(store, 2000, 2048);
+  const auto pass = [&] {
+    for (const TensorId id : ids) (void)must(store.lease(id));
+    return store.stats();
+  };
+  pass();
+  const Stats before = pass();
+  const Stats after = pass();
+  // A reader that does nothing else overtakes the drive, but some reads must start before it asks.
+  EXPECT_LT(after.demand_read_bytes - before.demand_read_bytes,
+            (after.disk_read_bytes - before.disk_read_bytes) * 9 / 10);
+}
+
 TEST_F(Beyond, PartsOfAGradientInAnyOrderGiveTheBitsAndTheNormOfTheWhole) {
   constexpr size_t kElements = 100'003;
   Engine engine = must(Engine::create(config));

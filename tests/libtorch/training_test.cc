@@ -27,12 +27,15 @@ Tensors train_twenty_steps(const Side& side, torch::Dtype dtype = torch::kFloat)
 template <typename Net>
 class StockModel : public OffloadTest {
  protected:
-  void expect_placement_changes_nothing(const Run& run) {
-    const Offload roomy(config_with(Bytes::mib(64)));
+  void expect_placement_changes_nothing(const Run& run, StateFormat state = StateFormat::kExact) {
+    Config large = config_with(Bytes::mib(64));
+    large.state = state;
+    const Offload roomy(large);
     const Tensors expected = run_on({roomy}, run);
     EXPECT_EQ(roomy.stats().disk_written_bytes, 0);
     for (int i = 0; i < 3; ++i) {
       Config tight = config_with(Bytes::kib(std::array{140, 220, 320}[i]));
+      tight.state = state;
       tight.chunk_size = Bytes::kib(4 << i);
       tight.threads = 1 + 2 * i;
       tight.io_backend = i == 1 ? IoBackend::kThreads : IoBackend::kAuto;
@@ -64,6 +67,18 @@ TEST_F(SixteenBits, AreBitIdenticalAcrossPlacementsToo) {
     expect_placement_changes_nothing(
         [&](const Side& side) { return train_twenty_steps<Stack>(side, dtype); });
   }
+}
+
+using CompactState = StockModel<Stack>;
+
+TEST_F(CompactState, StaysNearExactStateAndIsBitIdenticalAcrossPlacements) {
+  const Run run = [](const Side& side) { return train_twenty_steps<Stack>(side); };
+  expect_placement_changes_nothing(run, StateFormat::kCompact);
+  config.state = StateFormat::kCompact;
+  const Tensors compact = run_on({Offload(config)}, run);
+  const Tensors exact = run_on({offload}, run);
+  expect_close(compact, exact, 3e-3);  // one of the twenty steps
+  EXPECT_FALSE(compact[0].equal(exact[0]));
 }
 
 TEST_F(SixteenBits, FollowAnFp32MasterWhereTheyWouldNeverMoveAlone) {

@@ -1,0 +1,149 @@
+"""Times training steps of Spillway and its peers in turn, and checks answers and floors."""
+
+import math
+import statistics
+import sys
+from dataclasses import dataclass
+
+import parts
+from machine import HERE, Figures, Setup, json_of, print_table
+
+FIRST_LOSS_TOLERANCE = 0.002
+LATER_LOSS_TOLERANCE = 0.02
+GRADIENT_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    peer: str = ""  # its name in peers.py
+    budget_mib: int = 0
+    compact: bool = False
+    # Sides that differ in these train different models.
+    layers: int = 0
+    small_tensors: int = 0
+
+    @property
+    def state_bytes(self) -> float:
+        return 5.25 if self.compact else 12
+
+
+# Its weights have no fp32 master, so it loses small updates and soon goes its own way.
+IN_RAM = Side("PyTorch, all in RAM, pure bf16", peer="in-memory")
+ZERO_INFINITY = (
+    Side("DeepSpeed ZeRO-Infinity", peer="zero-infinity"),
+    Side("DeepSpeed ZeRO-Infinity, pipelined", peer="zero-infinity-pipelined"),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    side: Side
+    figures: Figures
+    losses: list[float]
+
+
+def run_side(setup: Setup, side: Side, batch: list[str]) -> Run:
+    options = [f"--layers={side.layers or setup.layers}", f"--width={setup.width}", *batch]
+    options += [f"--steps={setup.steps}", f"--spill-dir={setup.spill_dir}"]
+    if side.peer:
+        command = [sys.executable, str(HERE / "peers.py"), side.peer]
+        if not setup.no_wide_matmul:
+            options.append(f"--wide-matmul={setup.bin_dir / 'libwide_matmul.so'}")
+    else:
+        command = [str(setup.bin_dir / "reference_step"), f"--budget-mib={side.budget_mib}"]
+        options += ["--no-wide-matmul"] * setup.no_wide_matmul + ["--compact"] * side.compact
+        options += [f"--small-tensors={side.small_tensors}"] * (side.small_tensors > 0)
+    printed = json_of([*command, *options])
+    print(printed, file=sys.stderr)
+    losses = [math.nan if loss is None else loss for loss in printed["losses"]]
+    return Run(side, {k: v for k, v in printed.items() if isinstance(v, int | float)}, losses)
+
+
+def check_answer(run: Run, earlier: list[Run]) -> None:
+    """All sides start from the same weights and tokens, so a wrong one shows in its losses."""
+    if not all(map(math.isfinite, run.losses)) or run.losses[-1] >= run.losses[0]:
+        sys.exit(f"error: the loss of {run.side.name} does not fall: {run.losses}")
+    for other in earlier:
+        one, two = run.side, other.side
+        if (one.layers, one.small_tensors) != (two.layers, two.small_tensors):
+            continue
+        if any(run.figures[name] != other.figures[name] for name in ("parameters", "wide_matmul")):
+            sys.exit(f"error: two sides ran different workloads: {run} and {other}")
+        gaps = [abs(a - b) / run.losses[0] for a, b in zip(run.losses, other.losses, strict=True)]
+        allowed = math.inf if IN_RAM in (one, two) else LATER_LOSS_TOLERANCE
+        if gaps[0] > FIRST_LOSS_TOLERANCE or max(gaps) > allowed:
+            sys.exit(f"error: the losses of two sides disagree: {run} and {other}")
+
+
+class Race:
+    """Runs the sides in turn. With IN_RAM among them, it also measures what the floors need."""
+
+    def __init__(
+        self, setup: Setup, sides: list[Side], tokens: int = 256, micro_batches: int = 1
+    ) -> None:
+        self.sides = sides
+        self.runs: list[Run] = []
+        self.rates: list[Figures] = []
+        batch = [f"--tokens={tokens}", f"--micro-batches={micro_batches}"]
+        for _ in range(setup.rounds):
+            for side in sides:
+                run = run_side(setup, side, batch)
+                check_answer(run, self.runs)
+                self.runs.append(run)
+            if IN_RAM in sides:
+                gib = math.ceil(self.median(IN_RAM, "parameters") * 12 / 2**30)
+                drive = parts.fio(setup, ("read_and_write",), gib)
+                self.rates.append(drive | parts.own_kernels(setup))
+
+    def values(self, side: Side, name: str) -> list[float]:
+        return [run.figures[name] for run in self.runs if run.side == side]
+
+    def median(self, side: Side, name: str) -> float:
+        return statistics.median(self.values(side, name))
+
+    def seconds(self, side: Side) -> float:
+        return self.median(side, "step_seconds")
+
+    def floor(self, side: Side) -> float | None:
+        """The step's seconds if the drive and the cores overlapped as far as clipping allows.
+
+        The update starts when backward ends, and the first forward pass cannot end before it does.
+        What exceeds the budget then has to be read, and its share of the state written.
+        """
+        if side.peer or not self.rates:
+            return None
+        kernel = "compact/bf16" if side.compact else "adam/bf16"
+        adam, drive = (
+            statistics.median(rates[name] for rates in self.rates)
+            for name in (kernel, "fio/read_and_write")
+        )
+        parameters, budget = self.median(side, "parameters"), side.budget_mib * 2**20
+        read = max(0, parameters * (side.state_bytes + GRADIENT_BYTES) - budget)
+        written = max(0, parameters * side.state_bytes - budget)
+        forward = self.median(IN_RAM, "forward_seconds")
+        rest = self.median(IN_RAM, "compute_seconds") - forward
+        return max(forward + parameters / adam, (read + written) / drive) + rest
+
+    def print(self, title: str) -> None:
+        wide = self.runs[0].figures["wide_matmul"]
+        products = "computed in fp32 tiles, for want of fast ones" if wide else "LibTorch's own"
+        print(f"{title} The bf16 products are {products}.\n")
+        header = ["Side", "Parameters", "s/step", "Range", "Floor", "Peak RSS"]
+        rows = []
+        for side in self.sides:
+            seconds, floor = self.values(side, "step_seconds"), self.floor(side)
+            losses = next(run.losses for run in self.runs if run.side == side)
+            rows.append(
+                [
+                    side.name,
+                    f"{self.median(side, 'parameters') / 1e6:.1f}M",
+                    f"{self.seconds(side):.2f}",
+                    f"{min(seconds):.2f} to {max(seconds):.2f}",
+                    f"{floor:.2f}" if floor else "",
+                    f"{self.median(side, 'peak_rss_bytes') / 2**30:.2f} GiB",
+                    f"{self.median(side, 'disk_bytes_per_parameter'):.1f}",
+                    f"{losses[0]:.3f} to {losses[-1]:.3f}",
+                ]
+            )
+        print_table([*header, "Disk bytes/parameter/step", "Loss"], rows)
