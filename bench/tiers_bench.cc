@@ -2,7 +2,7 @@
 //
 // For the disk, bytes_per_second counts the bytes that the drive read plus those that it wrote.
 #include <benchmark/benchmark.h>
-#include <spillway/store.h>
+#include <spillway/engine.h>
 
 #include <algorithm>
 #include <random>
@@ -71,13 +71,58 @@ void disk(benchmark::State& state, Access access) {
   state.SetBytesProcessed(static_cast<int64_t>(disk_bytes(store) - before));
 }
 
+void long_cases(benchmark::internal::Benchmark* cases) {
+  cases->Iterations(3)->UseRealTime()->MeasureProcessCPUTime()->Unit(benchmark::kMillisecond);
+}
+
 void disk_cases(benchmark::internal::Benchmark* cases) {
   cases->ArgNames({"chunk_kib", "io_uring"})->Args({256, 1})->Args({4096, 1})->Args({4096, 0});
-  cases->Iterations(3)->UseRealTime()->MeasureProcessCPUTime()->Unit(benchmark::kMillisecond);
+  long_cases(cases);
 }
 BENCHMARK_CAPTURE(disk, read, Access::kRead)->Apply(disk_cases);
 BENCHMARK_CAPTURE(disk, write, Access::kOverwrite)->Apply(disk_cases);
 BENCHMARK_CAPTURE(disk, read_and_write, Access::kWrite)->Apply(disk_cases);
+
+// Updates of bf16 parameters whose gradients just fit the budget, with nothing else to compute.
+// items_per_second counts parameters.
+void update(benchmark::State& state, StateFormat format) {
+  constexpr size_t kTensors = 64;
+  constexpr size_t kElements = size_t{4} << 20;
+  Engine engine = must(Engine::create({.host_budget = Bytes::mib(768), .state = format}));
+  std::vector<uint16_t> values(kElements);
+  std::ranges::generate(values, [random = std::mt19937()]() mutable {
+    return static_cast<uint16_t>(0x3c00 | (random() & 0x81ff));
+  });
+  std::vector<Parameter> parameters(kTensors);
+  for (Parameter& parameter : parameters) {
+    parameter = must(engine.add_parameter({"weights", DType::kBFloat16, kElements}));
+  }
+  const auto backward = [&] {
+    for (size_t i = kTensors; i-- > 0;) {
+      const Parameter& parameter = parameters[i];
+      must(engine.clear(parameter.gradient));
+      benchmark::DoNotOptimize(must(engine.lease(parameter.weights)).bytes());
+      must(engine.accumulate(parameter.gradient, std::as_bytes(std::span(values))));
+    }
+  };
+  const auto step_and_forward = [&] {
+    must(engine.step(parameters, {}));
+    for (const Parameter& parameter : parameters) {
+      benchmark::DoNotOptimize(must(engine.lease(parameter.weights)).bytes());
+    }
+  };
+  for (int i = 0; i < 3; ++i) backward(), step_and_forward();
+  for ([[maybe_unused]] auto iteration : state) {
+    state.PauseTiming();
+    backward();
+    state.ResumeTiming();
+    step_and_forward();
+  }
+  state.SetItemsProcessed(state.iterations() * static_cast<int64_t>(kTensors * kElements));
+}
+
+BENCHMARK_CAPTURE(update, exact, StateFormat::kExact)->Apply(long_cases);
+BENCHMARK_CAPTURE(update, compact, StateFormat::kCompact)->Apply(long_cases);
 
 }  // namespace
 }  // namespace spillway::bench

@@ -43,22 +43,34 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
       ++segments_left_;
     }
   }
-  const Settings& settings = store_.settings();
-  active_workers_ = store_.spilling() ? settings.threads_while_spilling : settings.threads;
-  for (auto worker = static_cast<int>(workers_.size()); worker < active_workers_; ++worker) {
+  spilling_ = store_.spilling();
+  for (auto worker = static_cast<int>(workers_.size()); worker < store_.settings().threads;
+       ++worker) {
     workers_.push_back(start_thread("spillway-adam", [this, worker] { work(worker); }));
   }
   has_work_.notify_all();
   return tickets;
 }
 
+// The first so many take tasks. One core is left for the thread that feeds the drive, unless the
+// drive is ahead and a caller has given up its own core to wait.
+int Pipeline::active_workers() const {
+  const Settings& settings = store_.settings();
+  const bool all = !spilling_ || (waiting_callers_ > 0 && drive_keeps_up_);
+  return all ? settings.threads : settings.threads_while_spilling;
+}
+
 void Pipeline::work(int worker) {
   while (std::optional<Task> task = take(worker)) {
-    fail(run(*task));
+    Stalls unseen;  // nobody is held up by these until they wait for the update
+    fail(run(*task, unseen));
     task->update.reset();  // frees the gradient before anyone hears that the update is done
 
     const MutexLock lock(mutex_);
     --segments_left_;
+    drive_keeps_up_ = unseen.seconds() == 0;
+    if (spilling_ && active_workers() > store_.settings().threads_while_spilling)
+      has_work_.notify_one();
     task->ticket->unfinished.erase(task->first_weight);
     advanced_.notify_all();
     if (task->ticket->unfinished.empty()) progressed_.notify_all();
@@ -67,7 +79,7 @@ void Pipeline::work(int worker) {
 
 std::optional<Pipeline::Task> Pipeline::take(int worker) {
   const MutexLock lock(mutex_);
-  while (!stopping_ && (worker >= active_workers_ || (waiting_.empty() && fetched_.empty())))
+  while (!stopping_ && (worker >= active_workers() || (waiting_.empty() && fetched_.empty())))
     has_work_.wait(mutex_);
   if (stopping_ || failed_) return std::nullopt;
   read_ahead();
@@ -93,14 +105,13 @@ void Pipeline::read_ahead() {
   }
 }
 
-absl::Status Pipeline::run(const Task& task) {
+absl::Status Pipeline::run(const Task& task, Stalls& stalls) {
   const Update& update = *task.update;
-  Stalls unseen;                  // nobody is held up by these until they wait for the update
   std::optional<TraceSpan> span;  // from when the state has arrived
   Streams streams = update.streams;
   // Weights that are used in tiles are due one after another.
   streams[Update::kWeights].next_use = std::max(update.due, prefetcher_.now() + 1);
-  const absl::Status status = visit_segment(store_, streams, task.segment, unseen,
+  const absl::Status status = visit_segment(store_, streams, task.segment, stalls,
                                             [&](const Piece& piece) {
                                               if (!span) span.emplace("update", update.name);
                                               update.apply(piece);
@@ -145,7 +156,9 @@ absl::Status Pipeline::wait_for_all(Stalls& stalls) {
 absl::Status Pipeline::wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls) {
   if (!done()) {
     const Stopwatch waited;
+    ++waiting_callers_;
     while (!done() && !failed_) signal.wait(mutex_);
+    --waiting_callers_;
     stalls.update_seconds += waited.seconds();
   }
   return failure_;

@@ -53,7 +53,8 @@ class Pipeline {
 
   void work(int worker);
   std::optional<Task> take(int worker);
-  absl::Status run(const Task& task);
+  absl::Status run(const Task& task, Stalls& stalls);
+  int active_workers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void hurry(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls)
@@ -73,7 +74,9 @@ class Pipeline {
   uint64_t segments_left_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> failed_ = false;
-  int active_workers_ ABSL_GUARDED_BY(mutex_) = 0;  // the first so many
+  bool spilling_ ABSL_GUARDED_BY(mutex_) = false;
+  int waiting_callers_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool drive_keeps_up_ ABSL_GUARDED_BY(mutex_) = false;  // the last segment did not wait for it
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> workers_;
 };
