@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/status.h"
+#include "tier/sealer.h"
 
 namespace spillway::engine {
 namespace {
@@ -51,6 +52,12 @@ class Pinned {
     visit(piece);
     copy(/*back=*/true);
     return piece.elements;
+  }
+
+  void seal_before(uint64_t end, tier::Sealer& sealer) const {
+    each_stream([&](size_t /*i*/, const Stream& stream, size_t extent) {
+      sealer.advance(extent, stream.bytes_of(end - segment_.begin));
+    });
   }
 
  private:
@@ -123,12 +130,14 @@ absl::Status visit_segment(tier::TensorStore& store, const Streams& streams, Seg
   SPILLWAY_ASSIGN_OR_RETURN(const tier::Pin pin, store.pin(extents, tier::Tenure::kBrief, stalls));
 
   const Pinned pinned(pin, streams, segment);
+  std::optional<tier::Sealer> sealer;
+  if (manner.seal) sealer.emplace(pin);
   for (uint64_t at = segment.begin; at < segment.end;) {
     const Piece piece = pinned.piece_at(at, manner.piece_elements);
     if (piece.elements > 0) visit(piece);
     at += piece.elements > 0 ? piece.elements : pinned.visit_split_group(at, visit);
+    if (sealer) pinned.seal_before(at, *sealer);
   }
-  if (manner.seal) pin.seal();
   for (const Stream& stream : streams) {
     if (!stream.buffer) continue;
     // A chunk of groups serves several segments, and has to stay until the last of them.

@@ -46,7 +46,7 @@ using Visit = absl::FunctionRef<void(const Piece&)>;
 struct Manner {
   // Small enough that a second pass over a piece finds it in the core's own cache.
   size_t piece_elements = 32 << 10;
-  // For what will spill soon and has no other writer: see tier::Pin::seal.
+  // For what will spill soon and has no other writer: see tier::Sealer.
   bool seal = false;
 };
 

@@ -1,6 +1,7 @@
 spillway_library(tier
   SOURCES arena.cc chunk_cache.cc device_arena.cc device_budget.cc frame_table.cc
-          host_limit.cc mover.cc packer.cc refusal.cc residency.cc tensor_store.cc windows.cc
+          host_limit.cc mover.cc packer.cc refusal.cc residency.cc sealer.cc tensor_store.cc
+          windows.cc
   PUBLIC spillway_core spillway_io absl::btree absl::flat_hash_map absl::flat_hash_set
          absl::inlined_vector absl::node_hash_map
   PRIVATE PkgConfig::spillway_xxhash)

@@ -220,14 +220,10 @@ void ChunkCache::check(Chunk& chunk) {
   if (chunk.pins > 1) changed_.notify_all();
 }
 
-void ChunkCache::seal(std::span<Chunk* const> chunks) {
-  if (!spilling()) return;
-  for (Chunk* chunk : chunks) {
-    const uint64_t sum = checksum({memory_of(*chunk), chunk->bytes});
-    const MutexLock lock(mutex_);
-    chunk->checksum = sum;
-    residency_.apply(*chunk, ChunkEvent::kSeal);
-  }
+void ChunkCache::seal(Chunk& chunk, uint64_t sum) {
+  const MutexLock lock(mutex_);
+  chunk.checksum = sum;
+  residency_.apply(chunk, ChunkEvent::kSeal);
 }
 
 // Gives every chunk its frame and pins it, or says why not.

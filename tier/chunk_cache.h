@@ -81,9 +81,8 @@ class ChunkCache {
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
-  // Sums chunks that this thread has pinned and is done writing, while they are in its cache.
-  // Nobody else may be writing them. It does nothing while no chunk has to spill.
-  void seal(std::span<Chunk* const> chunks);
+  // Notes the checksum of a pinned chunk that nobody is writing any more.
+  void seal(Chunk& chunk, uint64_t sum);
   void unpin(const PinRequest& request);
   std::byte* memory_of(const Chunk& pinned) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return frames_.memory_of(pinned).data();

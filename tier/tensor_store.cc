@@ -45,20 +45,6 @@ std::span<std::byte> Pin::bytes(size_t extent, uint64_t offset_bytes) const {
           length};
 }
 
-// A chunk that the extent only partly covers may have another writer.
-void Pin::seal() const {
-  const uint64_t chunk_bytes = store_->settings_.chunk_bytes;
-  absl::InlinedVector<Chunk*, kWorkingChunks> written;
-  for (const auto& [buffer, offset, bytes, access] : extents_) {
-    if (access == Access::kRead || buffer->pack_ != nullptr) continue;
-    const uint64_t end = offset + bytes;
-    const uint64_t last = end == buffer->bytes_ ? buffer->chunks_.size() : end / chunk_bytes;
-    for (uint64_t i = divide_up(offset, chunk_bytes); i < last; ++i)
-      written.push_back(&buffer->chunks_[i]);
-  }
-  if (!written.empty()) store_->cache_->seal(written);
-}
-
 absl::StatusOr<std::unique_ptr<TensorStore>> TensorStore::create(const Settings& settings,
                                                                  const Seams& seams) {
   const Config& config = settings.config;

@@ -36,6 +36,7 @@ class Buffer {
  private:
   friend class TensorStore;
   friend class Pin;
+  friend class Sealer;
   Buffer(TensorStore& store, Role role, uint64_t bytes, NamePtr name)
       : store_(store), role_(role), bytes_(bytes), name_(std::move(name)) {}
   std::span<Chunk> chunks_of(uint64_t offset_bytes, uint64_t bytes);
@@ -75,11 +76,9 @@ class Pin {
   // The bytes of an extent from `offset_bytes` on, as far as they are adjacent in memory.
   // With Tenure::kHeld that is to its end.
   std::span<std::byte> bytes(size_t extent, uint64_t offset_bytes = 0) const;
-  // Says that writing has ended, so that checksums are made while the bytes are in the cache.
-  // Nobody else may be writing these extents.
-  void seal() const;
 
  private:
+  friend class Sealer;
   friend class TensorStore;
   Pin() = default;
 
@@ -144,6 +143,7 @@ class TensorStore {
  private:
   friend class Buffer;
   friend class Pin;
+  friend class Sealer;
 
   // Tiny buffers have packs of their own, since those stay in memory.
   struct Pool {

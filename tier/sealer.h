@@ -1,0 +1,34 @@
+// Makes the checksums of pinned chunks as they are written, while each part is in the core's cache.
+#pragma once
+
+#include "tier/tensor_store.h"
+
+struct XXH3_state_s;
+
+namespace spillway::tier {
+
+// It leaves out chunks that an extent only partly covers, which may have another writer, and does
+// nothing while no chunk has to spill. Nobody else may be writing the extents.
+class Sealer {
+ public:
+  explicit Sealer(const Pin& pin);
+
+  // Says that the first so many bytes of an extent are final.
+  void advance(size_t extent, uint64_t bytes);
+
+ private:
+  struct FreeState {
+    void operator()(XXH3_state_s* state) const;
+  };
+  struct Progress {
+    std::span<Chunk> left;
+    uint64_t offset_bytes = 0;  // of the first of those, in the extent
+    uint64_t summed_bytes = 0;  // of that chunk
+    std::unique_ptr<XXH3_state_s, FreeState> state;
+  };
+
+  const Pin& pin_;
+  absl::InlinedVector<Progress, 6> progress_;
+};
+
+}  // namespace spillway::tier
