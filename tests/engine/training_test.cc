@@ -428,9 +428,9 @@ TEST_P(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
 TEST_P(TrainingTest, EachSpareByteOfBudgetSavesAReadAndAWriteUntilThereAreNone) {
   for (const int bytes_per_parameter : {6, 8, 10, 12}) {
     config.host_budget = Bytes::kib(uint64_t{1536} * bytes_per_parameter);
-    // Weights, gradients and state are 14 bytes. The watermarks keep 5% free, and prefetch up to an
-    // eighth.
-    EXPECT_LE(disk_traffic(*route, open(config)), 2 * (14 - 0.85 * bytes_per_parameter))
+    // Weights, gradients and state are 14 bytes. Whatever the timing, the watermarks keep 5% of the
+    // budget free, and reading weights and state ahead takes at most an eighth each.
+    EXPECT_LE(disk_traffic(*route, open(config)), 2 * (14 - 0.7 * bytes_per_parameter))
         << bytes_per_parameter;
   }
   config.host_budget = Bytes::mib(23);
