@@ -144,7 +144,7 @@ def large(setup: Setup) -> Iterator[Target]:
 
 
 def many(setup: Setup) -> Iterator[Target]:
-    # Each budget is about a fifth of the state, as the usual one is.
+    # Each budget is about a quarter of the state and the gradients.
     sides = [
         Side(f"Spillway, {count:,} tensors", budget_mib=count // 1250, small_tensors=count)
         for count in (10_000, 100_000)
