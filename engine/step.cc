@@ -128,7 +128,9 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
 // The state that the first of the updates need, as much as is read ahead at a time.
 std::vector<tier::Extent> first_reads_of(const Core& core, std::span<const Update> updates) {
   std::vector<tier::Extent> reads;
-  uint64_t left_bytes = core.store->spilling() ? core.prefetcher.depth_bytes() : 0;
+  // A dry run counts each pass's reads, and these would land on either side of a pass's end.
+  if (core.rehearsing || !core.store->spilling()) return reads;
+  uint64_t left_bytes = core.prefetcher.depth_bytes();
   for (const Update& update : updates) {
     for (Segment segment; left_bytes > 0 && segment.end < update.elements;) {
       segment = segment_at(*core.store, update.streams, segment.end, update.elements);
