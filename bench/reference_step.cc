@@ -11,6 +11,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -39,6 +40,7 @@ struct Options {
   bool stock_matmul = false;
   bool compact = false;
   bool gpu = false;
+  bool passes_only = false;
 };
 
 double seconds_between(Clock::time_point start, Clock::time_point end) {
@@ -64,12 +66,51 @@ nlohmann::json per_step(const spillway::Stats& before, const spillway::Stats& af
           {"relocated_bytes", rate(before.relocated_bytes, after.relocated_bytes)}};
 }
 
-nlohmann::json run(const Options& options) {
-  TORCH_CHECK(options.width % kHeadWidth == 0, "--width must be a multiple of ", kHeadWidth);
-  TORCH_CHECK(options.tokens % kSequenceTokens == 0, "--tokens must be a multiple of ",
-              kSequenceTokens);
-  const bool wide = !options.stock_matmul && wide_matmul::enable_if_faster();
+struct Workload {
+  std::shared_ptr<torch::nn::Module> model;
+  std::function<torch::Tensor(const torch::Tensor&)> forward;
+};
 
+Workload make_workload(const Options& options) {
+  const auto keep = [](auto made) -> Workload {
+    made->to(torch::kBFloat16);
+    return {made, [made](const torch::Tensor& batch) { return made->forward(batch); }};
+  };
+  torch::manual_seed(0);
+  return options.small_tensors > 0 ? keep(std::make_shared<SmallTensors>(options.small_tensors))
+                                   : keep(std::make_shared<Model>(options.layers, options.width));
+}
+
+torch::Tensor make_batch(const Options& options, torch::Device device) {
+  const int64_t sequences = options.tokens / kSequenceTokens;
+  return torch::randint(kVocabulary, {sequences, kSequenceTokens + 1}, torch::kInt64).to(device);
+}
+
+// The computing that no offloading can avoid: plain LibTorch, with no optimizer.
+nlohmann::json time_passes(const Options& options) {
+  const torch::Device device = options.gpu ? torch::kCUDA : torch::kCPU;
+  const Workload workload = make_workload(options);
+  workload.model->to(device);
+  const torch::Tensor batch = make_batch(options, device);
+  std::vector<double> forward;
+  std::vector<double> backward;
+  for (int i = -kWarmUpSteps; i < options.steps; ++i) {
+    workload.model->zero_grad();
+    const Clock::time_point start = Clock::now();
+    const torch::Tensor loss = workload.forward(batch);
+    // Each reading waits for the device.
+    TORCH_CHECK(std::isfinite(loss.item<double>()), "the loss is not finite");
+    const Clock::time_point middle = Clock::now();
+    loss.backward();
+    static_cast<void>(loss.item<double>());
+    if (i < 0) continue;
+    forward.push_back(seconds_between(start, middle));
+    backward.push_back(seconds_between(middle, Clock::now()));
+  }
+  return {{"forward_seconds", median(forward)}, {"backward_seconds", median(backward)}};
+}
+
+nlohmann::json train(const Options& options) {
   spillway::Config config;
   config.host_budget = spillway::Bytes::mib(options.budget_mib);
   config.spill_dirs.assign(options.spill_dirs.begin(), options.spill_dirs.end());
@@ -79,24 +120,14 @@ nlohmann::json run(const Options& options) {
   const torch::Device device = options.gpu ? offload.device() : torch::kCPU;
   TORCH_CHECK(options.gpu != device.is_cpu(), "--gpu needs a GPU, and reference_step_cuda");
 
-  torch::manual_seed(0);
-  std::function<torch::Tensor(const torch::Tensor&)> forward;
-  const auto keep = [&](auto made) -> std::shared_ptr<torch::nn::Module> {
-    made->to(torch::kBFloat16);
-    forward = [made](const torch::Tensor& batch) { return made->forward(batch); };
-    return made;
-  };
+  Workload workload;
   const auto model = offload.build(
       [&] {
-        return options.small_tensors > 0
-                   ? keep(std::make_shared<SmallTensors>(options.small_tensors))
-                   : keep(std::make_shared<Model>(options.layers, options.width));
+        workload = make_workload(options);
+        return workload.model;
       },
       {.device = device});
-  const torch::Tensor batch =
-      torch::randint(kVocabulary, {options.tokens / kSequenceTokens, kSequenceTokens + 1},
-                     torch::kInt64)
-          .to(device);
+  const torch::Tensor batch = make_batch(options, device);
   spillway::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-4), offload);
   int64_t parameters = 0;
   for (const torch::Tensor& parameter : model->parameters()) parameters += parameter.numel();
@@ -106,7 +137,7 @@ nlohmann::json run(const Options& options) {
     optimizer.zero_grad();
     torch::Tensor loss;
     for (int i = 0; i < micro_batches; ++i) {
-      loss = forward(batch);
+      loss = workload.forward(batch);
       (loss / micro_batches).backward();
     }
     optimizer.clip_grad_norm(1.0);
@@ -134,7 +165,6 @@ nlohmann::json run(const Options& options) {
   TORCH_CHECK(skipped_steps == 0, skipped_steps, " steps were skipped, so the times mean nothing");
   return {{"side", "spillway"},
           {"parameters", parameters},
-          {"wide_matmul", wide},
           {"step_seconds", median(seconds)},
           {"each_step_seconds", seconds},
           {"last_update_seconds", seconds_between(mark, Clock::now())},
@@ -151,6 +181,16 @@ nlohmann::json run(const Options& options) {
           {"simd", after.simd}};
 }
 
+nlohmann::json run(const Options& options) {
+  TORCH_CHECK(options.width % kHeadWidth == 0, "--width must be a multiple of ", kHeadWidth);
+  TORCH_CHECK(options.tokens % kSequenceTokens == 0, "--tokens must be a multiple of ",
+              kSequenceTokens);
+  const bool wide = !options.stock_matmul && wide_matmul::enable_if_faster();
+  nlohmann::json figures = options.passes_only ? time_passes(options) : train(options);
+  figures["wide_matmul"] = wide;
+  return figures;
+}
+
 }  // namespace
 }  // namespace reference
 
@@ -162,6 +202,8 @@ int main(int argc, char** argv) {
                "Use LibTorch's own bf16 products even where they are slow");
   app.add_flag("--compact", options.compact, "Keep compact optimizer state");
   app.add_flag("--gpu", options.gpu, "Compute on the first GPU");
+  app.add_flag("--passes-only", options.passes_only,
+               "Time one forward and one backward pass in plain LibTorch instead");
   app.option_defaults()->always_capture_default();
   const CLI::Range positive(1, 1 << 30, "POSITIVE");
   app.add_option("--layers", options.layers)->check(positive);

@@ -171,7 +171,8 @@ TEST_F(Tiling, Reductions) {
            [](const Tensor& w) {
              return w.sum() + w.sum(0).square().mean() + w.t().sum({0}, true).mean();
            }},
-          {"mean", [](const Tensor& w) { return w.view({10, 30, 200}).mean({0, -1}); }},
+          {"mean",
+           [](const Tensor& w) { return w.view({10, 30, 200}).mean(at::IntArrayRef{0, -1}); }},
           {"norms",
            [](const Tensor& w) {
              return w.norm() + w.norm(1, 1) / 16 + w.norm(3) + w.norm(INFINITY);
