@@ -5,7 +5,6 @@ A machine's speed drifts, so the sides take turns and each figure is a median ov
 
 import argparse
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -106,17 +105,21 @@ def kernels(setup: Setup) -> Iterator[Target]:
     names = {
         "adam/bf16": "Spillway",
         "compact/bf16": "Spillway, compact",
+        "in_cache/exact": "Spillway, on state in the first-level cache",
+        "in_cache/compact": "Spillway, compact, on state in that cache",
         "deepspeed": "DeepSpeed's CPU Adam",
         "pytorch": "PyTorch's fused Adam",
         "stream_only/bf16": "A loop that only streams the exact arrays",
     }
     rows = [[name, f"{rates[key] / 1e9:.2f}"] for key, name in names.items()]
     print_table(["Kernel", "Gparam/s"], rows)
-    exact, floor = rates["adam/bf16"], rates["stream_only/bf16"]
+    exact, streaming = rates["adam/bf16"], rates["stream_only/bf16"]
+    floor = min(streaming, rates["in_cache/exact"])
     peer = max(rates["deepspeed"], rates["pytorch"])
     yield Target("Adam kernel ÷ the faster peer", exact / peer, 1.7, at_floor=floor / peer)
-    yield Target("Adam kernel ÷ only streaming", exact / floor, 0.85)
-    yield Target("Compact kernel ÷ exact kernel", rates["compact/bf16"] / exact, 1)
+    yield Target("Adam kernel ÷ only streaming", exact / streaming, 0.85, at_floor=floor / streaming)
+    compact, at_floor = rates["compact/bf16"] / exact, rates["in_cache/compact"] / exact
+    yield Target("Compact kernel ÷ exact kernel", compact, 1, at_floor=at_floor)
 
 
 def drive(setup: Setup) -> Iterator[Target]:
@@ -194,7 +197,7 @@ def main() -> None:
         return
     setup = Setup(**{field.name: getattr(args, field.name) for field in fields(Setup)})
     print(
-        f"{len(os.sched_getaffinity(0))} CPUs. Medians of {setup.rounds} alternating runs, "
+        f"{parts.CPUS} CPUs. Medians of {setup.rounds} alternating runs, "
         f"each of {setup.steps} timed steps.\n"
     )
     rows = [target.cells() for name in args.suites for target in SUITES[name](setup)]

@@ -11,6 +11,7 @@
 #include <new>
 #include <random>
 
+#include "core/checksum.h"
 #include "core/machine.h"
 #include "optim/compact_reference.h"
 #include "optim/element.h"
@@ -117,19 +118,20 @@ void adam(benchmark::State& state, DType dtype) {
 }
 
 // It borrows the exact arrays, and uses only as much of each as it needs.
+CompactArrays as_compact(const AdamArrays& a) {
+  return {a.elements,
+          a.weight_dtype,
+          a.gradient_dtype,
+          a.weight,
+          a.master,
+          a.gradient,
+          reinterpret_cast<uint16_t*>(a.m),
+          reinterpret_cast<Scales*>(a.v)};
+}
+
 void compact(benchmark::State& state, DType dtype) {
   const Parameter parameter(state, dtype);
-  const auto piece = [&](size_t index) {
-    const AdamArrays a = parameter.piece(index);
-    return CompactArrays{a.elements,
-                         dtype,
-                         dtype,
-                         a.weight,
-                         a.master,
-                         a.gradient,
-                         reinterpret_cast<uint16_t*>(a.m),
-                         reinterpret_cast<Scales*>(a.v)};
-  };
+  const auto piece = [&](size_t index) { return as_compact(parameter.piece(index)); };
   const auto clipped = AdamCoefficients::make({}, 10, 0.37f);
   compact_update(clipped, piece(0));
   reference::compact_update(clipped, piece(1));
@@ -165,6 +167,29 @@ void stream_only(benchmark::State& state) {
       touch<sizeof(float)>(a.m, i, change);
       touch<sizeof(float)>(a.v, i, change);
     }
+  });
+}
+
+// A kernel on a few elements that stay in the first-level cache: its arithmetic, and no memory.
+void in_cache(benchmark::State& state, StateFormat format) {
+  constexpr size_t kFew = 1024;
+  const Parameter parameter(state, kBf16);
+  const auto clipped = AdamCoefficients::make({}, 10, 0.37f);
+  AdamArrays few = parameter.piece(0);
+  few.elements = kFew;
+  time_pieces(state, 0, [&](size_t /*index*/) {
+    for (size_t done = 0; done < kPieceElements; done += kFew) {
+      format == StateFormat::kExact ? adam_update(clipped, few)
+                                    : compact_update(clipped, as_compact(few));
+    }
+  });
+}
+
+void checksums(benchmark::State& state) {
+  const Array values(state, kFp32, -1, 1);
+  time_pieces(state, sizeof(float), [&](size_t i) {
+    benchmark::DoNotOptimize(
+        checksum({values.piece<std::byte>(i), kPieceElements * sizeof(float)}));
   });
 }
 
@@ -212,6 +237,9 @@ void on_one_and_all_cpus(benchmark::internal::Benchmark* benchmark) {
 BENCHMARK_CAPTURE(adam, bf16, kBf16)->Apply(on_one_and_all_cpus);
 BENCHMARK(stream_only<kBf16>)->Name("stream_only/bf16")->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(compact, bf16, kBf16)->Apply(on_one_and_all_cpus);
+BENCHMARK_CAPTURE(in_cache, exact, StateFormat::kExact)->Apply(on_one_and_all_cpus);
+BENCHMARK_CAPTURE(in_cache, compact, StateFormat::kCompact)->Apply(on_one_and_all_cpus);
+BENCHMARK(checksums)->Name("checksums/xxh3")->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(compact, fp32, kFp32)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(adam, fp16, kFp16)->Apply(on_one_and_all_cpus);
 BENCHMARK(stream_only<kFp16>)->Name("stream_only/fp16")->Apply(on_one_and_all_cpus);

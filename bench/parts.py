@@ -1,12 +1,15 @@
 """The rates of the Adam kernels and of the drive, Spillway's beside the peers'."""
 
+import os
 import sys
 import tempfile
+from pathlib import Path
 
 from machine import HERE, Figures, Setup, json_of, medians
 
 # Spillway's name for each kind of traffic, and fio's.
 TRAFFIC = {"read": "read", "write": "write", "read_and_write": "rw"}
+CPUS = len(os.sched_getaffinity(0))
 # Request sizes and depths. Each kind of traffic gets the one that is best for it.
 FIO_SETTINGS = (("4M", 16), ("4M", 4), ("1M", 64))
 
@@ -22,8 +25,8 @@ def benchmarks(setup: Setup, program: str, pattern: str, rate: str) -> Figures:
 
 
 def own_kernels(setup: Setup) -> Figures:
-    """Parameters a second on all CPUs, for adam/bf16, compact/bf16 and stream_only/bf16."""
-    pattern = "^(adam|compact|stream_only)/bf16"
+    """Elements a second on all CPUs. An element of the checksums is four bytes."""
+    pattern = f"^((adam|compact|stream_only)/bf16|in_cache|checksums).*threads:{CPUS}$"
     return benchmarks(setup, "kernels_bench", pattern, "items_per_second")
 
 
@@ -32,31 +35,67 @@ def kernels(setup: Setup) -> Figures:
     return medians(setup.rounds, lambda: own_kernels(setup), lambda: dict(json_of(peers)))
 
 
-def fio(setup: Setup, kinds: tuple[str, ...], gib: int) -> Figures:
-    """Bytes a second for each fio/KIND, on a file that has been written before."""
+def seconds_outside_programs() -> float:
+    """Of all CPUs: the kernel's, and those that a hypervisor has taken for its own work."""
+    _, _, _, system, _, _, irq, soft_irq, stolen, *_ = Path("/proc/stat").read_text().split()
+    return sum(map(int, (system, irq, soft_irq, stolen))) / os.sysconf("SC_CLK_TCK")
+
+
+class Fio:
+    """A file that has been written once, and goes when the folder does."""
+
+    def __init__(self, folder: str, gib: int) -> None:
+        self.job = ["--name=drive", f"--filename={folder}/data", f"--size={gib}G", "--direct=1"]
+        self.job += ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"]
+        self.run([*self.job, "--rw=write", "--bs=4M", "--iodepth=16"])
+
+    @staticmethod
+    def run(options: list[str]) -> Figures:
+        # Its buffers then lie on huge pages, as Spillway's do, which can double the rate.
+        huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        job = json_of(["fio", "--output-format=json", *options], huge_pages)["jobs"][0]
+        return {name: job["read"][name] + job["write"][name] for name in ("bw_bytes", "io_bytes")}
+
+    def options(self, kind: str, request: str, depth: int) -> list[str]:
+        return [*self.job, f"--rw={TRAFFIC[kind]}", f"--bs={request}", f"--iodepth={depth}"]
+
+    def best_rate(self, kind: str) -> float:
+        runs = ([*self.options(kind, *each), "--loops=2"] for each in FIO_SETTINGS)
+        return max(self.run(options)["bw_bytes"] for options in runs)
+
+    def cpu_seconds_per_byte(self) -> float:
+        """What reading and writing takes from programs that would keep every CPU busy."""
+        timed = ["--time_based", "--runtime=3"]
+        busy = ["--name=busy", "--ioengine=cpuio", "--cpuload=100", f"--numjobs={CPUS}", *timed]
+        traffic = [*self.options("read_and_write", *FIO_SETTINGS[0]), *timed]
+        start = seconds_outside_programs()
+        self.run(busy)
+        middle = seconds_outside_programs()
+        moved = self.run([*traffic, *busy])["io_bytes"]
+        return max(0, (seconds_outside_programs() - middle) - (middle - start)) / moved
+
+
+def fio(setup: Setup, gib: int) -> Figures:
+    """Bytes a second for each fio/KIND."""
     with tempfile.TemporaryDirectory(prefix="fio-", dir=setup.spill_dir) as folder:
+        file = Fio(folder, gib)
+        return {f"fio/{kind}": file.best_rate(kind) for kind in TRAFFIC}
 
-        def rate(pattern: str, request: str, depth: int, loops: int) -> float:
-            command = ["fio", "--name=drive", f"--filename={folder}/data", f"--size={gib}G"]
-            command += ["--direct=1", "--ioengine=io_uring", "--fixedbufs", "--registerfiles"]
-            command += [f"--rw={pattern}", f"--bs={request}", f"--iodepth={depth}"]
-            command += [f"--loops={loops}", "--output-format=json"]
-            # Its buffers then lie on huge pages, as Spillway's do, which can double the rate.
-            job = json_of(command, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})["jobs"][0]
-            return float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"])
 
-        rate("write", *FIO_SETTINGS[0], loops=1)
+def mixed_traffic(setup: Setup, gib: int) -> Figures:
+    with tempfile.TemporaryDirectory(prefix="fio-", dir=setup.spill_dir) as folder:
+        file = Fio(folder, gib)
         return {
-            f"fio/{kind}": max(rate(TRAFFIC[kind], *each, loops=2) for each in FIO_SETTINGS)
-            for kind in kinds
+            "drive_bytes_per_second": file.best_rate("read_and_write"),
+            "drive_cpu_seconds_per_byte": file.cpu_seconds_per_byte(),
         }
 
 
 def drive(setup: Setup) -> Figures:
     """Bytes a second for each disk/KIND, through the store, and each fio/KIND."""
-    pattern = "^disk/.*/chunk_kib:4096/io_uring:1"
+    pattern = "^disk/.*/chunk_kib:2048/io_uring:1"
     return medians(
         setup.rounds,
         lambda: benchmarks(setup, "tiers_bench", pattern, "bytes_per_second"),
-        lambda: fio(setup, tuple(TRAFFIC), gib=2),
+        lambda: fio(setup, gib=3),
     )

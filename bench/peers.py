@@ -35,22 +35,15 @@ class InMemory:
     def __init__(self, model: Model, micro_batches: int) -> None:
         self.model = model.bfloat16()
         self.micro_batches = micro_batches
-        # For the floor: each step's first forward pass, and all its passes together.
-        self.forward_seconds: list[float] = []
-        self.compute_seconds: list[float] = []
         self.optimizer = torch.optim.AdamW(
             model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
         )
 
     def step(self, batch: Tensor) -> float:
         self.optimizer.zero_grad()
-        start = time.perf_counter()
-        for index in range(self.micro_batches):
+        for _ in range(self.micro_batches):
             loss = self.model(batch)
-            if index == 0:
-                self.forward_seconds.append(time.perf_counter() - start)
             (loss / self.micro_batches).backward()
-        self.compute_seconds.append(time.perf_counter() - start)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         self.optimizer.step()
         return float(loss.detach())
@@ -191,9 +184,6 @@ def main() -> None:
         else:
             trainer = ZeroInfinity(model, spill_dir, pipelined=args.side.endswith("-pipelined"))
         figures = measure(trainer, batch, args.steps, parameters)
-    if isinstance(trainer, InMemory):
-        figures["forward_seconds"] = statistics.median(trainer.forward_seconds[WARM_UP_STEPS:])
-        figures["compute_seconds"] = statistics.median(trainer.compute_seconds[WARM_UP_STEPS:])
     print(json.dumps({"side": args.side, "parameters": parameters, "wide_matmul": wide, **figures}))
 
 

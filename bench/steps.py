@@ -60,6 +60,13 @@ def run_side(setup: Setup, side: Side, batch: list[str]) -> Run:
     return Run(side, {k: v for k, v in printed.items() if isinstance(v, int | float)}, losses)
 
 
+def time_passes(setup: Setup, tokens: int) -> Figures:
+    """The seconds of one forward and one backward pass in plain LibTorch."""
+    options = [f"--layers={setup.layers}", f"--width={setup.width}", f"--tokens={tokens}"]
+    options += [f"--steps={setup.steps}", *["--no-wide-matmul"] * setup.no_wide_matmul]
+    return dict(json_of([setup.bin_dir / "reference_step", "--passes-only", *options]))
+
+
 def check_answer(run: Run, earlier: list[Run]) -> None:
     """All sides start from the same weights and tokens, so a wrong one shows in its losses."""
     if not all(map(math.isfinite, run.losses)) or run.losses[-1] >= run.losses[0]:
@@ -83,6 +90,7 @@ class Race:
         self, setup: Setup, sides: list[Side], tokens: int = 256, micro_batches: int = 1
     ) -> None:
         self.sides = sides
+        self.micro_batches = micro_batches
         self.runs: list[Run] = []
         self.rates: list[Figures] = []
         batch = [f"--tokens={tokens}", f"--micro-batches={micro_batches}"]
@@ -93,8 +101,9 @@ class Race:
                 self.runs.append(run)
             if IN_RAM in sides:
                 gib = math.ceil(self.median(IN_RAM, "parameters") * 12 / 2**30)
-                drive = parts.fio(setup, ("read_and_write",), gib)
-                self.rates.append(drive | parts.own_kernels(setup))
+                rates = parts.mixed_traffic(setup, gib) | parts.own_kernels(setup)
+                self.rates.append(rates | time_passes(setup, tokens))
+                print(self.rates[-1], file=sys.stderr)
 
     def values(self, side: Side, name: str) -> list[float]:
         return [run.figures[name] for run in self.runs if run.side == side]
@@ -109,21 +118,20 @@ class Race:
         """The step's seconds if the drive and the cores overlapped as far as clipping allows.
 
         The update starts when backward ends, and the first forward pass cannot end before it does.
-        What exceeds the budget then has to be read, and its share of the state written.
+        What exceeds the budget then has to be read, and its share of the state written. Each such
+        byte takes the cores a checksum, and whatever the drive itself takes from them.
         """
         if side.peer or not self.rates:
             return None
-        kernel = "compact/bf16" if side.compact else "adam/bf16"
-        adam, drive = (
-            statistics.median(rates[name] for rates in self.rates)
-            for name in (kernel, "fio/read_and_write")
-        )
+        rate = {key: statistics.median(each[key] for each in self.rates) for key in self.rates[0]}
         parameters, budget = self.median(side, "parameters"), side.budget_mib * 2**20
         read = max(0, parameters * (side.state_bytes + GRADIENT_BYTES) - budget)
-        written = max(0, parameters * side.state_bytes - budget)
-        forward = self.median(IN_RAM, "forward_seconds")
-        rest = self.median(IN_RAM, "compute_seconds") - forward
-        return max(forward + parameters / adam, (read + written) / drive) + rest
+        moved = read + max(0, parameters * side.state_bytes - budget)
+        per_byte = 1 / (4 * rate["checksums/xxh3"]) + rate["drive_cpu_seconds_per_byte"] / parts.CPUS
+        update = parameters / rate["compact/bf16" if side.compact else "adam/bf16"]
+        forward, backward = rate["forward_seconds"], rate["backward_seconds"]
+        first = max(forward + update + moved * per_byte, moved / rate["drive_bytes_per_second"])
+        return first + backward + (self.micro_batches - 1) * (forward + backward)
 
     def print(self, title: str) -> None:
         wide = self.runs[0].figures["wide_matmul"]

@@ -13,9 +13,9 @@
 namespace spillway::bench {
 namespace {
 
-constexpr Bytes kBudget = Bytes::mib(256);
+constexpr Bytes kBudget = Bytes::mib(768);
 constexpr Bytes kSpilledTensor = Bytes::mib(8);
-constexpr size_t kSpilledTensors = 256;
+constexpr size_t kSpilledTensors = 384;
 
 // The bytes are random, because some drives and file systems compress.
 std::vector<TensorId> add_tensors(Store& store, size_t count, Bytes size) {
@@ -57,7 +57,7 @@ void host_write(benchmark::State& state) {
 }
 BENCHMARK(host_write)->Unit(benchmark::kMillisecond);
 
-// Leases, in a cycle, eight times as much as the budget holds.
+// Leases, in a cycle, four times as much as the budget holds.
 void disk(benchmark::State& state, Access access) {
   Store store = must(Store::create(
       {.host_budget = kBudget,
@@ -76,7 +76,7 @@ void long_cases(benchmark::internal::Benchmark* cases) {
 }
 
 void disk_cases(benchmark::internal::Benchmark* cases) {
-  cases->ArgNames({"chunk_kib", "io_uring"})->Args({256, 1})->Args({4096, 1})->Args({4096, 0});
+  cases->ArgNames({"chunk_kib", "io_uring"})->Args({256, 1})->Args({2048, 1})->Args({2048, 0});
   long_cases(cases);
 }
 BENCHMARK_CAPTURE(disk, read, Access::kRead)->Apply(disk_cases);
@@ -88,7 +88,7 @@ BENCHMARK_CAPTURE(disk, read_and_write, Access::kWrite)->Apply(disk_cases);
 void update(benchmark::State& state, StateFormat format) {
   constexpr size_t kTensors = 64;
   constexpr size_t kElements = size_t{4} << 20;
-  Engine engine = must(Engine::create({.host_budget = Bytes::mib(768), .state = format}));
+  Engine engine = must(Engine::create({.host_budget = kBudget, .state = format}));
   std::vector<uint16_t> values(kElements);
   std::ranges::generate(values, [random = std::mt19937()]() mutable {
     return static_cast<uint16_t>(0x3c00 | (random() & 0x81ff));

@@ -1,5 +1,15 @@
 spillway_library(core
-  SOURCES free_ranges.cc machine.cc notice.cc page_heap.cc reports.cc settings.cc threads.cc
-          trace.cc types.cc
+  SOURCES checksum.cc free_ranges.cc machine.cc notice.cc page_heap.cc reports.cc settings.cc
+          threads.cc trace.cc types.cc
   PUBLIC absl::btree absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format
-         Threads::Threads)
+         Threads::Threads
+  PRIVATE PkgConfig::spillway_xxhash)
+
+include(CheckCXXSymbolExists)
+block()
+  set(CMAKE_REQUIRED_LIBRARIES PkgConfig::spillway_xxhash)
+  check_cxx_symbol_exists(XXH3_64bits_dispatch xxh_x86dispatch.h SPILLWAY_XXHASH_DISPATCH)
+endblock()
+if(SPILLWAY_XXHASH_DISPATCH)
+  target_compile_definitions(spillway_core PRIVATE SPILLWAY_XXHASH_DISPATCH)
+endif()

@@ -101,12 +101,17 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
   return folders;
 }
 
-uint64_t affinity_cpus() {
+std::vector<unsigned> affinity_cpus() {
   // One cpu_set_t holds 1024 CPUs, and the call fails if the kernel's mask is wider than ours.
   std::vector<cpu_set_t> mask(16);
   const size_t mask_bytes = mask.size() * sizeof(cpu_set_t);
-  if (sched_getaffinity(0, mask_bytes, mask.data()) != 0) return sysconf(_SC_NPROCESSORS_ONLN);
-  return CPU_COUNT_S(mask_bytes, mask.data());
+  const bool known = sched_getaffinity(0, mask_bytes, mask.data()) == 0;
+  const size_t end = known ? 8 * mask_bytes : sysconf(_SC_NPROCESSORS_ONLN);
+  std::vector<unsigned> cpus;
+  for (unsigned cpu = 0; cpu < end; ++cpu) {
+    if (!known || CPU_ISSET_S(cpu, mask_bytes, mask.data())) cpus.push_back(cpu);
+  }
+  return cpus;
 }
 
 std::optional<uint64_t> quota_cpus(const fs::path& folder) {
@@ -153,7 +158,7 @@ std::optional<uint64_t> headroom_bytes(const fs::path& folder, const MemoryFiles
 }  // namespace
 
 int available_cpus(const fs::path& root) {
-  uint64_t cpus = affinity_cpus();
+  uint64_t cpus = affinity_cpus().size();
   for (const fs::path& folder : cgroup_folders(root, "cpu")) {
     cpus = std::min(cpus, quota_cpus(folder).value_or(cpus));
   }
@@ -168,6 +173,25 @@ uint64_t available_memory_bytes(const fs::path& root) {
     }
   }
   return bytes;
+}
+
+std::vector<unsigned> usable_nodes(const fs::path& root) {
+  const std::vector<unsigned> cpus = affinity_cpus();
+  std::vector<unsigned> nodes;
+  std::error_code error;
+  for (const auto& entry : fs::directory_iterator(root / "sys/devices/system/node", error)) {
+    const std::string name = entry.path().filename();
+    const auto has = [&](unsigned cpu) {
+      return fs::exists(entry.path() / ("cpu" + std::to_string(cpu)), error);
+    };
+    unsigned node = 0;
+    if (name.starts_with("node") && absl::SimpleAtoi(name.substr(4), &node) &&
+        std::ranges::any_of(cpus, has)) {
+      nodes.push_back(node);
+    }
+  }
+  std::ranges::sort(nodes);
+  return nodes;
 }
 
 // A forked child would read its parent's figure, but has no store to ask on behalf of.

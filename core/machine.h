@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <vector>
 
 namespace spillway {
 
-// Both functions read proc/ and the cgroup (v1 or v2) file systems under `root`, which only tests
-// change. The limits of a cgroup's ancestors count too. A file that cannot be read sets no limit.
+// These functions read proc/, sys/ and the cgroup (v1 or v2) file systems under `root`, which only
+// tests change. The limits of a cgroup's ancestors count too. A file that cannot be read sets no
+// limit.
 
 // The lesser of the CPUs in the calling thread's affinity mask and the cgroup's quota, rounded up.
 // At least 1.
@@ -16,6 +18,9 @@ int available_cpus(const std::filesystem::path& root = "/");
 // The lesser of the kernel's MemAvailable and what the cgroup's limit leaves. Page cache that the
 // kernel can reclaim counts as available.
 uint64_t available_memory_bytes(const std::filesystem::path& root = "/");
+
+// The NUMA nodes that have a CPU of the calling thread's affinity mask, in order.
+std::vector<unsigned> usable_nodes(const std::filesystem::path& root = "/");
 
 // This process's resident size, now and at its highest. The first costs a few microseconds.
 uint64_t resident_bytes();

@@ -45,7 +45,7 @@ class Stages {
   template <class D>
   HWY_INLINE void update_moments(D d, size_t i) const {
     auto g = Gradient::load(d, gradient_ + i);
-    if (scaled_) g = Gradient::round(d, times(d, c_.gradient_scale, g));
+    if (scaled_) g = Gradient::scale(d, g, c_.gradient_scale);
     if (HWY_UNLIKELY(decayed_)) g = hn::Add(g, times(d, c_.gradient_decay, master_.load(d, i)));
 
     const auto m =

@@ -39,10 +39,39 @@ struct Block {
   HWY_ALIGN_MAX float m[kBlockElements];
   HWY_ALIGN_MAX float v[kBlockElements];
   HWY_ALIGN_MAX float root[kBlockElements];
-  // The bits of the largest magnitudes of each group, among which a NaN ranks above all numbers.
-  uint32_t largest_m[kBlockGroups];
-  uint32_t largest_v[kBlockGroups];
+  // The bits of the largest magnitudes in each lane of each group, among which a NaN ranks above
+  // all numbers. `fold` then leaves those of each group at the front.
+  HWY_ALIGN_MAX uint32_t largest_m[kBlockGroups * hn::MaxLanes(kD)]{};
+  HWY_ALIGN_MAX uint32_t largest_v[kBlockGroups * hn::MaxLanes(kD)]{};
   uint32_t random[kBlockGroups];
+};
+
+// It halves all groups at once, which takes a third of the work of reducing each one's vector.
+HWY_INLINE void fold([[maybe_unused]] uint32_t* largest) {
+#if HWY_TARGET != HWY_SCALAR
+  const size_t lanes = hn::Lanes(kBits);
+  for (size_t left = kBlockGroups * lanes / 2; left >= kBlockGroups; left /= 2) {
+    for (size_t i = 0; i < left; i += lanes) {
+      const Bits low = hn::Load(kBits, largest + 2 * i);
+      const Bits high = hn::Load(kBits, largest + 2 * i + lanes);
+      hn::Store(hn::Max(hn::ConcatEven(kBits, high, low), hn::ConcatOdd(kBits, high, low)), kBits,
+                largest + i);
+    }
+  }
+#endif
+}
+
+// reference::Scaling, for each group of a block.
+struct Scalings {
+  HWY_INLINE void set(size_t group, Floats largest, float largest_code) {
+    const auto matters = hn::Gt(largest, hn::Set(kD, reference::kNegligible));
+    const Floats code = hn::Set(kD, largest_code);
+    hn::Store(hn::IfThenElseZero(matters, hn::Div(largest, code)), kD, scale + group);
+    hn::Store(hn::IfThenElseZero(matters, hn::Div(code, largest)), kD, inverse + group);
+  }
+
+  HWY_ALIGN_MAX float scale[kBlockGroups];
+  HWY_ALIGN_MAX float inverse[kBlockGroups];
 };
 
 HWY_INLINE Bits bits_of(Floats value) { return hn::BitCast(kBits, value); }
@@ -102,7 +131,6 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
   const bool decayed = c.gradient_decay != 0;
   const size_t first_group = block.first_group;
   const size_t groups = block.groups;
-  uint32_t largest = 0;
   for (size_t group = 0; group < groups; ++group) {
     const Scales scales = a.scales[first_group + group];
     const size_t first = (first_group + group) * kGroupElements;
@@ -115,7 +143,7 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
     for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kD)) {
       const size_t i = first + lane;
       Floats g = Gradient::load(kD, gradient + i);
-      if (scaled) g = Gradient::round(kD, times(kD, c.gradient_scale, g));
+      if (scaled) g = Gradient::scale(kD, g, c.gradient_scale);
       if (HWY_UNLIKELY(decayed)) g = hn::Add(g, times(kD, c.gradient_decay, master.load(kD, i)));
 
       const auto codes = hn::PromoteTo(
@@ -135,10 +163,15 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
       largest_m = hn::Max(largest_m, bits_of(hn::Abs(m)));
       largest_v = hn::Max(largest_v, bits_of(v));
     }
-    block.largest_m[group] = hn::GetLane(hn::MaxOfLanes(kBits, largest_m));
-    block.largest_v[group] = hn::GetLane(hn::MaxOfLanes(kBits, largest_v));
-    largest = std::max({largest, block.largest_m[group], block.largest_v[group]});
+    hn::Store(largest_m, kBits, block.largest_m + group * hn::Lanes(kD));
+    hn::Store(largest_v, kBits, block.largest_v + group * hn::Lanes(kD));
     block.random[group] = reference::random_bits(a.noise, first_group + group);
+  }
+  fold(block.largest_m);
+  fold(block.largest_v);
+  uint32_t largest = 0;
+  for (size_t group = 0; group < groups; ++group) {
+    largest = std::max({largest, block.largest_m[group], block.largest_v[group]});
   }
   return largest < std::bit_cast<uint32_t>(std::numeric_limits<float>::infinity());
 }
@@ -178,19 +211,20 @@ HWY_NOINLINE void store_moments(const CompactArrays a, const Block& block) {
   const hn::Rebind<uint16_t, D> d16;
   const size_t first_group = block.first_group;
   const size_t groups = block.groups;
+  Scalings of_m, of_root;
+  for (size_t group = 0; group < groups; group += hn::Lanes(kD)) {
+    of_m.set(group, float_of(hn::Load(kBits, block.largest_m + group)), reference::kLargestM);
+    of_root.set(group, hn::Sqrt(float_of(hn::Load(kBits, block.largest_v + group))),
+                reference::kLargestRoot);
+  }
   for (size_t group = 0; group < groups; ++group) {
-    const reference::Scaling of_m(std::bit_cast<float>(block.largest_m[group]),
-                                  reference::kLargestM);
-    const Floats largest_v = float_of(hn::Set(kBits, block.largest_v[group]));
-    const reference::Scaling of_root(hn::GetLane(hn::Sqrt(largest_v)), reference::kLargestRoot);
-    a.scales[first_group + group] = {of_m.scale, of_root.scale};
-
+    a.scales[first_group + group] = {of_m.scale[group], of_root.scale[group]};
     for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kD)) {
       const size_t at = group * kGroupElements + lane;
       const Floats m = hn::Load(kD, block.m + at);
-      const Floats magnitude = times(kD, of_m.inverse, hn::Abs(m));
+      const Floats magnitude = times(kD, of_m.inverse[group], hn::Abs(m));
       const Floats m_code = hn::CopySignToAbs(hn::Min(magnitude, compress(magnitude)), m);
-      const Floats root = times(kD, of_root.inverse, hn::Load(kD, block.root + at));
+      const Floats root = times(kD, of_root.inverse[group], hn::Load(kD, block.root + at));
       const Floats root_code = compress(hn::Max(root, hn::Set(kD, reference::kSmallestRoot)));
 
       const Bits random = random_of(block, group, lane);

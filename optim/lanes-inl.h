@@ -32,8 +32,9 @@ HWY_INLINE void for_each_vector(size_t elements, const Kernel kernel) {
   for (; i < elements; ++i) kernel(hn::CappedTag<T, 1>(), i);
 }
 
-// In each format below, `d` describes a vector of floats. load, store and round match
-// load_element, store_element and round_to of optim/element.h.
+// In each format below, `d` describes a vector of floats. load and store match load_element and
+// store_element of optim/element.h. scale is round_to of a loaded value times a finite factor,
+// except that a NaN may come out as another.
 
 struct Fp32 {
   using Stored = float;
@@ -48,8 +49,8 @@ struct Fp32 {
     hn::StoreU(value, d, to);
   }
   template <class D>
-  static HWY_INLINE hn::Vec<D> round(D /*d*/, hn::Vec<D> value) {
-    return value;
+  static HWY_INLINE hn::Vec<D> scale(D d, hn::Vec<D> value, float factor) {
+    return hn::Mul(hn::Set(d, factor), value);
   }
 };
 
@@ -69,20 +70,27 @@ struct Bf16 {
     const hn::Rebind<uint16_t, D> d16;
     hn::StoreU(hn::TruncateTo(d16, hn::ShiftRight<16>(round_into_top_half(d, value))), d16, to);
   }
+  // A NaN from bf16 has no low bits, so rounding cannot carry out of it.
   template <class D>
-  static HWY_INLINE hn::Vec<D> round(D d, hn::Vec<D> value) {
+  static HWY_INLINE hn::Vec<D> scale(D d, hn::Vec<D> value, float factor) {
     const hn::RebindToUnsigned<D> du;
-    return hn::BitCast(d, hn::And(round_into_top_half(d, value), hn::Set(du, 0xffff0000)));
+    const auto rounded = add_half(d, hn::Mul(hn::Set(d, factor), value));
+    return hn::BitCast(d, hn::And(rounded, hn::Set(du, 0xffff0000)));
   }
 
  private:
   template <class D, class DU = hn::RebindToUnsigned<D>>
-  static HWY_INLINE hn::Vec<DU> round_into_top_half(D /*d*/, hn::Vec<D> value) {
+  static HWY_INLINE hn::Vec<DU> add_half(D /*d*/, hn::Vec<D> value) {
     const DU du;
     const auto bits = hn::BitCast(du, value);
     const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
-    const auto rounded = hn::Add(hn::Add(bits, hn::Set(du, 0x7fff)), odd);
-    return hn::IfThenElse(hn::RebindMask(du, hn::IsNaN(value)), hn::Set(du, 0x7fc00000), rounded);
+    return hn::Add(hn::Add(bits, hn::Set(du, 0x7fff)), odd);
+  }
+  template <class D, class DU = hn::RebindToUnsigned<D>>
+  static HWY_INLINE hn::Vec<DU> round_into_top_half(D d, hn::Vec<D> value) {
+    const DU du;
+    return hn::IfThenElse(hn::RebindMask(du, hn::IsNaN(value)), hn::Set(du, 0x7fc00000),
+                          add_half(d, value));
   }
 };
 
@@ -101,6 +109,10 @@ struct Fp16 {
   template <class D>
   static HWY_INLINE hn::Vec<D> round(D d, hn::Vec<D> value) {
     return widen(d, narrow(d, value));
+  }
+  template <class D>
+  static HWY_INLINE hn::Vec<D> scale(D d, hn::Vec<D> value, float factor) {
+    return round(d, hn::Mul(hn::Set(d, factor), value));
   }
 
  private:

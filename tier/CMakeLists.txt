@@ -3,8 +3,7 @@ spillway_library(tier
           host_limit.cc mover.cc packer.cc refusal.cc residency.cc sealer.cc tensor_store.cc
           windows.cc
   PUBLIC spillway_core spillway_io absl::btree absl::flat_hash_map absl::flat_hash_set
-         absl::inlined_vector absl::node_hash_map
-  PRIVATE PkgConfig::spillway_xxhash)
+         absl::inlined_vector absl::node_hash_map)
 
 # The static runtime loads the driver when it is first called, so programs start without one. Tests
 # that define `open_device` themselves never pull either file out of the archive.
@@ -13,13 +12,4 @@ if(SPILLWAY_WITH_CUDA)
   target_link_libraries(spillway_tier PRIVATE CUDA::cudart_static)
 else()
   target_sources(spillway_tier PRIVATE no_device.cc)
-endif()
-
-include(CheckCXXSymbolExists)
-block()
-  set(CMAKE_REQUIRED_LIBRARIES PkgConfig::spillway_xxhash)
-  check_cxx_symbol_exists(XXH3_64bits_dispatch xxh_x86dispatch.h SPILLWAY_XXHASH_DISPATCH)
-endblock()
-if(SPILLWAY_XXHASH_DISPATCH)
-  target_compile_definitions(spillway_tier PRIVATE SPILLWAY_XXHASH_DISPATCH)
 endif()

@@ -1,8 +1,10 @@
 #include "tier/arena.h"
 
 #include <absl/strings/str_cat.h>
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +12,7 @@
 #include <system_error>
 #include <vector>
 
+#include "core/machine.h"
 #include "core/sizes.h"
 #include "core/status.h"
 
@@ -34,6 +37,21 @@ uint64_t lock_pages(std::span<std::byte> memory) {
   return lock(allowed) ? allowed : 0;
 }
 
+// Any Adam thread may take any chunk, and on the one node that first touched them they would share
+// that node's memory bus. A policy that the user has set stays, and a sandbox may refuse the calls.
+void interleave_over_nodes(std::span<std::byte> memory) {
+  constexpr size_t kWordBits = 64;
+  const std::vector<unsigned> nodes = usable_nodes();
+  int policy = MPOL_DEFAULT;
+  syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0);
+  if (nodes.empty() || policy != MPOL_DEFAULT) return;
+  std::vector<uint64_t> mask(nodes.back() / kWordBits + 1);
+  for (const unsigned node : nodes) mask[node / kWordBits] |= uint64_t{1} << node % kWordBits;
+  // The kernel reads one bit fewer than it is told.
+  syscall(SYS_mbind, memory.data(), memory.size(), MPOL_INTERLEAVE, mask.data(),
+          mask.size() * kWordBits + 1, 0);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes, uint64_t release_unit_bytes) {
@@ -54,6 +72,7 @@ absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes, uint64_t re
   // Advice only. Without huge pages direct I/O is slower, and a core dump does not need weights.
   const int pages = release_unit_bytes % kHugePageBytes == 0 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;
   for (const int advice : {pages, MADV_DONTFORK, MADV_DONTDUMP}) madvise(start, bytes, advice);
+  interleave_over_nodes(arena->memory_);
   if (!elastic || madvise(start, bytes, kReleaseLocked) == 0) {
     arena->pinned_bytes_ = lock_pages(arena->memory_);
   }

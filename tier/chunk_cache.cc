@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "core/checksum.h"
 #include "core/sizes.h"
 #include "core/status.h"
 #include "core/stopwatch.h"
-#include "tier/checksum.h"
 
 namespace spillway::tier {
 

@@ -3,14 +3,15 @@
 #include <numeric>
 #include <utility>
 
+#include "core/checksum.h"
 #include "core/threads.h"
-#include "tier/checksum.h"
 
 namespace spillway::tier {
 namespace {
 
 // A fault on the way (a bus, a cable, a busy device) is often gone on the next try.
 constexpr int kAttempts = 3;
+constexpr uint64_t kBatchBytes = Bytes::mib(2).count();
 
 }  // namespace
 
@@ -52,18 +53,25 @@ void Mover::start(Transfer transfer) {
   if (!std::exchange(awake_, true)) queue_->wake();
 }
 
+// Summing a batch of reads takes long enough for the drive to run dry, so what each one makes
+// possible is started before the next is summed.
 void Mover::run() {
   std::vector<io::Completion> completions;
-  while (take_waiting()) {
+  for (size_t next = 0; take_waiting();) {
     submit_taken();
-    completions.clear();
-    queue_->reap(completions);
+    if (next == completions.size()) {
+      completions.clear();
+      next = 0;
+      queue_->reap(completions);
+    }
     {
       const MutexLock lock(mutex_);
       awake_ = true;
     }
     ended_.clear();
-    for (const io::Completion& completion : completions) finish(completion);
+    for (uint64_t summed_bytes = 0; next < completions.size() && summed_bytes < kBatchBytes;) {
+      summed_bytes += finish(completions[next++]);
+    }
     if (!ended_.empty()) finished_(ended_);
   }
 }
@@ -108,14 +116,17 @@ void Mover::submit_taken() {
   taken_.clear();
 }
 
-void Mover::finish(const io::Completion& completion) {
+// Returns the bytes that it summed.
+uint64_t Mover::finish(const io::Completion& completion) {
   Transfer transfer = std::move(active_[completion.tag]);
   free_tags_.push_back(completion.tag);
   --in_flight_[static_cast<size_t>(transfer.lane)];
 
   transfer.status = completion.status;
-  if (transfer.status.ok() && transfer.lane != Lane::kWriteBack && !transfer.summed_elsewhere &&
-      checksum(transfer.memory) != transfer.checksum) {
+  const bool checked =
+      transfer.status.ok() && transfer.lane != Lane::kWriteBack && !transfer.summed_elsewhere;
+  const uint64_t summed_bytes = checked ? transfer.memory.size() : 0;
+  if (checked && checksum(transfer.memory) != transfer.checksum) {
     transfer.status = absl::DataLossError(
         "a block fails its checksum, so the drive did not return what was written; "
         "check the drive, or set spill_dirs to another");
@@ -125,6 +136,7 @@ void Mover::finish(const io::Completion& completion) {
   } else {
     ended_.push_back(std::move(transfer));
   }
+  return summed_bytes;
 }
 
 }  // namespace spillway::tier

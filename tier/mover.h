@@ -51,7 +51,7 @@ class Mover {
   void run();
   bool take_waiting();
   void submit_taken();
-  void finish(const io::Completion& completion);
+  uint64_t finish(const io::Completion& completion);
 
   const std::unique_ptr<io::Queue> queue_;
   const std::span<std::byte> arena_;

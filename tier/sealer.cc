@@ -3,11 +3,8 @@
 #include <algorithm>
 
 #include "core/sizes.h"
-#include "tier/checksum.h"
 
 namespace spillway::tier {
-
-void Sealer::FreeState::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
 
 Sealer::Sealer(const Pin& pin) : pin_(pin), progress_(pin.extents_.size()) {
   const uint64_t chunk_bytes = pin.store_->settings().chunk_bytes;
@@ -20,27 +17,24 @@ Sealer::Sealer(const Pin& pin) : pin_(pin), progress_(pin.extents_.size()) {
     if (access == Access::kRead || first >= end) continue;
     if (!spilling) spilling = pin.store_->spilling();
     if (!*spilling) return;
-    // Without a state the chunks stay unsealed, and are summed when they are written.
-    progress_[i].state.reset(XXH3_createState());
-    if (!progress_[i].state) continue;
+    progress_[i].sum.emplace();
     progress_[i].left = std::span(buffer->chunks_).subspan(first, end - first);
     progress_[i].offset_bytes = first * chunk_bytes - offset;
   }
 }
 
 void Sealer::advance(size_t extent, uint64_t bytes) {
-  auto& [left, offset_bytes, summed_bytes, state] = progress_[extent];
+  auto& [left, offset_bytes, summed_bytes, sum] = progress_[extent];
   ChunkCache& cache = *pin_.store_->cache_;
   // The last chunk of a buffer ends with padding, which is final too.
   if (bytes == pin_.extents_[extent].bytes) bytes = UINT64_MAX;
   while (!left.empty() && bytes > offset_bytes + summed_bytes) {
     Chunk& chunk = left.front();
     const uint64_t end = std::min<uint64_t>(chunk.bytes, bytes - offset_bytes);
-    if (summed_bytes == 0) XXH3_64bits_reset(state.get());
-    XXH3_64bits_update(state.get(), cache.memory_of(chunk) + summed_bytes, end - summed_bytes);
+    sum->add({cache.memory_of(chunk) + summed_bytes, end - summed_bytes});
     summed_bytes = end;
     if (end < chunk.bytes) return;
-    cache.seal(chunk, XXH3_64bits_digest(state.get()));
+    cache.seal(chunk, sum->finish());
     offset_bytes += std::exchange(summed_bytes, 0);
     left = left.subspan(1);
   }

@@ -1,9 +1,8 @@
 // Makes the checksums of pinned chunks as they are written, while each part is in the core's cache.
 #pragma once
 
+#include "core/checksum.h"
 #include "tier/tensor_store.h"
-
-struct XXH3_state_s;
 
 namespace spillway::tier {
 
@@ -17,14 +16,11 @@ class Sealer {
   void advance(size_t extent, uint64_t bytes);
 
  private:
-  struct FreeState {
-    void operator()(XXH3_state_s* state) const;
-  };
   struct Progress {
     std::span<Chunk> left;
     uint64_t offset_bytes = 0;  // of the first of those, in the extent
     uint64_t summed_bytes = 0;  // of that chunk
-    std::unique_ptr<XXH3_state_s, FreeState> state;
+    std::optional<Checksum> sum;
   };
 
   const Pin& pin_;

@@ -44,6 +44,7 @@ class Machine : public ::testing::Test {
           "33 22 0:29 /box /cg/the\\040memory rw master:9 - cgroup cgroup rw,memory");
   }
 
+  std::vector<unsigned> nodes() const { return usable_nodes(root_.path()); }
   int cpus() const { return available_cpus(root_.path()); }
   uint64_t memory_bytes() const { return available_memory_bytes(root_.path()); }
 
@@ -154,6 +155,16 @@ TEST(ThisMachine, OffersSomeOfWhatItHas) {
   EXPECT_GT(available_memory_bytes(), 0);
   EXPECT_LE(available_memory_bytes(),
             static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE));
+}
+
+TEST_F(Machine, ANodeIsUsableIfItHasACpuOfTheMask) {
+  EXPECT_TRUE(nodes().empty());
+  const std::string own_cpu = "/cpu" + std::to_string(sched_getcpu());
+  write("sys/devices/system/node/online", "0,3,12");
+  write("sys/devices/system/node/node0/cpu99999", "");
+  write("sys/devices/system/node/node12" + own_cpu, "");
+  write("sys/devices/system/node/node3" + own_cpu, "");
+  EXPECT_EQ(nodes(), (std::vector<unsigned>{3, 12}));
 }
 
 }  // namespace

@@ -1,12 +1,16 @@
 #include "tier/arena.h"
 
 #include <gtest/gtest.h>
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
 
+#include "core/machine.h"
 #include "tests/support/status.h"
 
 namespace spillway::tier {
@@ -49,6 +53,22 @@ TEST(Arena, IsAlignedForHugePagesAndHiddenFromForkedChildren) {
   EXPECT_EQ(flags.find(" hg") != std::string::npos,
             std::filesystem::exists("/sys/kernel/mm/transparent_hugepage"));
   EXPECT_EQ(flags.find(" lo") != std::string::npos, arena->pinned_bytes() > 0);
+}
+
+TEST(Arena, IsInterleavedOverTheNodesUnlessTheUserHasAPolicy) {
+  if (usable_nodes().empty() || syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0) != 0) {
+    GTEST_SKIP() << "this system allows no memory policies";
+  }
+  const auto policy_of_new_arena = [] {
+    const auto arena = must(Arena::create(Bytes::mib(4).count()));
+    int policy = -1;
+    syscall(SYS_get_mempolicy, &policy, nullptr, 0, arena->memory().data(), MPOL_F_ADDR);
+    return policy;
+  };
+  EXPECT_EQ(policy_of_new_arena(), MPOL_INTERLEAVE);
+  ASSERT_EQ(syscall(SYS_set_mempolicy, MPOL_LOCAL, nullptr, 0), 0);
+  EXPECT_EQ(policy_of_new_arena(), MPOL_DEFAULT);
+  syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
 }
 
 TEST(Arena, ABudgetBeyondTheAddressSpaceIsAnError) {
