@@ -117,7 +117,9 @@ def kernels(setup: Setup) -> Iterator[Target]:
     floor = min(streaming, rates["in_cache/exact"])
     peer = max(rates["deepspeed"], rates["pytorch"])
     yield Target("Adam kernel ÷ the faster peer", exact / peer, 1.7, at_floor=floor / peer)
-    yield Target("Adam kernel ÷ only streaming", exact / streaming, 0.85, at_floor=floor / streaming)
+    yield Target(
+        "Adam kernel ÷ only streaming", exact / streaming, 0.85, at_floor=floor / streaming
+    )
     compact, at_floor = rates["compact/bf16"] / exact, rates["in_cache/compact"] / exact
     yield Target("Compact kernel ÷ exact kernel", compact, 1, at_floor=at_floor)
 
@@ -128,7 +130,10 @@ def drive(setup: Setup) -> Iterator[Target]:
     rows = [[kind, *(f"{rate / 1e9:.2f}" for rate in pair)] for kind, pair in both.items()]
     print_table(["Traffic", "The store, GB/s", "fio at its best, GB/s"], rows)
     for kind, (own, fio) in both.items():
-        yield Target(f"The store ÷ fio: {kind}", own / fio, 0.95)
+        yield Target(f"The store ÷ fio: {kind}", own / fio, 0.95, at_floor=1)
+    for kind in ("save", "load"):
+        ratio = rates[f"checkpoint/{kind}"] / rates["fio/read_and_write"]
+        yield Target(f"A checkpoint's {kind} ÷ fio reading and writing", ratio, 0.8)
 
 
 def large(setup: Setup) -> Iterator[Target]:

@@ -92,8 +92,8 @@ def mixed_traffic(setup: Setup, gib: int) -> Figures:
 
 
 def drive(setup: Setup) -> Figures:
-    """Bytes a second for each disk/KIND, through the store, and each fio/KIND."""
-    pattern = "^disk/.*/chunk_kib:2048/io_uring:1"
+    """Bytes a second for each disk/KIND and checkpoint/KIND of the store, and each fio/KIND."""
+    pattern = "^disk/.*/chunk_kib:2048/io_uring:1|^checkpoint/"
     return medians(
         setup.rounds,
         lambda: benchmarks(setup, "tiers_bench", pattern, "bytes_per_second"),

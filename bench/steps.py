@@ -127,7 +127,9 @@ class Race:
         parameters, budget = self.median(side, "parameters"), side.budget_mib * 2**20
         read = max(0, parameters * (side.state_bytes + GRADIENT_BYTES) - budget)
         moved = read + max(0, parameters * side.state_bytes - budget)
-        per_byte = 1 / (4 * rate["checksums/xxh3"]) + rate["drive_cpu_seconds_per_byte"] / parts.CPUS
+        per_byte = (
+            1 / (4 * rate["checksums/xxh3"]) + rate["drive_cpu_seconds_per_byte"] / parts.CPUS
+        )
         update = parameters / rate["compact/bf16" if side.compact else "adam/bf16"]
         forward, backward = rate["forward_seconds"], rate["backward_seconds"]
         first = max(forward + update + moved * per_byte, moved / rate["drive_bytes_per_second"])

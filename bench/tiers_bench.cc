@@ -2,13 +2,16 @@
 //
 // For the disk, bytes_per_second counts the bytes that the drive read plus those that it wrote.
 #include <benchmark/benchmark.h>
-#include <spillway/engine.h>
+#include <spillway/checkpoint.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <random>
 #include <vector>
 
 #include "bench/must.h"
+#include "examples/common/process.h"
+#include "io/spill_file.h"
 
 namespace spillway::bench {
 namespace {
@@ -82,6 +85,25 @@ void disk_cases(benchmark::internal::Benchmark* cases) {
 BENCHMARK_CAPTURE(disk, read, Access::kRead)->Apply(disk_cases);
 BENCHMARK_CAPTURE(disk, write, Access::kOverwrite)->Apply(disk_cases);
 BENCHMARK_CAPTURE(disk, read_and_write, Access::kWrite)->Apply(disk_cases);
+
+// Of four times as much as the budget holds, on the spill folder's drive. A load reads it twice.
+void checkpoint(benchmark::State& state, bool loads) {
+  Engine engine = must(Engine::create({.host_budget = kBudget}));
+  CheckpointPart part{"model", &engine};
+  for (const TensorId id : add_tensors(engine, kSpilledTensors, kSpilledTensor)) {
+    part.tensors.push_back({std::to_string(part.tensors.size()), id});
+  }
+  const auto folder = io::default_spill_folder() / ("tiers_bench-" + std::to_string(getpid()));
+  must(save_checkpoint(folder / "last", {&part, 1}));
+  const uint64_t before = process::disk_bytes();
+  for ([[maybe_unused]] auto iteration : state) {
+    must((loads ? load_checkpoint : save_checkpoint)(folder / "last", {&part, 1}));
+  }
+  state.SetBytesProcessed(static_cast<int64_t>(process::disk_bytes() - before));
+  std::filesystem::remove_all(folder);
+}
+BENCHMARK_CAPTURE(checkpoint, save, false)->Apply(long_cases);
+BENCHMARK_CAPTURE(checkpoint, load, true)->Apply(long_cases);
 
 // Updates of bf16 parameters whose gradients just fit the budget, with nothing else to compute.
 // items_per_second counts parameters.

@@ -1,4 +1,8 @@
 spillway_library(checkpoint
-  SOURCES convert.cc json_walk.cc safetensors.cc safetensors_header.cc weights_files.cc
-  PUBLIC spillway_core
-  PRIVATE spillway_io nlohmann_json::nlohmann_json)
+  SOURCES convert.cc
+  PUBLIC spillway_core spillway_io absl::function_ref
+  PRIVATE nlohmann_json::nlohmann_json)
+spillway_together(spillway_checkpoint reading
+  json_walk.cc safetensors.cc safetensors_header.cc weights_files.cc)
+spillway_together(spillway_checkpoint writing
+  durable.cc export.cc folder.cc manifest.cc tensor_file.cc)

@@ -31,19 +31,6 @@ absl::Status tensor_error(const std::string& name, const std::string& fault) {
   return absl::DataLossError("tensor " + quote(name) + " " + fault);
 }
 
-// Nothing for a dtype newer than this table. Its bytes can still be located and copied.
-std::optional<uint64_t> bits_of(std::string_view dtype) {
-  static constexpr std::pair<std::string_view, uint64_t> kBits[] = {
-      {"F4", 4},   {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
-      {"I8", 8},   {"F8_E5M2", 8}, {"F8_E4M3", 8}, {"F8_E8M0", 8}, {"I16", 16},
-      {"U16", 16}, {"F16", 16},    {"BF16", 16},   {"I32", 32},    {"U32", 32},
-      {"F32", 32}, {"I64", 64},    {"U64", 64},    {"F64", 64},    {"C64", 64}};
-  for (const auto& [name, bits] : kBits) {
-    if (name == dtype) return bits;
-  }
-  return std::nullopt;
-}
-
 // Nothing if it is over kMaxCount.
 std::optional<uint64_t> product(const std::vector<uint64_t>& factors) {
   if (std::ranges::count(factors, 0U) > 0) return 0;
@@ -130,6 +117,32 @@ bool stays_in_folder(std::string_view shard) {
 }
 
 }  // namespace
+
+std::optional<uint64_t> bits_of(std::string_view dtype) {
+  static constexpr std::pair<std::string_view, uint64_t> kBits[] = {
+      {"F4", 4},   {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
+      {"I8", 8},   {"F8_E5M2", 8}, {"F8_E4M3", 8}, {"F8_E8M0", 8}, {"I16", 16},
+      {"U16", 16}, {"F16", 16},    {"BF16", 16},   {"I32", 32},    {"U32", 32},
+      {"F32", 32}, {"I64", 64},    {"U64", 64},    {"F64", 64},    {"C64", 64}};
+  for (const auto& [name, bits] : kBits) {
+    if (name == dtype) return bits;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<StoredTensor> describe_tensor(std::string name, std::string dtype,
+                                             std::vector<uint64_t> shape) {
+  const std::optional<uint64_t> element_bits = bits_of(dtype);
+  const std::optional<uint64_t> elements = product(shape);
+  const auto bits = elements && element_bits ? product({*elements, *element_bits}) : std::nullopt;
+  if (!bits || *bits % 8 != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("tensor %s cannot be stored: %s", quote(name),
+                        element_bits ? "its shape gives no valid size"
+                                     : "safetensors has no dtype " + quote(dtype)));
+  }
+  return StoredTensor{std::move(name), std::move(dtype), std::move(shape), *elements, *bits / 8};
+}
 
 absl::StatusOr<Header> parse_header(std::string_view json) {
   std::vector<Declaration> declarations;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,12 @@ struct Header {
   std::vector<HeaderEntry> entries;
   uint64_t data_bytes = 0;
 };
+
+// Nothing for a dtype newer than Spillway. Its bytes can still be located and copied.
+std::optional<uint64_t> bits_of(std::string_view dtype);
+// Works out its elements and bytes.
+absl::StatusOr<StoredTensor> describe_tensor(std::string name, std::string dtype,
+                                             std::vector<uint64_t> shape);
 
 absl::StatusOr<Header> parse_header(std::string_view json);
 

@@ -104,27 +104,8 @@ absl::StatusOr<std::string> read_header_text(const OpenFile& file) {
   return file.read(kLengthBytes, length);
 }
 
-absl::StatusOr<Shard> load_shard(const fs::path& path) {
-  SPILLWAY_ASSIGN_OR_RETURN(OpenFile file, open_file(path));
-  SPILLWAY_ASSIGN_OR_RETURN(const std::string json, read_header_text(file));
-  SPILLWAY_ASSIGN_OR_RETURN(Header header, parse_header(json));
-  const uint64_t data_start_bytes = kLengthBytes + json.size();
-  const uint64_t end_bytes = data_start_bytes + header.data_bytes;
-  if (file.size_bytes < end_bytes) return cut_off(file.size_bytes, end_bytes);
-  if (file.size_bytes > end_bytes) {
-    return absl::DataLossError(
-        absl::StrFormat("it has %d bytes after its last tensor", file.size_bytes - end_bytes));
-  }
-  return Shard{path, std::move(file.fd), data_start_bytes, std::move(header.entries)};
-}
-
 absl::StatusOr<ShardIndex> load_index(const fs::path& path) {
-  SPILLWAY_ASSIGN_OR_RETURN(const OpenFile file, open_file(path));
-  if (file.size_bytes > kMaxJsonBytes) {
-    return absl::DataLossError(absl::StrFormat("it has %d bytes, and an index may have %d",
-                                               file.size_bytes, kMaxJsonBytes));
-  }
-  SPILLWAY_ASSIGN_OR_RETURN(const std::string json, file.read(0, file.size_bytes));
+  SPILLWAY_ASSIGN_OR_RETURN(const std::string json, read_json_text(path));
   SPILLWAY_RETURN_IF_ERROR(refuse_lookalike(json.substr(0, kSniffBytes)));
   return parse_index(json);
 }
@@ -175,6 +156,29 @@ absl::StatusOr<fs::path> find_weights(const fs::path& folder) {
   }
   return absl::NotFoundError("folder '" + folder.string() + "' holds no .safetensors file; " +
                              remedy);
+}
+
+absl::StatusOr<Shard> load_shard(const fs::path& path) {
+  SPILLWAY_ASSIGN_OR_RETURN(OpenFile file, open_file(path));
+  SPILLWAY_ASSIGN_OR_RETURN(const std::string json, read_header_text(file));
+  SPILLWAY_ASSIGN_OR_RETURN(Header header, parse_header(json));
+  const uint64_t data_start_bytes = kLengthBytes + json.size();
+  const uint64_t end_bytes = data_start_bytes + header.data_bytes;
+  if (file.size_bytes < end_bytes) return cut_off(file.size_bytes, end_bytes);
+  if (file.size_bytes > end_bytes) {
+    return absl::DataLossError(
+        absl::StrFormat("it has %d bytes after its last tensor", file.size_bytes - end_bytes));
+  }
+  return Shard{path, std::move(file.fd), data_start_bytes, std::move(header.entries)};
+}
+
+absl::StatusOr<std::string> read_json_text(const fs::path& path) {
+  SPILLWAY_ASSIGN_OR_RETURN(const OpenFile file, open_file(path));
+  if (file.size_bytes > kMaxJsonBytes) {
+    return absl::DataLossError(absl::StrFormat(
+        "it has %d bytes, and a manifest or an index may have %d", file.size_bytes, kMaxJsonBytes));
+  }
+  return file.read(0, file.size_bytes);
 }
 
 absl::StatusOr<Shard> open_shard(const fs::path& path) {

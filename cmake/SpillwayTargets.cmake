@@ -56,7 +56,7 @@ function(spillway_objects name)
 endfunction()
 
 # spillway_together(<target> <group> <sources>...) adds sources that are compiled and linted as one.
-# Reading LibTorch's headers takes far longer than most of the files that include them.
+# Reading the headers of LibTorch or of JSON takes far longer than most of the files that include them.
 function(spillway_together target group)
   target_sources(${target} PRIVATE ${ARGN})
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

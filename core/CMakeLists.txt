@@ -1,9 +1,10 @@
 spillway_library(core
-  SOURCES checksum.cc free_ranges.cc machine.cc notice.cc page_heap.cc reports.cc settings.cc
-          threads.cc trace.cc types.cc
   PUBLIC absl::btree absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format
          Threads::Threads
   PRIVATE PkgConfig::spillway_xxhash)
+spillway_together(spillway_core core
+  checksum.cc free_ranges.cc machine.cc notice.cc page_heap.cc reports.cc settings.cc threads.cc
+  trace.cc types.cc)
 
 include(CheckCXXSymbolExists)
 block()

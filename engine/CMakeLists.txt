@@ -1,4 +1,9 @@
 spillway_library(engine
-  SOURCES access.cc core.cc device_access.cc downloader.cc engine.cc gradients.cc pipeline.cc
-          planner.cc prefetcher.cc replicas.cc step.cc store.cc sweep.cc uploader.cc update.cc use_order.cc
-  PUBLIC spillway_core spillway_tier spillway_optim absl::cleanup absl::function_ref)
+  PUBLIC spillway_core spillway_tier spillway_optim spillway_checkpoint absl::cleanup
+         absl::function_ref)
+spillway_together(spillway_engine surface access.cc core.cc engine.cc planner.cc store.cc)
+spillway_together(spillway_engine updates
+  gradients.cc pipeline.cc prefetcher.cc step.cc sweep.cc update.cc use_order.cc)
+spillway_together(spillway_engine device device_access.cc downloader.cc replicas.cc uploader.cc)
+spillway_together(spillway_engine checkpoints
+  checkpoint.cc checkpoint_load.cc checkpoint_parts.cc checkpoint_save.cc restore.cc)

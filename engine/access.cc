@@ -7,7 +7,7 @@
 
 #include "core/status.h"
 #include "engine/gradients.h"
-#include "optim/compact.h"
+#include "optim/compact_reference.h"
 #include "tier/refusal.h"
 
 namespace spillway::engine {
@@ -192,6 +192,30 @@ absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
                       std::memcpy(bytes + (piece.first - range.begin) * width, piece.data[0],
                                   piece.elements * width);
                     });
+}
+
+absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* masters) {
+  if (tensor.dtype == DType::kByte) {
+    return absl::InvalidArgumentError(tensor.name() + " holds bytes, which have no masters");
+  }
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
+  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead, range.end));
+  Streams streams = {core.stream_of(tensor, Access::kRead)};
+  if (tensor.trained) (streams[1] = master_of(core, tensor)).access = Access::kRead;
+  const bool exact = core.state_format() == StateFormat::kExact;
+  return core.sweep(tensor, streams, range, [&](const Piece& piece) {
+    const optim::AdamArrays wide{
+        .weight_dtype = tensor.dtype, .weight = piece.data[0], .master = piece.data[1]};
+    const optim::CompactArrays narrow{
+        .weight_dtype = tensor.dtype, .weight = piece.data[0], .master = piece.data[1]};
+    float* const out = masters + (piece.first - range.begin);
+    for (size_t i = 0; i < piece.elements; ++i) {
+      out[i] = piece.data[1] == nullptr ? optim::load_element(tensor.dtype, piece.data[0], i)
+               : exact                  ? optim::reference::load_master(wide, i)
+                                        : optim::reference::load_master(narrow, i);
+    }
+  });
 }
 
 }  // namespace spillway::engine

@@ -149,6 +149,11 @@ std::shared_ptr<State> Core::remove(StateId id) {
   return take_out(states_, id);
 }
 
+void Core::retire_seed(uint64_t seed) {
+  const MutexLock lock(mutex_);
+  states_added_ = std::max(states_added_, seed + 1);
+}
+
 void Core::announce_copy(uint64_t bytes) {
   bytes = std::min(bytes, store->settings().host_budget_bytes);
   const MutexLock lock(mutex_);

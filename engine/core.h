@@ -45,6 +45,8 @@ class Core {
   std::shared_ptr<Tensor> remove(TensorId id);
   std::shared_ptr<State> remove(StateId id);
 
+  // No state that is added later gets this seed.
+  void retire_seed(uint64_t seed);
   // Keeps room for the copy that a lease makes of bf16 weights of this size before it writes them.
   void announce_copy(uint64_t bytes);
 

@@ -91,13 +91,15 @@ absl::StatusOr<TensorId> Engine::add_gradient(TensorId weights, uint64_t element
 absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, bool amsgrad) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
   tier::TensorStore& store = *core_->store;
-  const auto make = [&](uint64_t bytes) {
-    return store.make_buffer(Role::kOptimizerState, bytes, owner->label);
-  };
   auto state = std::make_shared<engine::State>();
-  *state = {.elements = elements, .moments = engine::moment_streams(core_->state_format())};
-  for (engine::Stream& stream : state->moments) stream.buffer = make(stream.bytes_of(elements));
-  if (amsgrad) state->v_max = make(elements * sizeof(float));
+  *state = {.label = owner->label,
+            .elements = elements,
+            .moments = engine::moment_streams(core_->state_format())};
+  for (engine::Stream& stream : state->moments) {
+    stream.buffer =
+        store.make_buffer(Role::kOptimizerState, stream.bytes_of(elements), owner->label);
+  }
+  if (amsgrad) engine::make_v_max(*core_, *state);
   state->announced_bytes.push_back(elements * size_of(owner->dtype));
   if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32) {
     state->announced_bytes.push_back(elements * sizeof(float));
@@ -163,6 +165,16 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
   const ParameterGroup group{parameters, options};
   return step({&group, 1});
 }
+
+absl::Status Engine::read_masters(TensorId weights, std::span<float> masters,
+                                  uint64_t offset_elements) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(weights));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
+                            engine::check_range(*found, offset_elements, masters.size()));
+  return core_->with_report(engine::read_masters(*core_, *found, range, masters.data()));
+}
+
+engine::Core& engine::core_of(const Engine& engine) { return *engine.core_; }
 
 absl::Status Engine::synchronize() {
   SPILLWAY_RETURN_IF_ERROR(core_->health());

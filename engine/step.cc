@@ -49,10 +49,7 @@ absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
                      " of ", to_string(gradient->dtype)));
   }
   SPILLWAY_RETURN_IF_ERROR(make_trainable(core, weights));
-  if (options.amsgrad && !state->v_max) {
-    state->v_max = core.store->make_buffer(Role::kOptimizerState, state->elements * sizeof(float),
-                                           weights.label);
-  }
+  if (options.amsgrad && !state->v_max) make_v_max(core, *state);
   const MutexLock lock(weights.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_unleased(weights));
   return Participant{found, std::move(gradient), std::move(state), range, &options};
@@ -308,11 +305,16 @@ absl::Status make_trainable(Core& core, Tensor& weights) {
   return absl::OkStatus();
 }
 
+void make_v_max(Core& core, State& state) {
+  state.v_max =
+      core.store->make_buffer(Role::kOptimizerState, state.elements * sizeof(float), state.label);
+}
+
 absl::Status check_unleased(Tensor& tensor) {
   if (tensor.leases.host + tensor.leases.device == 0) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       tensor.name(),
-      " is leased; end the lease before accumulating, clipping, stepping or clearing"));
+      " is leased; end the lease before accumulating, clipping, stepping, clearing or loading"));
 }
 
 absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id) {

@@ -15,5 +15,7 @@ absl::Status make_trainable(Core& core, Tensor& weights);
 // Work that is put off would not show in memory that a lease holds.
 absl::Status check_unleased(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id);
+// Gives it the maxima of amsgrad, as zeros.
+void make_v_max(Core& core, State& state);
 
 }  // namespace spillway::engine

@@ -70,8 +70,9 @@ class Tensor {
   std::vector<tier::EventPtr> unsent_writes ABSL_GUARDED_BY(mutex);
 };
 
-// Only steps use it, and they run one at a time.
+// Only steps and checkpoints use it, one at a time.
 struct State {
+  NamePtr label;
   uint64_t elements = 0;
   uint64_t seed = 0;  // its number among the engine's states, which no placement changes
   std::array<Stream, 2> moments;

@@ -8,16 +8,15 @@
 #include <sys/vfs.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <chrono>
 #include <limits>
 #include <system_error>
-#include <vector>
 
 #include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
+#include "io/file_stream.h"
 #include "io/transfer.h"
 
 namespace spillway::io {
@@ -26,19 +25,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kProbeBytes = 2 * kAlignment;
-
-// Zeros that O_DIRECT accepts. The size is a multiple of kAlignment.
-class AlignedBuffer {
- public:
-  explicit AlignedBuffer(size_t bytes) : blocks_(bytes / kAlignment) {}
-  std::span<std::byte> bytes() { return std::as_writable_bytes(std::span(blocks_)); }
-
- private:
-  struct alignas(kAlignment) Block {
-    std::array<std::byte, kAlignment> bytes;
-  };
-  std::vector<Block> blocks_;
-};
 
 // Some drives and file systems shortcut zeros and repeats.
 void fill_with_noise(std::span<std::byte> bytes) {

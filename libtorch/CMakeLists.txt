@@ -1,6 +1,7 @@
 spillway_library(libtorch PUBLIC spillway LibTorch::cpu)
 spillway_together(spillway_libtorch surface
-  dry_run.cc load_safetensors.cc offload.cc optimizer.cc placement.cc)
+  checkpoint.cc dry_run.cc load_safetensors.cc named_tensors.cc offload.cc optimizer.cc
+  placement.cc save_safetensors.cc saved_form.cc)
 spillway_together(spillway_libtorch storage
   adoption.cc building.cc cpu_allocator.cc devices.cc internals.cc managed_storage.cc runtime.cc)
 spillway_together(spillway_libtorch dispatch intercept.cc op_rules.cc)

@@ -12,6 +12,8 @@ class RandomState {
  public:
   explicit RandomState(const std::vector<c10::Device>& devices);
   void restore() const;
+  // The CPU's first. `restore` sets what these tensors then hold.
+  const std::vector<std::pair<at::Generator, at::Tensor>>& states() const { return states_; }
 
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> states_;

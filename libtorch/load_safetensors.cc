@@ -1,10 +1,10 @@
 #include <ATen/ops/empty.h>
 #include <absl/strings/str_join.h>
 
-#include <map>
-#include <tuple>
+#include <set>
 
 #include "libtorch/managed_storage.h"
+#include "libtorch/named_tensors.h"
 #include "spillway/libtorch.h"
 #include "spillway/safetensors.h"
 
@@ -13,49 +13,12 @@ namespace {
 
 using libtorch::check;
 
-// One tensor of the module. A tied one has several names.
-struct Target {
-  at::Tensor tensor;
-  bool is_parameter = false;
-  std::vector<std::string> names;
+struct Target : libtorch::NamedTensor {
   const StoredTensor* stored = nullptr;
 };
 
-std::optional<c10::ScalarType> scalar_type_of(const StoredTensor& stored) {
-  static const std::map<std::string, c10::ScalarType> types = {
-      {"F64", c10::kDouble}, {"F32", c10::kFloat}, {"F16", c10::kHalf},  {"BF16", c10::kBFloat16},
-      {"I64", c10::kLong},   {"I32", c10::kInt},   {"I16", c10::kShort}, {"I8", c10::kChar},
-      {"U8", c10::kByte},    {"BOOL", c10::kBool}};
-  const auto found = types.find(stored.dtype);
-  return found == types.end() ? std::nullopt : std::optional(found->second);
-}
-
-std::vector<Target> targets_of(const torch::nn::Module& module, const SafetensorsReader& reader) {
-  std::vector<Target> targets;
-  std::map<std::tuple<const void*, int64_t, std::vector<int64_t>, std::vector<int64_t>>, size_t>
-      seen;
-  for (const bool parameters : {true, false}) {
-    for (const auto& item : parameters ? module.named_parameters() : module.named_buffers()) {
-      const at::Tensor& tensor = item.value();
-      if (!tensor.defined()) continue;
-      const auto [at, is_new] =
-          seen.try_emplace({tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
-                            tensor.sizes().vec(), tensor.strides().vec()},
-                           targets.size());
-      if (is_new) targets.push_back({tensor, parameters});
-      Target& target = targets[at->second];
-      target.names.push_back(item.key());
-      if (target.stored == nullptr) target.stored = reader.find(item.key());
-    }
-  }
-  return targets;
-}
-
 // Why the target cannot be loaded, or nothing.
 std::optional<std::string> fault_of(const Target& target) {
-  if (target.stored == nullptr) {
-    return target.is_parameter ? std::optional(target.names[0] + " is missing") : std::nullopt;
-  }
   const StoredTensor& stored = *target.stored;
   const std::vector<int64_t> shape(stored.shape.begin(), stored.shape.end());
   if (target.tensor.sizes() != c10::IntArrayRef(shape)) {
@@ -63,7 +26,7 @@ std::optional<std::string> fault_of(const Target& target) {
                     target.tensor.sizes(), " in the module");
   }
   // Integers in the place of floating-point weights are quantized, and mean nothing unscaled.
-  const auto type = scalar_type_of(stored);
+  const auto type = libtorch::scalar_type_of(stored.dtype);
   if (!type ||
       (target.is_parameter && c10::isFloatingType(*type) != target.tensor.is_floating_point())) {
     return c10::str(stored.name, " is stored as ", stored.dtype, ", which cannot be converted to ",
@@ -88,7 +51,7 @@ void read_into(const SafetensorsReader& reader, const StoredTensor& stored, DTyp
 }
 
 void load(const SafetensorsReader& reader, const StoredTensor& stored, const at::Tensor& tensor) {
-  const c10::ScalarType stored_type = *scalar_type_of(stored);
+  const c10::ScalarType stored_type = *libtorch::scalar_type_of(stored.dtype);
   const DType dtype = libtorch::dtype_of(tensor.scalar_type());
   const bool converts = dtype != DType::kByte && c10::isFloatingType(stored_type);
   const auto* managed = libtorch::ManagedStorage::of(tensor);
@@ -113,26 +76,39 @@ void load(const SafetensorsReader& reader, const StoredTensor& stored, const at:
 
 }  // namespace
 
-void load_safetensors(const std::filesystem::path& path, torch::nn::Module& module) {
+LoadReport load_safetensors(const std::filesystem::path& path, torch::nn::Module& module,
+                            const LoadOptions& options) {
   const SafetensorsReader reader = check(SafetensorsReader::open(path));
-  const std::vector<Target> targets = targets_of(module, reader);
-
+  std::vector<Target> targets;
+  std::set<const StoredTensor*> used;
   std::vector<std::string> faults;
-  std::vector<std::string> absent_buffers;
-  for (const Target& target : targets) {
-    if (auto fault = fault_of(target)) {
-      faults.push_back(*std::move(fault));
-    } else if (target.stored == nullptr) {
-      absent_buffers.push_back(target.names[0]);
+  LoadReport report;
+  for (libtorch::NamedTensor& named : libtorch::named_tensors(module)) {
+    Target& target = targets.emplace_back(Target{std::move(named)});
+    for (const std::string& name : target.names) {
+      const auto* stored = reader.find(options.file_name_of ? options.file_name_of(name) : name);
+      used.insert(stored);
+      if (target.stored == nullptr) target.stored = stored;
     }
+    if (target.stored != nullptr) {
+      if (auto fault = fault_of(target)) faults.push_back(*std::move(fault));
+    } else if (target.is_parameter && !options.allow_missing) {
+      faults.push_back(target.names[0] + " is missing");
+    } else {
+      report.missing.push_back(target.names[0]);
+    }
+  }
+  for (const StoredTensor& stored : reader.tensors()) {
+    if (!used.contains(&stored)) report.unused.push_back(stored.name);
   }
   TORCH_CHECK(faults.empty(), "spillway: ", path.string(),
               " does not fit the module: ", list_some(faults),
-              ". Nothing was loaded; give the module the file's names and shapes",
-              reader.tensors().empty() ? "" : ", such as " + reader.tensors().front().name);
-  if (!absent_buffers.empty()) {
+              report.unused.empty() ? "" : ". The file also has " + list_some(report.unused),
+              ". Nothing was loaded; give the module the file's names and shapes, or set "
+              "file_name_of or allow_missing in the options");
+  if (!report.missing.empty() && !options.allow_missing) {
     TORCH_WARN("spillway: these buffers are not in ", path.string(),
-               " and keep their values: ", list_some(absent_buffers));
+               " and keep their values: ", list_some(report.missing));
   }
 
   const c10::NoGradGuard no_grad;
@@ -141,6 +117,7 @@ void load_safetensors(const std::filesystem::path& path, torch::nn::Module& modu
       load(reader, *target.stored, target.tensor);
     }
   }
+  return report;
 }
 
 }  // namespace spillway

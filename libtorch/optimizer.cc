@@ -5,7 +5,7 @@ namespace spillway {
 namespace {
 
 template <typename Options>
-AdamOptions translate(const Options& options, bool decoupled) {
+AdamOptions options_of(const Options& options, bool decoupled) {
   const AdamOptions result{.lr = options.lr(),
                            .beta1 = std::get<0>(options.betas()),
                            .beta2 = std::get<1>(options.betas()),
@@ -17,36 +17,37 @@ AdamOptions translate(const Options& options, bool decoupled) {
   return result;
 }
 
-AdamOptions translate(const torch::optim::OptimizerOptions& options) {
+AdamOptions options_of(const torch::optim::OptimizerOptions& options) {
   if (const auto* adamw = dynamic_cast<const torch::optim::AdamWOptions*>(&options)) {
-    return translate(*adamw, /*decoupled=*/true);
+    return options_of(*adamw, /*decoupled=*/true);
   }
   const auto* adam = dynamic_cast<const torch::optim::AdamOptions*>(&options);
   TORCH_CHECK(adam != nullptr, "spillway: a parameter group has the options of another optimizer; ",
               "give it AdamWOptions or AdamOptions");
-  return translate(*adam, /*decoupled=*/false);
-}
-
-std::vector<libtorch::TensorGroup> translate(
-    const std::vector<torch::optim::OptimizerParamGroup>& groups) {
-  std::vector<libtorch::TensorGroup> result;
-  result.reserve(groups.size());
-  for (const auto& group : groups) result.push_back({group.params(), translate(group.options())});
-  return result;
+  return options_of(*adam, /*decoupled=*/false);
 }
 
 [[noreturn]] void refuse_archive() {
   TORCH_CHECK(false, "spillway: the optimizer's state is offloaded, and torch::save and ",
-              "torch::load cannot reach it; save the weights alone, from clones or under a lease");
+              "torch::load cannot reach it; use spillway::save_checkpoint and load_checkpoint");
 }
 
 }  // namespace
+
+std::vector<libtorch::TensorGroup> libtorch::translate(
+    const std::vector<torch::optim::OptimizerParamGroup>& groups) {
+  std::vector<TensorGroup> result;
+  result.reserve(groups.size());
+  for (const auto& group : groups) result.push_back({group.params(), options_of(group.options())});
+  return result;
+}
 
 Optimizer::Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      const Offload& offload)
     : torch::optim::Optimizer(groups, std::move(defaults)),
-      trainer_(std::make_unique<libtorch::Trainer>(offload.runtime_, translate(param_groups_))) {}
+      trainer_(std::make_unique<libtorch::Trainer>(offload.runtime_,
+                                                   libtorch::translate(param_groups_))) {}
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
@@ -58,18 +59,18 @@ torch::Tensor Optimizer::step(LossClosure closure) {
     const at::AutoGradMode with_grad(true);
     loss = closure();
   }
-  trainer_->step(translate(param_groups_));
+  trainer_->step(libtorch::translate(param_groups_));
   return loss;
 }
 
 bool Optimizer::last_step_skipped() const { return trainer_->last_step_skipped(); }
 
 void Optimizer::unscale_grad(double loss_scale) {
-  trainer_->unscale_grad(translate(param_groups_), loss_scale);
+  trainer_->unscale_grad(libtorch::translate(param_groups_), loss_scale);
 }
 
 double Optimizer::clip_grad_norm(double max_norm) {
-  return trainer_->clip_grad_norm(translate(param_groups_), max_norm);
+  return trainer_->clip_grad_norm(libtorch::translate(param_groups_), max_norm);
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }

@@ -172,6 +172,34 @@ void Trainer::step(std::span<const TensorGroup> groups) {
   for (const ManagedStorage* storage : mirrored) storage->copy_from_engine();
 }
 
+std::vector<SavedState> Trainer::states(std::span<const TensorGroup> groups,
+                                        const std::vector<std::string>* saved) {
+  const c10::NoGradGuard no_grad;
+  adopt(groups);
+  std::vector<SavedState> found;
+  size_t index = 0;
+  for (const auto& [parameters, options] : groups) {
+    for (const at::Tensor& parameter : parameters) {
+      std::string name = std::to_string(index++);
+      const auto slot = slots_.find(parameter.unsafeGetTensorImpl());
+      if (slot == slots_.end() || (saved && !std::ranges::binary_search(*saved, name))) continue;
+      if (saved) prepare(slot->second, *ManagedStorage::of(parameter), options.amsgrad);
+      if (slot->second.state != StateId::kNone)
+        found.push_back({std::move(name), slot->second.state});
+    }
+  }
+  return found;
+}
+
+void Trainer::keep_only(std::span<const SavedState> loaded) {
+  absl::flat_hash_set<StateId> kept;
+  for (const SavedState& each : loaded) kept.insert(each.state);
+  for (auto& [impl, slot] : slots_) {
+    slot.stepped = kept.contains(slot.state);
+    if (!slot.stepped) slot.engine.remove(std::exchange(slot.state, StateId::kNone));
+  }
+}
+
 // Before the step ends, so that its own graph does not count.
 void Trainer::warn_of_old_graphs() {
   std::optional<std::string> warning;

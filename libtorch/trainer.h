@@ -2,8 +2,10 @@
 #pragma once
 
 #include <absl/container/node_hash_map.h>
+#include <torch/optim/optimizer.h>
 
 #include "libtorch/gradients.h"
+#include "spillway/checkpoint.h"
 
 namespace spillway::libtorch {
 
@@ -11,6 +13,9 @@ struct TensorGroup {
   std::span<const at::Tensor> parameters;
   AdamOptions options;
 };
+
+// Checks their options.
+std::vector<TensorGroup> translate(const std::vector<torch::optim::OptimizerParamGroup>& groups);
 
 // Users may change groups, freeze, thaw, convert and reload parameters at any time, so each call
 // starts by looking at every parameter as it is now.
@@ -27,6 +32,14 @@ class Trainer {
   double clip_grad_norm(std::span<const TensorGroup> groups, double max_norm);
   void step(std::span<const TensorGroup> groups);
   bool last_step_skipped() const { return skipped_; }
+
+  Engine& engine() const { return runtime_->engine; }
+  // Each is named by its parameter's place among all the groups. Given the sorted names that a
+  // checkpoint has, it gives just those, and makes the ones that frozen parameters lack.
+  std::vector<SavedState> states(std::span<const TensorGroup> groups,
+                                 const std::vector<std::string>* saved);
+  // Once those are loaded, the others start again.
+  void keep_only(std::span<const SavedState> loaded);
 
  private:
   struct Slot {

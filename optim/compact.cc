@@ -283,6 +283,24 @@ void compact_update(const AdamCoefficients& coefficients, const CompactArrays& a
             to_string(arrays.weight_dtype).c_str(), to_string(arrays.gradient_dtype).c_str());
 }
 
+void unpack_moments(const CompactArrays& from, float* m, float* v) {
+  for (size_t i = 0; i < from.elements; ++i) {
+    const float root = reference::load_root(from, i);
+    m[i] = reference::load_m(from, i);
+    v[i] = root * root;
+  }
+}
+
+void pack_moments(const float* m, const float* v, const CompactArrays& to) {
+  for (size_t first = 0; first < to.elements; first += kGroupElements) {
+    const size_t count = std::min(kGroupElements, to.elements - first);
+    reference::Group ms{}, vs{};
+    std::copy_n(m + first, count, ms.begin());
+    std::copy_n(v + first, count, vs.begin());
+    reference::store_moments(to, first / kGroupElements, ms, vs);
+  }
+}
+
 void forget_changed(const uint16_t* before, const uint16_t* weight, uint8_t* master,
                     size_t elements) {
   for (size_t i = 0; i < elements; ++i) master[i] = before[i] == weight[i] ? master[i] : 0;

@@ -39,6 +39,11 @@ uint64_t noise_of(uint64_t parameter, uint64_t step, uint64_t first_group);
 // optim/compact_reference.h, on the terms of the exact update.
 void compact_update(const AdamCoefficients& coefficients, const CompactArrays& arrays);
 
+// Convert the moments of whole groups, or of the last, between the formats. `pack_moments` rounds
+// as an update does.
+void unpack_moments(const CompactArrays& from, float* m, float* v);
+void pack_moments(const float* m, const float* v, const CompactArrays& to);
+
 // As for exact state.
 void forget_changed(const uint16_t* before, const uint16_t* weight, uint8_t* master,
                     size_t elements);

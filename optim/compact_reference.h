@@ -104,12 +104,40 @@ struct Scaling {
   float inverse;
 };
 
+using Group = std::array<float, kGroupElements>;
+
+inline void store_moments(const CompactArrays& a, size_t group, Group ms, const Group& vs) {
+  const size_t first = group * kGroupElements;
+  const size_t count = std::min(kGroupElements, a.elements - first);
+  const uint32_t random = random_bits(a.noise, group);
+  Group roots{};
+  float largest_m = 0, largest_root = 0;
+  for (size_t lane = 0; lane < count; ++lane) {
+    // Moments that are not finite are forgotten, as they would spoil the scales of the others.
+    if (!std::isfinite(ms[lane]) || !std::isfinite(vs[lane])) {
+      ms[lane] = 0;
+      continue;
+    }
+    largest_m = std::max(largest_m, std::abs(ms[lane]));
+    largest_root = std::max(largest_root, roots[lane] = std::sqrt(vs[lane]));
+  }
+
+  const Scaling of_m(largest_m, kLargestM), of_root(largest_root, kLargestRoot);
+  a.scales[group] = {of_m.scale, of_root.scale};
+  for (size_t lane = 0; lane < count; ++lane) {
+    const uint32_t own = random ^ kFlips[lane];
+    const float m = std::copysign(compress(std::abs(ms[lane]) * of_m.inverse), ms[lane]);
+    const float root = compress(std::max(roots[lane] * of_root.inverse, kSmallestRoot));
+    a.codes[first + lane] =
+        static_cast<uint16_t>(round_code(m, own >> kFractionBits) << 8 | round_code(root, own));
+  }
+}
+
 inline void update_group(const AdamCoefficients& c, const CompactArrays& a, size_t group) {
   const size_t first = group * kGroupElements;
   const size_t count = std::min(kGroupElements, a.elements - first);
   const uint32_t random = random_bits(a.noise, group);
-  std::array<float, kGroupElements> ms{}, roots{};
-  float largest_m = 0, largest_root = 0;
+  Group ms{}, vs{};
   for (size_t lane = 0, i = first; lane < count; ++lane, ++i) {
     const float w = load_master(a, i);
     float g = load_element(a.gradient_dtype, a.gradient, i);
@@ -124,22 +152,10 @@ inline void update_group(const AdamCoefficients& c, const CompactArrays& a, size
     const float denominator = std::sqrt(used_v) * c.root_correction + c.eps;
     store_master(a, i, canonical(c.weight_factor * w - c.step_size * m / denominator),
                  random ^ kFlips[lane]);
-
-    // Moments that are not finite are forgotten, as they would spoil the scales of the others.
-    if (!std::isfinite(m) || !std::isfinite(v)) continue;
-    largest_m = std::max(largest_m, std::abs(ms[lane] = m));
-    largest_root = std::max(largest_root, roots[lane] = std::sqrt(v));
+    ms[lane] = m;
+    vs[lane] = v;
   }
-
-  const Scaling of_m(largest_m, kLargestM), of_root(largest_root, kLargestRoot);
-  a.scales[group] = {of_m.scale, of_root.scale};
-  for (size_t lane = 0; lane < count; ++lane) {
-    const uint32_t own = random ^ kFlips[lane];
-    const float m = std::copysign(compress(std::abs(ms[lane]) * of_m.inverse), ms[lane]);
-    const float root = compress(std::max(roots[lane] * of_root.inverse, kSmallestRoot));
-    a.codes[first + lane] =
-        static_cast<uint16_t>(round_code(m, own >> kFractionBits) << 8 | round_code(root, own));
-  }
+  store_moments(a, group, ms, vs);
 }
 
 inline void compact_update(const AdamCoefficients& c, const CompactArrays& a) {

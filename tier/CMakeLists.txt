@@ -1,9 +1,10 @@
 spillway_library(tier
-  SOURCES arena.cc chunk_cache.cc device_arena.cc device_budget.cc frame_table.cc
-          host_limit.cc mover.cc packer.cc refusal.cc residency.cc sealer.cc tensor_store.cc
-          windows.cc
   PUBLIC spillway_core spillway_io absl::btree absl::flat_hash_map absl::flat_hash_set
          absl::inlined_vector absl::node_hash_map)
+spillway_together(spillway_tier cache
+  chunk_cache.cc device_arena.cc device_budget.cc frame_table.cc mover.cc residency.cc windows.cc)
+spillway_together(spillway_tier store
+  arena.cc host_limit.cc packer.cc refusal.cc sealer.cc tensor_store.cc)
 
 # The static runtime loads the driver when it is first called, so programs start without one. Tests
 # that define `open_device` themselves never pull either file out of the archive.

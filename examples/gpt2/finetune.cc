@@ -119,13 +119,18 @@ void run(const Options& options) {
         {"stats", offload.stats()}});
 
   evaluate(*model, text, options);
-  if (options.steps == 0) return;
+  const auto save = [&] {
+    if (options.save_dir.empty()) return;
+    spillway::save_safetensors(options.save_dir, *model, {.shard_size = spillway::Bytes::mib(256)});
+  };
+  if (options.steps == 0) return save();
 
   spillway::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(options.lr), offload);
   const spillway::Stats before = offload.stats();
   train(*model, optimizer, text, options);
   const spillway::Stats after = offload.stats();
   offload.synchronize();
+  save();
 
   evaluate(*model, text, options);
   emit({{"event", "finished"},

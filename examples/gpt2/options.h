@@ -13,6 +13,7 @@ struct Options {
   std::string config_file;
   std::string weights_file;
   std::string tokens_file;
+  std::string save_dir;
   std::vector<std::string> spill_dirs;
   uint64_t budget_mib = 256;
   int64_t steps = std::numeric_limits<int64_t>::max();
@@ -36,6 +37,7 @@ inline void declare_options(CLI::App& app, Options& options) {
       ->required()
       ->check(CLI::ExistingFile);
   app.add_option("--weights", options.weights_file, "Safetensors weights (default: random ones)");
+  app.add_option("--save", options.save_dir, "A folder for the final weights, as safetensors");
   app.add_option("--spill-dir", options.spill_dirs, "A folder on each drive to spill to");
 
   auto* length = app.add_option_group("Length", "Training stops at whichever comes first");

@@ -8,6 +8,11 @@
 
 namespace spillway {
 
+class Engine;
+namespace engine {
+Core& core_of(const Engine& engine);
+}  // namespace engine
+
 // The moments and the step count of one parameter.
 enum class StateId : uint64_t { kNone };
 
@@ -80,6 +85,10 @@ class Engine : public Store {
   absl::StatusOr<bool> step(std::span<const ParameterGroup> groups);
   absl::StatusOr<bool> step(std::span<const Parameter> parameters, const AdamOptions& options);
 
+  // As `read`, but gives the master weights, which have the low bits that 16-bit weights lack.
+  absl::Status read_masters(TensorId weights, std::span<float> masters,
+                            uint64_t offset_elements = 0);
+
   // Waits for every update and download in flight.
   absl::Status synchronize();
 
@@ -90,6 +99,7 @@ class Engine : public Store {
   absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
  protected:
+  friend engine::Core& engine::core_of(const Engine& engine);
   explicit Engine(Store store) : Store(std::move(store)) {}
 };
 

@@ -4,14 +4,17 @@
 #include <torch/nn/module.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "spillway/checkpoint.h"
 #include "spillway/config.h"
 #include "spillway/memory_report.h"
 #include "spillway/plan.h"
@@ -20,6 +23,7 @@
 namespace spillway {
 
 namespace libtorch {
+class Collection;
 struct Runtime;
 class Trainer;
 }  // namespace libtorch
@@ -146,7 +150,7 @@ class Optimizer : public torch::optim::Optimizer {
   // gradients. Returns their L2 norm before clipping.
   double clip_grad_norm(double max_norm);
 
-  // These throw: the state is in the store, where an archive cannot reach it.
+  // These throw: the state is in the store, where an archive cannot reach it. See save_checkpoint.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
@@ -157,6 +161,7 @@ class Optimizer : public torch::optim::Optimizer {
   Optimizer& operator=(Optimizer&&) noexcept;
 
  private:
+  friend class libtorch::Collection;
   std::unique_ptr<libtorch::Trainer> trainer_;
 };
 
@@ -176,10 +181,71 @@ class BasicAdam : public Optimizer {
 using AdamW = BasicAdam<torch::optim::AdamWOptions>;
 using Adam = BasicAdam<torch::optim::AdamOptions>;
 
+// Names all that a run needs to go on. It refers to what it is given, which has to outlive it.
+// Names are of letters, digits, '_' and '-'.
+class Checkpoint {
+ public:
+  // Its parameters and buffers, with their master weights. Gradients are not saved.
+  Checkpoint& add(std::string name, torch::nn::Module& module) { return with(name, &module); }
+  // Its state, and the options of its groups.
+  Checkpoint& add(std::string name, Optimizer& optimizer) { return with(name, &optimizer); }
+  // Its count of steps.
+  Checkpoint& add(std::string name, torch::optim::LRScheduler& lr) { return with(name, &lr); }
+  Checkpoint& add(std::string name, const torch::Tensor& tensor) { return with(name, tensor); }
+  Checkpoint& add(std::string name, std::string& bytes) { return with(name, &bytes); }
+  // LibTorch's default generators, of the CPU and of the GPU that an Offload uses.
+  Checkpoint& add_random_state(std::string name = "random") { return with(name, {}); }
+
+ private:
+  friend class libtorch::Collection;
+  using Item = std::variant<std::monostate, torch::nn::Module*, Optimizer*,
+                            torch::optim::LRScheduler*, torch::Tensor, std::string*>;
+  Checkpoint& with(std::string& name, Item item) {
+    items_.emplace_back(std::move(name), std::move(item));
+    return *this;
+  }
+  std::vector<std::pair<std::string, Item>> items_;
+};
+
+// As their namesakes in spillway/checkpoint.h. A load may leave parts out, and changes nothing
+// unless all the others match and are intact. Make the optimizers before loading, since only a
+// managed weight has a place for its master.
+void save_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
+void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
+// For the parts "model", "optimizer" and "random". The last is loaded if it is there.
+void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
+                     Optimizer& optimizer);
+void load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
+                     Optimizer& optimizer);
+
+struct LoadOptions {
+  // The name in the file, for a name in the module.
+  std::function<std::string(const std::string&)> file_name_of;
+  // Lets parameters that the file lacks keep their values, as buffers do anyway.
+  bool allow_missing = false;
+};
+
+struct LoadReport {
+  std::vector<std::string> missing;  // the module's names that were not loaded
+  std::vector<std::string> unused;   // the file's
+};
+
 // Streams weights from a safetensors file, an index of shards or a folder into the parameters and
 // buffers of the same names, converting between floating-point dtypes. A tied weight may be stored
-// under any one of its names, and tensors that the module lacks are ignored. A damaged header, a
-// missing parameter or a wrong shape throws before any weight changes.
-void load_safetensors(const std::filesystem::path& path, torch::nn::Module& module);
+// under any one of its names. A damaged header, a missing parameter or a wrong shape throws before
+// any weight changes.
+LoadReport load_safetensors(const std::filesystem::path& path, torch::nn::Module& module,
+                            const LoadOptions& options = {});
+
+struct SaveOptions {
+  // Of the floating-point tensors. kFloat gives the master weights. Default: each one's own.
+  std::optional<torch::Dtype> dtype;
+  Bytes shard_size = Bytes::gib(4);
+};
+
+// Streams the parameters and buffers out, as its namesake in spillway/safetensors.h does. A tied
+// weight is stored under its first name.
+void save_safetensors(const std::filesystem::path& path, const torch::nn::Module& module,
+                      const SaveOptions& options = {});
 
 }  // namespace spillway

@@ -1,9 +1,10 @@
-// Reads weights in the safetensors format, a piece at a time.
+// Reads and writes weights in the safetensors format, a piece at a time.
 #pragma once
 
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -52,5 +53,21 @@ class SafetensorsReader {
   explicit SafetensorsReader(std::unique_ptr<Impl> impl);
   std::unique_ptr<Impl> impl_;
 };
+
+struct ExportedTensor {
+  std::string name;
+  std::string dtype;  // as in StoredTensor
+  std::vector<uint64_t> shape;
+  // Fills `out` with its bytes from that offset on. The calls go from its start to its end, in
+  // pieces of 4 MiB.
+  std::function<absl::Status(uint64_t offset_bytes, std::span<std::byte> out)> read;
+};
+
+// Writes one file if `path` ends in .safetensors. Otherwise it is a folder, which is made if need
+// be and gets model.safetensors, or shards of at most `shard_size` with an index. A larger tensor
+// has a shard to itself. Older weights of those names are replaced once all the new are on disk.
+absl::Status save_safetensors(const std::filesystem::path& path,
+                              std::span<const ExportedTensor> tensors,
+                              Bytes shard_size = Bytes::gib(4));
 
 }  // namespace spillway

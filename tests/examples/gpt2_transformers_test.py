@@ -1,7 +1,8 @@
-"""Checks the example's GPT-2, loaded through Spillway, against that of `transformers`."""
+"""Checks the example's GPT-2, loaded and saved through Spillway, against that of `transformers`."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ sys.path += [str(GPT2_EXAMPLE), os.environ["LIBTORCH_PARENT_DIR"]]
 skip_without("huggingface_hub", "tokenizers", "torch", "transformers")
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import GPT2LMHeadModel
 
@@ -66,19 +68,41 @@ def reference_loss() -> float:
 
 
 class AgreementWithTransformers(unittest.TestCase):
-    def test_fp32_has_the_same_loss_and_sample(self) -> None:
+    def setUp(self) -> None:
+        self.saved = Path(self.enterContext(tempfile.TemporaryDirectory(dir=SCRATCH_DIR)))
+
+    def assert_saved_weights(self, dtype: torch.dtype, files: int) -> None:
+        shards = list(self.saved.glob("*.safetensors"))
+        self.assertEqual(len(shards), files)
+        self.assertEqual(
+            {each.dtype for path in shards for each in load_file(path).values()}, {dtype}
+        )
+        shutil.copy(MODEL_DIR / "config.json", self.saved)
+        saved, original = (
+            GPT2LMHeadModel.from_pretrained(folder, dtype=dtype).state_dict()
+            for folder in (self.saved, MODEL_DIR)
+        )
+        torch.testing.assert_close(saved, original, rtol=0, atol=0)
+
+    def test_fp32_has_the_same_weights_loss_and_sample(self) -> None:
         # The budget holds the 147 MiB embedding, and about half of the 475 MiB of weights.
-        evaluation = example_evaluation("--fp32", "--budget-mib=256", "--sample-tokens=4")
+        evaluation = example_evaluation(
+            "--fp32", "--budget-mib=256", "--sample-tokens=4", f"--save={self.saved}"
+        )
+        self.assert_saved_weights(torch.float32, files=2)
 
         self.assertAlmostEqual(evaluation["loss"], reference_loss(), delta=2e-5)
         sample = evaluation["sample"]
         likeliest = reference_logits(sample[:-1]).argmax(dim=1).tolist()
         self.assertEqual(sample, fixed_tokens()[:PROMPT_TOKENS] + likeliest[-4:])
 
-    def test_bf16_has_the_same_loss_to_rounding(self) -> None:
+    def test_bf16_has_the_same_weights_and_the_same_loss_to_rounding(self) -> None:
         # GPT-2's logits lie near -100, where bf16 values are 0.5 apart. So each token's loss is off
         # by about 0.15, and the mean of 128 by about 0.015.
-        evaluation = example_evaluation("--budget-mib=256", "--sample-tokens=0")
+        evaluation = example_evaluation(
+            "--budget-mib=256", "--sample-tokens=0", f"--save={self.saved}"
+        )
+        self.assert_saved_weights(torch.bfloat16, files=1)
         self.assertAlmostEqual(evaluation["loss"], reference_loss(), delta=0.05)
 
 

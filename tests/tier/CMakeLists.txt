@@ -1,1 +1,2 @@
-spillway_test(tier_test SOURCES arena_test.cc placement_test.cc LINK spillway_tier)
+spillway_test(tier_test LINK spillway_tier)
+spillway_together(tier_test tier arena_test.cc placement_test.cc)

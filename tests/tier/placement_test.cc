@@ -57,7 +57,7 @@ TEST(FrameTable, AnyRunsThatFitBecomeAdjacentAndKeepTheirBytes) {
   constexpr size_t kFrames = 24;
   constexpr uint32_t kChunk = 4096;
   for (unsigned seed = 0; seed < 500; ++seed) {
-    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    SCOPED_TRACE(::testing::Message() << "seed " << seed);
     std::mt19937 random(seed);
     std::vector<std::byte> memory(kFrames * kChunk);
     FrameTable table(memory, kChunk);

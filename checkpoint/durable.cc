@@ -1,0 +1,179 @@
+#include "checkpoint/durable.h"
+
+#include <absl/strings/str_cat.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <random>
+
+#include "core/sizes.h"
+#include "core/status.h"
+#include "io/spill_file.h"
+#include "io/transfer.h"
+
+namespace spillway::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kStaging = ".spillway-partial-";
+constexpr std::string_view kAside = ".spillway-previous-";
+
+absl::Status failure(const char* verb, const fs::path& path) {
+  const int error = errno;
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " '", path.string(), "'"));
+}
+
+io::UniqueFd open_folder(const fs::path& folder) {
+  return io::UniqueFd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+}
+
+bool is_there(const fs::path& path) { return access(path.c_str(), F_OK) == 0; }
+
+fs::path aside(const fs::path& target) {
+  return target.parent_path() / (std::string(kAside) + target.filename().string());
+}
+
+void remove_folder_of_files(const fs::path& folder) {
+  for (const std::string& name : names_in(folder)) unlink((folder / name).c_str());
+  rmdir(folder.c_str());
+}
+
+absl::Status make_folders(const fs::path& folder) {
+  if (is_there(folder)) return absl::OkStatus();
+  SPILLWAY_RETURN_IF_ERROR(make_folders(folder.parent_path()));
+  if (mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) return failure("make", folder);
+  return sync_folder(folder.parent_path());
+}
+
+absl::Status move(const fs::path& from, const fs::path& to) {
+  return std::rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : failure("replace", to);
+}
+
+// Its owner holds a lock on it for as long as it lives.
+void remove_if_abandoned(const fs::path& folder) {
+  const io::UniqueFd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+  if (fd.valid() && flock(fd.get(), LOCK_EX | LOCK_NB) == 0) remove_folder_of_files(folder);
+}
+
+}  // namespace
+
+absl::StatusOr<io::UniqueFd> create_file(const fs::path& path, uint64_t bytes) {
+  if (const uint64_t limit = io::file_size_limit_bytes(); bytes > limit) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(path.filename().string(), " needs ", format_bytes(bytes),
+                     ", and this process may write no file over ", format_bytes(limit),
+                     "; raise that limit (ulimit -f)"));
+  }
+  io::UniqueFd fd(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!fd.valid()) return failure("make", path);
+  // Direct writes that extend a file would run one at a time.
+  if (TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, static_cast<off_t>(bytes))) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the drive has no room for the ", format_bytes(bytes), " of ",
+                     path.filename().string(), "; free some space, or save to another"));
+  }
+  return fd;
+}
+
+absl::Status sync(const io::UniqueFd& fd, const fs::path& path) {
+  return fsync(fd.get()) == 0 ? absl::OkStatus() : failure("sync", path);
+}
+
+absl::Status sync_folder(const fs::path& folder) {
+  const io::UniqueFd fd = open_folder(folder);
+  if (!fd.valid()) return failure("open", folder);
+  // Some file systems have no such call for folders, as they write their entries through.
+  return fsync(fd.get()) == 0 || errno == EINVAL ? absl::OkStatus() : failure("sync", folder);
+}
+
+absl::Status write_text_file(const fs::path& path, const std::string& text) {
+  SPILLWAY_ASSIGN_OR_RETURN(const io::UniqueFd fd, create_file(path, text.size()));
+  std::vector<char> bytes(text.begin(), text.end());
+  SPILLWAY_RETURN_IF_ERROR(annotate(
+      io::run_blocking({fd.get()}, io::Op::kWrite, 0, std::as_writable_bytes(std::span(bytes))),
+      path.filename()));
+  return sync(fd, path);
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+    names.push_back(it->path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+absl::StatusOr<fs::path> resolve(const fs::path& path) {
+  if (path.empty()) return absl::InvalidArgumentError("the path is empty");
+  std::error_code error;
+  fs::path whole = fs::absolute(path, error);
+  if (!error) whole = fs::weakly_canonical(whole, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "the path cannot be followed");
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+fs::path published_at(const fs::path& target) {
+  return !is_there(target) && is_there(aside(target)) ? aside(target) : target;
+}
+
+fs::path target_of(const fs::path& folder) {
+  const std::string name = folder.filename();
+  return name.starts_with(kAside) ? folder.parent_path() / name.substr(kAside.size()) : folder;
+}
+
+bool is_staging(const fs::path& folder) { return folder.filename().string().starts_with(kStaging); }
+
+absl::StatusOr<Staging> Staging::create(const fs::path& parent) {
+  SPILLWAY_RETURN_IF_ERROR(make_folders(parent));
+  for (const std::string& name : names_in(parent)) {
+    if (is_staging(name)) remove_if_abandoned(parent / name);
+  }
+  // Until it is locked, another process may take it for abandoned.
+  for (std::random_device random;;) {
+    fs::path path = parent / (std::string(kStaging) + absl::StrCat(random(), random()));
+    if (mkdir(path.c_str(), 0777) != 0) return failure("make a folder in", parent);
+    io::UniqueFd lock = open_folder(path);
+    if (!lock.valid() && errno != ENOENT) return failure("open", path);
+    TEMP_FAILURE_RETRY(flock(lock.get(), LOCK_EX));
+    if (lock.valid() && is_there(path)) return Staging(std::move(path), std::move(lock));
+  }
+}
+
+Staging::~Staging() {
+  if (lock_.valid()) remove_folder_of_files(path_);
+}
+
+absl::Status Staging::publish_as(const fs::path& target) {
+  SPILLWAY_RETURN_IF_ERROR(sync_folder(path_));
+  const bool replaces = is_there(target);
+  if (!replaces ||
+      renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
+    if (replaces) {
+      remove_folder_of_files(aside(target));
+      SPILLWAY_RETURN_IF_ERROR(move(target, aside(target)));
+    }
+    SPILLWAY_RETURN_IF_ERROR(move(path_, target));
+  }
+  if (absl::Status synced = sync_folder(target.parent_path()); !synced.ok()) {
+    lock_ = {};  // a crash may yet bring the old folder back, so it keeps its files
+    return synced;
+  }
+  remove_folder_of_files(aside(target));
+  return absl::OkStatus();
+}
+
+absl::Status Staging::publish_files(const std::vector<std::string>& names) {
+  const fs::path parent = path_.parent_path();
+  for (const std::string& name : names) SPILLWAY_RETURN_IF_ERROR(move(path_ / name, parent / name));
+  return sync_folder(parent);
+}
+
+}  // namespace spillway::checkpoint

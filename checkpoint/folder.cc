@@ -1,0 +1,172 @@
+#include "checkpoint/folder.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+
+#include "checkpoint/durable.h"
+#include "checkpoint/json_walk.h"
+#include "core/status.h"
+
+namespace spillway::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<Manifest> read_manifest(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::exists(folder, ignored)) return absl::NotFoundError("it does not exist");
+  if (!fs::exists(folder / kManifestName, ignored)) {
+    return absl::NotFoundError("it is not a checkpoint, which is a folder with a manifest.json");
+  }
+  absl::StatusOr<std::string> text = read_json_text(folder / kManifestName);
+  absl::StatusOr<Manifest> manifest = text.ok() ? parse_manifest(*text) : text.status();
+  return manifest.ok() ? manifest : annotate(manifest.status(), kManifestName);
+}
+
+// Saving over a folder removes its files, so each has to be a checkpoint's.
+absl::Status check_replaceable(const fs::path& folder) {
+  std::error_code ignored;
+  if (fs::exists(folder, ignored) && !fs::is_directory(folder, ignored)) {
+    return absl::FailedPreconditionError("it is a file, and a checkpoint is a folder");
+  }
+  const absl::StatusOr<Manifest> manifest = read_manifest(folder);
+  for (const std::string& name : names_in(folder)) {
+    if (manifest.ok() && (name == kManifestName || manifest->files.contains(name))) continue;
+    if (!manifest.ok() && !absl::IsNotFound(manifest.status())) {
+      return absl::FailedPreconditionError("what is there cannot be read (" +
+                                           std::string(manifest.status().message()) +
+                                           "); remove it, or save under another name");
+    }
+    return absl::FailedPreconditionError(
+        "it holds " + quote(name) +
+        ", which is no part of a checkpoint; move that, or save under another name");
+  }
+  return absl::OkStatus();
+}
+
+// The link is checked, and not its source, which may have been replaced meanwhile.
+absl::StatusOr<bool> try_to_share(const OutgoingFile& file, const fs::path& from,
+                                  const FileSums& sums, const fs::path& to,
+                                  const io::Workspace& workspace) {
+  if (link(from.c_str(), to.c_str()) != 0) return false;
+  absl::StatusOr<bool> same = would_give(file.tensors, sums);
+  if (same.value_or(false)) {
+    const absl::StatusOr<Shard> shared = open_tensor_file(to, sums);
+    if (shared.ok() && verify_tensor_file(*shared, sums, workspace).ok()) return true;
+    same = false;
+  }
+  unlink(to.c_str());
+  return same;
+}
+
+}  // namespace
+
+absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
+                         std::span<const OutgoingFile> files, const io::Workspace& workspace) {
+  SPILLWAY_ASSIGN_OR_RETURN(const fs::path target, resolve(path));
+  SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
+  SPILLWAY_ASSIGN_OR_RETURN(Staging staging, Staging::create(target.parent_path()));
+
+  auto siblings = list_checkpoints(target.parent_path());
+  siblings.resize(1);
+  const auto& [newest_path, newest] = siblings[0];
+  // The clock may have been set back.
+  const uint64_t now_ns =
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+  Manifest manifest{std::max(now_ns, newest.saved_at_ns + 1), std::move(parts)};
+  for (const OutgoingFile& file : files) {
+    const fs::path to = staging.path() / file.name;
+    FileSums& sums = manifest.files[file.name];
+    if (file.shareable && newest.files.contains(file.name)) {
+      sums = newest.files.at(file.name);
+      SPILLWAY_ASSIGN_OR_RETURN(
+          const bool shared,
+          try_to_share(file, published_at(newest_path) / file.name, sums, to, workspace));
+      if (shared) continue;
+    }
+    SPILLWAY_ASSIGN_OR_RETURN(sums, write_tensor_file(to, file.tensors, workspace));
+  }
+  const std::string text = to_text(manifest);
+  if (text.size() > kMaxJsonBytes) {
+    return absl::InvalidArgumentError("it has too many tensors for a manifest; split it up");
+  }
+  SPILLWAY_RETURN_IF_ERROR(write_text_file(staging.path() / kManifestName, text));
+  SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
+  return staging.publish_as(target);
+}
+
+absl::StatusOr<Folder> Folder::open(const fs::path& path) {
+  SPILLWAY_ASSIGN_OR_RETURN(const fs::path target, resolve(path));
+  const fs::path place = published_at(target);
+  Folder folder;
+  SPILLWAY_ASSIGN_OR_RETURN(folder.manifest, read_manifest(place));
+  for (const auto& [name, sums] : folder.manifest.files) {
+    absl::StatusOr<Shard> file = open_tensor_file(place / name, sums);
+    SPILLWAY_RETURN_IF_ERROR(annotate(file.status(), name));
+    folder.files.emplace(name, *std::move(file));
+  }
+  return folder;
+}
+
+const Shard* Folder::find(const std::string& file) const {
+  const auto found = files.find(file);
+  return found == files.end() ? nullptr : &found->second;
+}
+
+absl::Status Folder::read(const std::string& file, const io::Workspace& workspace,
+                          Consume consume) const {
+  return annotate(read_tensor_file(files.at(file), manifest.files.at(file), workspace, consume),
+                  file);
+}
+
+absl::Status Folder::verify(const std::string& file, const io::Workspace& workspace) const {
+  return annotate(verify_tensor_file(files.at(file), manifest.files.at(file), workspace), file);
+}
+
+absl::Status Folder::verify_all(const io::Workspace& workspace) const {
+  for (const auto& [name, file] : files) SPILLWAY_RETURN_IF_ERROR(verify(name, workspace));
+  return absl::OkStatus();
+}
+
+std::vector<std::pair<fs::path, Manifest>> list_checkpoints(const fs::path& parent,
+                                                            std::vector<absl::Status>* unreadable) {
+  std::vector<std::pair<fs::path, Manifest>> found;
+  for (const std::string& name : names_in(parent)) {
+    const fs::path target = target_of(parent / name);
+    std::error_code ignored;
+    // A link such as "latest" names one that is listed anyway, or that belongs elsewhere.
+    if (is_staging(target) || published_at(target) != parent / name ||
+        fs::is_symlink(target, ignored)) {
+      continue;
+    }
+    if (auto manifest = read_manifest(parent / name); manifest.ok()) {
+      found.emplace_back(target, *std::move(manifest));
+    } else if (unreadable != nullptr && !absl::IsNotFound(manifest.status())) {
+      unreadable->push_back(annotate(manifest.status(), "'" + target.string() + "'"));
+    }
+  }
+  std::ranges::stable_sort(found, std::greater{},
+                           [](const auto& each) { return each.second.saved_at_ns; });
+  return found;
+}
+
+absl::Status remove_checkpoint(const fs::path& path, const Manifest& manifest) {
+  const fs::path folder = published_at(path);
+  // The manifest goes last, so that the next call finds what a crash leaves.
+  std::vector<std::string> names;
+  for (const auto& [name, sums] : manifest.files) names.push_back(name);
+  names.emplace_back(kManifestName);
+  for (const std::string& name : names) {
+    if (unlink((folder / name).c_str()) != 0 && errno != ENOENT) {
+      const int error = errno;
+      return absl::ErrnoToStatus(error, "cannot remove '" + (folder / name).string() + "'");
+    }
+  }
+  rmdir(folder.c_str());
+  return absl::OkStatus();
+}
+
+}  // namespace spillway::checkpoint

@@ -1,0 +1,40 @@
+// Checkpoints as folders of files: saving one beside the others, opening one, and retiring them.
+#pragma once
+
+#include "checkpoint/manifest.h"
+
+namespace spillway::checkpoint {
+
+struct OutgoingFile {
+  std::string name;
+  std::vector<Outgoing> tensors;
+  // It becomes a hard link to the newest sibling's file, if that is the same and intact.
+  bool shareable = false;
+};
+
+absl::Status save_folder(const std::filesystem::path& path, std::set<std::string> parts,
+                         std::span<const OutgoingFile> files, const io::Workspace& workspace);
+
+// Its files stay open, so it is unaffected when the checkpoint is replaced or removed.
+struct Folder {
+  // Checks the manifest, and the size and header of each file.
+  static absl::StatusOr<Folder> open(const std::filesystem::path& path);
+
+  // Null if there is none.
+  const Shard* find(const std::string& file) const;
+  absl::Status read(const std::string& file, const io::Workspace& workspace, Consume consume) const;
+  absl::Status verify(const std::string& file, const io::Workspace& workspace) const;
+  absl::Status verify_all(const io::Workspace& workspace) const;
+
+  Manifest manifest;
+  std::map<std::string, Shard> files;
+};
+
+// The checkpoints in `parent` that have a readable manifest, the newest first. `unreadable` gets
+// an error for each other manifest.
+std::vector<std::pair<std::filesystem::path, Manifest>> list_checkpoints(
+    const std::filesystem::path& parent, std::vector<absl::Status>* unreadable = nullptr);
+// Leaves alone what the manifest does not list.
+absl::Status remove_checkpoint(const std::filesystem::path& path, const Manifest& manifest);
+
+}  // namespace spillway::checkpoint

@@ -1,0 +1,52 @@
+// Streams a whole safetensors file out or in, with a checksum for its header and each tensor.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <functional>
+#include <map>
+
+#include "checkpoint/weights_files.h"
+#include "io/file_stream.h"
+
+namespace spillway::checkpoint {
+
+// These take, and give, a tensor's next bytes.
+using Sink = absl::FunctionRef<void(std::span<const std::byte>)>;
+using Tap = absl::FunctionRef<void(std::span<std::byte>)>;
+
+struct Outgoing {
+  StoredTensor tensor;
+  // Gives the sink all of its bytes. It may be called more than once.
+  std::function<absl::Status(Sink)> produce;
+};
+
+// Adapt a function that copies the bytes at an offset, piece by piece.
+using CopyAt = absl::FunctionRef<absl::Status(uint64_t offset_bytes, std::span<std::byte>)>;
+absl::Status in_pieces(uint64_t bytes, uint64_t piece_bytes, CopyAt copy);
+
+struct FileSums {
+  uint64_t header = 0;
+  std::map<std::string, uint64_t> tensors;
+};
+
+// The length and the JSON with which a file of these tensors begins.
+absl::StatusOr<std::string> make_header(std::span<const Outgoing> tensors);
+
+// Makes a new file and syncs it.
+absl::StatusOr<FileSums> write_tensor_file(const std::filesystem::path& path,
+                                           std::span<const Outgoing> tensors,
+                                           const io::Workspace& workspace);
+// Whether writing the tensors would give those sums. It stops at the first difference.
+absl::StatusOr<bool> would_give(std::span<const Outgoing> tensors, const FileSums& sums);
+
+// Checks the header alone. The entries are then in the order of their data.
+absl::StatusOr<Shard> open_tensor_file(const std::filesystem::path& path, const FileSums& sums);
+// `consume` takes all of a tensor's bytes or none. They are checked when it has returned.
+using Consume = absl::FunctionRef<absl::Status(const StoredTensor&, Tap)>;
+absl::Status read_tensor_file(const Shard& file, const FileSums& sums,
+                              const io::Workspace& workspace, Consume consume);
+absl::Status verify_tensor_file(const Shard& file, const FileSums& sums,
+                                const io::Workspace& workspace);
+
+}  // namespace spillway::checkpoint

@@ -1,0 +1,108 @@
+// Opening, finding and retiring checkpoints.
+
+#include "spillway/checkpoint.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "core/notice.h"
+#include "core/status.h"
+#include "engine/checkpoint_load.h"
+
+namespace spillway {
+namespace {
+
+absl::Status blame_checkpoint(const std::filesystem::path& path, const absl::Status& status) {
+  const absl::Status named = annotate(status, "cannot load the checkpoint '" + path.string() + "'");
+  if (!absl::IsDataLoss(named)) return named;
+  return absl::DataLossError(absl::StrCat(named.message(), "; use an earlier one, or a copy"));
+}
+
+}  // namespace
+
+struct CheckpointReader::Impl {
+  std::filesystem::path path;
+  checkpoint::Folder folder;
+};
+
+absl::StatusOr<CheckpointReader> CheckpointReader::open(const std::filesystem::path& path) {
+  absl::StatusOr<checkpoint::Folder> folder = checkpoint::Folder::open(path);
+  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(path, folder.status()));
+  return CheckpointReader(std::make_unique<Impl>(Impl{path, *std::move(folder)}));
+}
+
+CheckpointReader::CheckpointReader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+CheckpointReader::CheckpointReader(CheckpointReader&&) noexcept = default;
+CheckpointReader& CheckpointReader::operator=(CheckpointReader&&) noexcept = default;
+CheckpointReader::~CheckpointReader() = default;
+
+std::vector<std::string> CheckpointReader::parts() const {
+  const std::set<std::string>& names = impl_->folder.manifest.parts;
+  return {names.begin(), names.end()};
+}
+
+std::vector<std::string> CheckpointReader::states(const std::string& part) const {
+  return engine::saved_states(impl_->folder, part);
+}
+
+absl::StatusOr<std::string> CheckpointReader::bytes(const std::string& part) const {
+  const checkpoint::Folder& folder = impl_->folder;
+  std::string bytes;
+  absl::Status status = engine::check_has_part(folder, part);
+  if (const std::string file = part + engine::kBytesFile; status.ok() && folder.find(file)) {
+    io::AlignedBuffer buffer(engine::kCopyBytes);
+    status =
+        folder.read(file, {buffer.bytes()}, [&](const StoredTensor& stored, checkpoint::Tap tap) {
+          bytes.resize(stored.bytes);
+          tap(std::as_writable_bytes(std::span(bytes)));
+          return absl::OkStatus();
+        });
+  }
+  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(impl_->path, status));
+  return bytes;
+}
+
+absl::Status CheckpointReader::verify() const {
+  const engine::CheckpointBuffer buffer;
+  return blame_checkpoint(impl_->path, impl_->folder.verify_all(buffer.workspace()));
+}
+
+absl::Status CheckpointReader::load(std::span<const CheckpointPart> parts) const {
+  return blame_checkpoint(impl_->path, engine::load_parts(impl_->folder, parts));
+}
+
+absl::Status load_checkpoint(const std::filesystem::path& path,
+                             std::span<const CheckpointPart> parts) {
+  SPILLWAY_ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::open(path));
+  return reader.load(parts);
+}
+
+std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder) {
+  std::vector<absl::Status> unreadable;
+  const auto listed = checkpoint::list_checkpoints(folder, &unreadable);
+  for (const absl::Status& status : unreadable)
+    notice("passing over " + std::string(status.message()));
+  for (const auto& [path, manifest] : listed) {
+    const absl::StatusOr<CheckpointReader> reader = CheckpointReader::open(path);
+    const absl::Status status = reader.ok() ? reader->verify() : reader.status();
+    if (status.ok()) return path;
+    notice(std::string(status.message()));
+  }
+  return std::nullopt;
+}
+
+absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int count) {
+  if (count < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the number of checkpoints to keep is ", count, "; keep at least one"));
+  }
+  for (const auto& [path, manifest] : checkpoint::list_checkpoints(folder)) {
+    if (count == 0) {
+      SPILLWAY_RETURN_IF_ERROR(checkpoint::remove_checkpoint(path, manifest));
+    } else if (checkpoint::Folder::open(path).ok()) {
+      --count;
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace spillway

@@ -1,0 +1,13 @@
+// Streams the parts of a checkpoint into the store, once nothing but a drive can stop that.
+#pragma once
+
+#include "engine/checkpoint_parts.h"
+
+namespace spillway::engine {
+
+// Sorted.
+std::vector<std::string> saved_states(const checkpoint::Folder& folder, const std::string& part);
+absl::Status check_has_part(const checkpoint::Folder& folder, const std::string& part);
+absl::Status load_parts(const checkpoint::Folder& folder, std::span<const CheckpointPart> parts);
+
+}  // namespace spillway::engine

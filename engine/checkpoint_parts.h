@@ -1,0 +1,59 @@
+// What saving and loading share: a part's ids resolved, and the names of its files and arrays.
+#pragma once
+
+#include "checkpoint/folder.h"
+#include "engine/core.h"
+#include "spillway/checkpoint.h"
+
+namespace spillway::engine {
+
+// A part has up to five files, whose names end like this.
+inline constexpr const char* kTensorsFile = ".safetensors";
+inline constexpr const char* kFrozenFile = ".frozen.safetensors";
+inline constexpr const char* kMastersFile = ".masters.safetensors";
+inline constexpr const char* kStatesFile = ".states.safetensors";
+inline constexpr const char* kBytesFile = ".bytes.safetensors";
+
+// What passes through `SavedTensor::copy` at a time.
+inline constexpr uint64_t kCopyBytes = Bytes::kib(256).count();
+
+struct PartTensor {
+  const SavedTensor* saved = nullptr;
+  StoredTensor stored;
+  std::shared_ptr<Tensor> tensor;  // null if it has `copy`
+  Segment range;
+};
+
+struct Part {
+  const CheckpointPart* given = nullptr;
+  Core* core = nullptr;
+  std::vector<PartTensor> tensors;
+  std::vector<std::pair<std::string, std::shared_ptr<State>>> states;
+};
+
+// Also waits for the engines' updates and downloads.
+absl::StatusOr<std::vector<Part>> resolve_parts(std::span<const CheckpointPart> parts);
+
+// What lies beside weights of that dtype to make their masters. The dtype is not fp32.
+StoredTensor describe_masters(const PartTensor& weights, StateFormat format);
+// The two arrays of `State::moments`.
+std::array<StoredTensor, 2> describe_moments(const std::string& state, uint64_t elements,
+                                             StateFormat format);
+StoredTensor describe_v_max(const std::string& state, uint64_t elements);
+// The steps taken, and the seed.
+StoredTensor describe_counters(const std::string& state);
+
+// Memory for the requests to the checkpoint's drive. It is out of the first engine's budget, unless
+// that has no room or there is none.
+class CheckpointBuffer {
+ public:
+  explicit CheckpointBuffer(std::span<const Part> parts = {});
+  const io::Workspace& workspace() const { return workspace_; }
+
+ private:
+  std::optional<tier::Pin> pin_;
+  std::optional<io::AlignedBuffer> own_;
+  io::Workspace workspace_;
+};
+
+}  // namespace spillway::engine

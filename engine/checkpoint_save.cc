@@ -1,0 +1,169 @@
+// Streams the parts of a checkpoint out of the store.
+
+#include "core/status.h"
+#include "engine/access.h"
+#include "engine/checkpoint_parts.h"
+
+namespace spillway {
+namespace engine {
+namespace {
+
+using checkpoint::Outgoing;
+using checkpoint::OutgoingFile;
+using checkpoint::Sink;
+
+// The arrays of a checkpoint in the order in which they are written, so that reading ahead can go
+// from one into the next.
+class Arrays {
+ public:
+  Outgoing add(Core& core, StoredTensor stored, const BufferPtr& buffer, uint64_t offset_bytes,
+               Tick next_use) {
+    const tier::Extent extent{buffer, offset_bytes, stored.bytes};
+    arrays_.push_back({&core, extent, next_use, stored.name});
+    return {std::move(stored),
+            [this, index = arrays_.size() - 1](Sink sink) { return produce(index, sink); }};
+  }
+
+ private:
+  struct Array {
+    Core* core;
+    tier::Extent extent;
+    Tick next_use;
+    std::string name;
+    bool fetched = false;
+  };
+
+  absl::Status produce(size_t index, Sink sink) {
+    const auto& [core, extent, next_use, name, fetched] = arrays_[index];
+    const uint64_t end = extent.offset_bytes + extent.bytes;
+    Stalls unseen;
+    const absl::Status status =
+        sweep(*core->store, core->prefetcher, {Stream{extent.buffer, 1, Access::kRead, next_use}},
+              {extent.offset_bytes, end}, unseen, [&](const Piece& piece) {
+                fetch_after(index, end - piece.first);
+                sink({piece.data[0], piece.elements});
+              });
+    return annotate(status, name);
+  }
+
+  // `ahead_bytes` of that array are left.
+  void fetch_after(size_t index, uint64_t ahead_bytes) {
+    constexpr size_t kMostArrays = 64;
+    const uint64_t depth_bytes = arrays_[index].core->prefetcher.depth_bytes();
+    const size_t end = std::min(arrays_.size(), index + kMostArrays);
+    for (size_t i = index + 1; i < end && ahead_bytes < depth_bytes; ++i) {
+      auto& [core, extent, next_use, name, fetched] = arrays_[i];
+      ahead_bytes += extent.bytes;
+      if (std::exchange(fetched, true)) continue;
+      core->store->prefetch(
+          {extent.buffer, extent.offset_bytes, std::min(extent.bytes, depth_bytes / 2)},
+          core->prefetcher.now());
+    }
+  }
+
+  std::vector<Array> arrays_;
+};
+
+Outgoing from_memory(StoredTensor stored, std::span<const std::byte> bytes) {
+  return {std::move(stored), [bytes](Sink sink) {
+            sink(bytes);
+            return absl::OkStatus();
+          }};
+}
+
+Outgoing from_callback(const PartTensor& each) {
+  return {each.stored, [&each](Sink sink) {
+            return checkpoint::in_pieces(
+                each.stored.bytes, kCopyBytes, [&](uint64_t at, std::span<std::byte> piece) {
+                  SPILLWAY_RETURN_IF_ERROR(each.saved->copy(Access::kRead, at, piece));
+                  sink(piece);
+                  return absl::OkStatus();
+                });
+          }};
+}
+
+Tick next_step(const Core& core) { return core.prefetcher.now() + core.prefetcher.cycle(); }
+
+absl::StatusOr<OutgoingFile> tensors_file(const Part& part, bool frozen, Arrays& arrays) {
+  OutgoingFile file{part.given->name + (frozen ? kFrozenFile : kTensorsFile), {}, frozen};
+  for (const PartTensor& each : part.tensors) {
+    if (each.saved->frozen != frozen) continue;
+    if (!each.tensor) {
+      file.tensors.push_back(from_callback(each));
+      continue;
+    }
+    Tensor& tensor = *each.tensor;
+    const MutexLock lock(tensor.mutex);
+    SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
+    const Stream values = part.core->stream_of(tensor, Access::kRead);
+    file.tensors.push_back(arrays.add(*part.core, each.stored, values.buffer,
+                                      values.bytes_of(each.range.begin), values.next_use));
+  }
+  return file;
+}
+
+OutgoingFile masters_file(const Part& part, Arrays& arrays) {
+  OutgoingFile file{part.given->name + kMastersFile};
+  for (const PartTensor& each : part.tensors) {
+    if (!each.tensor) continue;
+    Tensor& tensor = *each.tensor;
+    const MutexLock lock(tensor.mutex);
+    if (!tensor.trained || !tensor.master) continue;
+    const StateFormat format = part.core->state_format();
+    file.tensors.push_back(arrays.add(*part.core, describe_masters(each, format), tensor.master,
+                                      each.range.begin * optim::master_bytes(tensor.dtype, format),
+                                      next_step(*part.core)));
+  }
+  return file;
+}
+
+OutgoingFile states_file(const Part& part, Arrays& arrays) {
+  OutgoingFile file{part.given->name + kStatesFile};
+  for (const auto& [name, state] : part.states) {
+    const auto add = [&](StoredTensor stored, const BufferPtr& buffer) {
+      file.tensors.push_back(
+          arrays.add(*part.core, std::move(stored), buffer, 0, next_step(*part.core)));
+    };
+    const std::array counters = {state->steps, state->seed};
+    file.tensors.push_back({describe_counters(name), [counters](Sink sink) {
+                              sink(std::as_bytes(std::span(counters)));
+                              return absl::OkStatus();
+                            }});
+    const auto moments = describe_moments(name, state->elements, part.core->state_format());
+    for (size_t i = 0; i < moments.size(); ++i) add(moments[i], state->moments[i].buffer);
+    if (state->v_max) add(describe_v_max(name, state->elements), state->v_max);
+  }
+  return file;
+}
+
+absl::Status save(const std::filesystem::path& path, std::span<const CheckpointPart> given) {
+  SPILLWAY_ASSIGN_OR_RETURN(const std::vector<Part> parts, resolve_parts(given));
+  Arrays arrays;
+  std::set<std::string> names;
+  std::vector<OutgoingFile> files;
+  for (const Part& part : parts) {
+    names.insert(part.given->name);
+    for (const bool frozen : {false, true}) {
+      SPILLWAY_ASSIGN_OR_RETURN(files.emplace_back(), tensors_file(part, frozen, arrays));
+    }
+    files.push_back(masters_file(part, arrays));
+    files.push_back(states_file(part, arrays));
+    if (const auto bytes = std::as_bytes(std::span(part.given->bytes)); !bytes.empty()) {
+      const StoredTensor stored{"bytes", "U8", {bytes.size()}, bytes.size(), bytes.size()};
+      files.push_back({part.given->name + kBytesFile, {from_memory(stored, bytes)}});
+    }
+  }
+  std::erase_if(files, [](const OutgoingFile& file) { return file.tensors.empty(); });
+  const CheckpointBuffer buffer(parts);
+  return checkpoint::save_folder(path, std::move(names), files, buffer.workspace());
+}
+
+}  // namespace
+}  // namespace engine
+
+absl::Status save_checkpoint(const std::filesystem::path& path,
+                             std::span<const CheckpointPart> parts) {
+  return annotate(engine::save(path, parts), "cannot save the checkpoint '" + path.string() + "'");
+}
+
+}  // namespace spillway

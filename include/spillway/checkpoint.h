@@ -1,0 +1,86 @@
+// Checkpoints for trainers without LibTorch, and the care of a folder of checkpoints.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "spillway/engine.h"
+
+namespace spillway {
+
+// Elements of a tensor in the engine, with their master weights, or bytes that are elsewhere.
+struct SavedTensor {
+  std::string name;
+  TensorId tensor = TensorId::kNone;
+  // Default: flat, to the tensor's end.
+  std::optional<std::vector<uint64_t>> shape;
+  // As safetensors spells it. Default: that of the tensor, or "U8".
+  std::string dtype;
+  uint64_t offset_elements = 0;
+  // Says that it is likely the same as in the last checkpoint, which may then share its file.
+  bool frozen = false;
+  // In place of `tensor`, with a shape. With kRead it fills `bytes` from that offset on, and with
+  // kOverwrite it takes them. The calls go from start to end, and may do so more than once.
+  std::function<absl::Status(Access, uint64_t offset_bytes, std::span<std::byte> bytes)> copy;
+};
+
+struct SavedState {
+  std::string name;
+  StateId state = StateId::kNone;
+};
+
+// A model, an optimizer, a place in the data: whatever is loaded as a whole or not at all.
+struct CheckpointPart {
+  std::string name;          // of letters, digits, '_' and '-'
+  Engine* engine = nullptr;  // of its ids
+  std::vector<SavedTensor> tensors;
+  std::vector<SavedState> states;
+  std::string bytes;  // anything else. CheckpointReader::bytes gives them back
+};
+
+// Waits for the updates in flight, and streams the parts into the folder `path`, within the budget.
+// Once it returns, the checkpoint survives a crash. Until then one that was at `path` stays whole.
+// A folder that holds anything else is refused. No other thread may change the parts meanwhile.
+absl::Status save_checkpoint(const std::filesystem::path& path,
+                             std::span<const CheckpointPart> parts);
+
+// An open checkpoint. It is unaffected if the folder is replaced or removed. One thread at a time
+// uses it. kDataLoss means that it is damaged, and kUnimplemented that a newer Spillway wrote it.
+class CheckpointReader {
+ public:
+  // Checks the manifest, and the size and header of each file.
+  static absl::StatusOr<CheckpointReader> open(const std::filesystem::path& path);
+
+  CheckpointReader(CheckpointReader&&) noexcept;
+  CheckpointReader& operator=(CheckpointReader&&) noexcept;
+  ~CheckpointReader();
+
+  // These are sorted by name.
+  std::vector<std::string> parts() const;
+  std::vector<std::string> states(const std::string& part) const;
+  absl::StatusOr<std::string> bytes(const std::string& part) const;
+
+  // Reads every byte, and checks it.
+  absl::Status verify() const;
+  // Gives the tensors and states their saved values. Each part must have just the names, shapes and
+  // dtypes that it was saved with, and others may be left out. All of that and every byte are
+  // checked before anything changes. If a drive fails after that, the engine's error is final.
+  absl::Status load(std::span<const CheckpointPart> parts) const;
+
+ private:
+  struct Impl;
+  explicit CheckpointReader(std::unique_ptr<Impl> impl);
+  std::unique_ptr<Impl> impl_;
+};
+
+absl::Status load_checkpoint(const std::filesystem::path& path,
+                             std::span<const CheckpointPart> parts);
+
+// The last one saved in `folder` that passes `verify`. A notice names each that is passed over.
+std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder);
+// Removes the checkpoints in `folder` that are older than the last `count` that `open` accepts.
+absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int count);
+
+}  // namespace spillway
