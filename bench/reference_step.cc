@@ -72,7 +72,7 @@ struct Workload {
 };
 
 Workload make_workload(const Options& options) {
-  const auto keep = [](auto made) -> Workload {
+  const auto keep = [](const auto& made) -> Workload {
     made->to(torch::kBFloat16);
     return {made, [made](const torch::Tensor& batch) { return made->forward(batch); }};
   };

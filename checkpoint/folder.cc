@@ -157,6 +157,7 @@ absl::Status remove_checkpoint(const fs::path& path, const Manifest& manifest) {
   const fs::path folder = published_at(path);
   // The manifest goes last, so that the next call finds what a crash leaves.
   std::vector<std::string> names;
+  names.reserve(manifest.files.size() + 1);
   for (const auto& [name, sums] : manifest.files) names.push_back(name);
   names.emplace_back(kManifestName);
   for (const std::string& name : names) {

@@ -26,8 +26,9 @@ std::string ending_of(std::string_view start) {
 }
 
 absl::Status read_sum(const JsonValue& value, uint64_t& sum) {
+  const char* const begin = std::to_address(value.text.begin());
   const char* const end = std::to_address(value.text.end());
-  if (value.text.size() == 16 && std::from_chars(value.text.data(), end, sum, 16).ptr == end) {
+  if (value.text.size() == 16 && std::from_chars(begin, end, sum, 16).ptr == end) {
     return absl::OkStatus();
   }
   return absl::DataLossError("it has a checksum that is not 16 hexadecimal digits");

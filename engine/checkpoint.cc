@@ -12,7 +12,7 @@ namespace spillway {
 namespace {
 
 absl::Status blame_checkpoint(const std::filesystem::path& path, const absl::Status& status) {
-  const absl::Status named = annotate(status, "cannot load the checkpoint '" + path.string() + "'");
+  absl::Status named = annotate(status, "cannot load the checkpoint '" + path.string() + "'");
   if (!absl::IsDataLoss(named)) return named;
   return absl::DataLossError(absl::StrCat(named.message(), "; use an earlier one, or a copy"));
 }

@@ -135,6 +135,7 @@ class Collection {
     Trainer& trainer = *optimizer->trainer_;
     const std::vector<TensorGroup> groups = translate(optimizer->param_groups());
     std::vector<GroupRecord> own;
+    own.reserve(groups.size());
     for (const auto& [parameters, o] : groups) {
       own.push_back({static_cast<double>(parameters.size()), o.decoupled_weight_decay ? 1.0 : 0.0,
                      o.lr, o.beta1, o.beta2, o.eps, o.weight_decay, o.amsgrad ? 1.0 : 0.0});
