@@ -63,6 +63,10 @@ class Fio:
         runs = ([*self.options(kind, *each), "--loops=2"] for each in FIO_SETTINGS)
         return max(self.run(options)["bw_bytes"] for options in runs)
 
+    def synced_rate(self) -> float:
+        """Of writing the file and syncing it, as a checkpoint has to."""
+        return self.run([*self.options("write", *FIO_SETTINGS[0]), "--end_fsync=1"])["bw_bytes"]
+
     def cpu_seconds_per_byte(self) -> float:
         """What reading and writing takes from programs that would keep every CPU busy."""
         timed = ["--time_based", "--runtime=3"]
@@ -79,7 +83,8 @@ def fio(setup: Setup, gib: int) -> Figures:
     """Bytes a second for each fio/KIND."""
     with tempfile.TemporaryDirectory(prefix="fio-", dir=setup.spill_dir) as folder:
         file = Fio(folder, gib)
-        return {f"fio/{kind}": file.best_rate(kind) for kind in TRAFFIC}
+        rates = {f"fio/{kind}": file.best_rate(kind) for kind in TRAFFIC}
+        return rates | {"fio/synced": file.synced_rate()}
 
 
 def mixed_traffic(setup: Setup, gib: int) -> Figures:
