@@ -132,9 +132,11 @@ def drive(setup: Setup) -> Iterator[Target]:
     print(f"fio writes and syncs at {rates['fio/synced'] / 1e9:.2f} GB/s.\n")
     for kind, (own, fio) in both.items():
         yield Target(f"The store ÷ fio: {kind}", own / fio, 0.95, at_floor=1)
-    for kind in ("save", "load"):
-        ratio = rates[f"checkpoint/{kind}"] / rates["fio/read_and_write"]
-        yield Target(f"A checkpoint's {kind} ÷ fio reading and writing", ratio, 0.8)
+    mixed = rates["fio/read_and_write"]
+    # A save reads three quarters of what it writes, and it cannot end before its sync has.
+    for kind, floor in (("save", min(1, 1.75 * rates["fio/synced"] / mixed)), ("load", 1)):
+        what = f"A checkpoint's {kind} ÷ fio reading and writing"
+        yield Target(what, rates[f"checkpoint/{kind}"] / mixed, 0.8, at_floor=floor)
 
 
 def large(setup: Setup) -> Iterator[Target]:

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "checkpoint/durable.h"
 #include "checkpoint/tensor_file.h"
@@ -16,10 +17,10 @@ namespace spillway {
 namespace {
 
 namespace fs = std::filesystem;
+using checkpoint::kIndex;
+using checkpoint::kSingleFile;
 using checkpoint::Outgoing;
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr uint64_t kPieceBytes = Bytes::mib(4).count();
 
 absl::StatusOr<Outgoing> outgoing(const ExportedTensor& exported) {
@@ -27,14 +28,7 @@ absl::StatusOr<Outgoing> outgoing(const ExportedTensor& exported) {
       StoredTensor tensor,
       checkpoint::describe_tensor(exported.name, exported.dtype, exported.shape));
   if (!exported.read) return absl::InvalidArgumentError(exported.name + " has no `read`");
-  const auto produce = [&exported, bytes = tensor.bytes](checkpoint::Sink sink) {
-    return checkpoint::in_pieces(bytes, kPieceBytes, [&](uint64_t at, std::span<std::byte> piece) {
-      SPILLWAY_RETURN_IF_ERROR(exported.read(at, piece));
-      sink(piece);
-      return absl::OkStatus();
-    });
-  };
-  return Outgoing{std::move(tensor), produce};
+  return checkpoint::copied_out(std::move(tensor), kPieceBytes, exported.read);
 }
 
 std::vector<std::span<const Outgoing>> split(std::span<const Outgoing> rest, uint64_t shard_bytes) {
@@ -64,10 +58,11 @@ absl::Status save(const fs::path& path, std::span<const ExportedTensor> tensors,
   SPILLWAY_ASSIGN_OR_RETURN(const fs::path target, checkpoint::resolve(path));
   const bool one_file = path.extension() == ".safetensors";
   std::vector<Outgoing> all;
+  std::set<std::string> taken;
   for (const ExportedTensor& tensor : tensors) {
+    if (!taken.insert(tensor.name).second) return checkpoint::name_is_taken(tensor.name);
     SPILLWAY_ASSIGN_OR_RETURN(all.emplace_back(), outgoing(tensor));
   }
-  SPILLWAY_RETURN_IF_ERROR(checkpoint::make_header(all).status());  // checks names across shards
   const auto shards = split(all, one_file ? UINT64_MAX : shard_size.count());
 
   SPILLWAY_ASSIGN_OR_RETURN(auto staging,

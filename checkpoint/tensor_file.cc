@@ -50,15 +50,29 @@ absl::Status in_pieces(uint64_t bytes, uint64_t piece_bytes, CopyAt copy) {
   return absl::OkStatus();
 }
 
+Outgoing copied_out(StoredTensor tensor, uint64_t piece_bytes,
+                    std::function<absl::Status(uint64_t, std::span<std::byte>)> copy) {
+  const uint64_t bytes = tensor.bytes;
+  return {std::move(tensor), [bytes, piece_bytes, copy = std::move(copy)](Sink sink) {
+            return in_pieces(bytes, piece_bytes, [&](uint64_t at, std::span<std::byte> piece) {
+              SPILLWAY_RETURN_IF_ERROR(copy(at, piece));
+              sink(piece);
+              return absl::OkStatus();
+            });
+          }};
+}
+
+absl::Status name_is_taken(const std::string& name) {
+  return absl::InvalidArgumentError("the name " + quote(name) +
+                                    " is taken; give each tensor its own");
+}
+
 absl::StatusOr<std::string> make_header(std::span<const Outgoing> tensors) {
   // `transformers` refuses a file that does not say this.
   nlohmann::json entries = {{kMetadata, {{"format", "pt"}}}};
   uint64_t at = 0;
   for (const auto& [tensor, unused] : tensors) {
-    if (entries.contains(tensor.name)) {
-      return absl::InvalidArgumentError("the name " + quote(tensor.name) +
-                                        " is taken; give each tensor its own");
-    }
+    if (entries.contains(tensor.name)) return name_is_taken(tensor.name);
     entries[tensor.name] = {{"dtype", tensor.dtype},
                             {"shape", tensor.shape},
                             {"data_offsets", {at, at + tensor.bytes}}};

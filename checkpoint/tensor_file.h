@@ -24,12 +24,15 @@ struct Outgoing {
 // Adapt a function that copies the bytes at an offset, piece by piece.
 using CopyAt = absl::FunctionRef<absl::Status(uint64_t offset_bytes, std::span<std::byte>)>;
 absl::Status in_pieces(uint64_t bytes, uint64_t piece_bytes, CopyAt copy);
+Outgoing copied_out(StoredTensor tensor, uint64_t piece_bytes,
+                    std::function<absl::Status(uint64_t offset_bytes, std::span<std::byte>)> copy);
 
 struct FileSums {
   uint64_t header = 0;
   std::map<std::string, uint64_t> tensors;
 };
 
+absl::Status name_is_taken(const std::string& name);
 // The length and the JSON with which a file of these tensors begins.
 absl::StatusOr<std::string> make_header(std::span<const Outgoing> tensors);
 

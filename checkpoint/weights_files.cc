@@ -134,7 +134,7 @@ std::vector<std::string> ending_in(std::vector<std::string> names, const char* s
 
 absl::StatusOr<fs::path> find_weights(const fs::path& folder) {
   SPILLWAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, list(folder));
-  for (const char* usual : {"model.safetensors.index.json", "model.safetensors"}) {
+  for (const char* usual : {kIndex, kSingleFile}) {
     if (std::ranges::count(names, usual) > 0) return folder / usual;
   }
   for (const char* suffix : {".safetensors.index.json", ".safetensors"}) {

@@ -10,6 +10,9 @@
 
 namespace spillway::checkpoint {
 
+inline constexpr const char* kSingleFile = "model.safetensors";
+inline constexpr const char* kIndex = "model.safetensors.index.json";
+
 // The index or the single weights file in `folder`.
 absl::StatusOr<std::filesystem::path> find_weights(const std::filesystem::path& folder);
 

@@ -4,7 +4,7 @@ spillway_library(core
   PRIVATE PkgConfig::spillway_xxhash)
 spillway_together(spillway_core core
   checksum.cc free_ranges.cc machine.cc notice.cc page_heap.cc reports.cc settings.cc threads.cc
-  trace.cc types.cc)
+  trace.cc trace_log.cc types.cc)
 
 include(CheckCXXSymbolExists)
 block()

@@ -175,6 +175,21 @@ uint64_t available_memory_bytes(const fs::path& root) {
   return bytes;
 }
 
+uint64_t total_memory_bytes(const fs::path& root) {
+  const std::optional<uint64_t> kib = read_field(root / "proc/meminfo", "MemTotal:");
+  uint64_t bytes = kib ? *kib << 10 : installed_memory_bytes();
+  for (const fs::path& folder : cgroup_folders(root, "memory")) {
+    for (const MemoryFiles& files : kMemoryLimits) {
+      bytes = std::min(bytes, read_number(folder / files.limit).value_or(bytes));
+    }
+  }
+  return bytes;
+}
+
+uint64_t installed_memory_bytes() {
+  return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+}
+
 std::vector<unsigned> usable_nodes(const fs::path& root) {
   const std::vector<unsigned> cpus = affinity_cpus();
   std::vector<unsigned> nodes;

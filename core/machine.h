@@ -19,8 +19,14 @@ int available_cpus(const std::filesystem::path& root = "/");
 // kernel can reclaim counts as available.
 uint64_t available_memory_bytes(const std::filesystem::path& root = "/");
 
+// The lesser of the kernel's MemTotal and the cgroup's limit.
+uint64_t total_memory_bytes(const std::filesystem::path& root = "/");
+
 // The NUMA nodes that have a CPU of the calling thread's affinity mask, in order.
 std::vector<unsigned> usable_nodes(const std::filesystem::path& root = "/");
+
+// Whatever the limits.
+uint64_t installed_memory_bytes();
 
 // This process's resident size, now and at its highest. The first costs a few microseconds.
 uint64_t resident_bytes();

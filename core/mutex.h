@@ -7,7 +7,10 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
+
+#include "core/notice.h"
 
 namespace spillway {
 
@@ -21,14 +24,34 @@ class ABSL_LOCKABLE Mutex {
   std::mutex mutex_;
 };
 
+// An exception, which can only be a failed allocation, would leave what the mutex guards half
+// changed. That could give a wrong weight or a hang, so it ends the process.
 class ABSL_SCOPED_LOCKABLE MutexLock {
  public:
   explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : mutex_(mutex) {
     mutex_.lock();
   }
-  ~MutexLock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+  ~MutexLock() ABSL_UNLOCK_FUNCTION() {
+    if (std::uncaught_exceptions() > exceptions_) stop_process("a change of its records failed");
+    mutex_.unlock();
+  }
   MutexLock(const MutexLock&) = delete;
   MutexLock& operator=(const MutexLock&) = delete;
+
+ private:
+  Mutex& mutex_;
+  const int exceptions_ = std::uncaught_exceptions();
+};
+
+// For code that reports its errors by throwing.
+class ABSL_SCOPED_LOCKABLE UnwindableLock {
+ public:
+  explicit UnwindableLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : mutex_(mutex) {
+    mutex_.lock();
+  }
+  ~UnwindableLock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+  UnwindableLock(const UnwindableLock&) = delete;
+  UnwindableLock& operator=(const UnwindableLock&) = delete;
 
  private:
   Mutex& mutex_;

@@ -1,6 +1,7 @@
 #include "core/notice.h"
 
 #include <cstdio>
+#include <cstdlib>
 #include <set>
 
 #include "core/mutex.h"
@@ -12,6 +13,14 @@ void notice(const std::string& message) {
   static auto* const given = new std::set<std::string>;
   const MutexLock lock(mutex);
   if (given->insert(message).second) std::fprintf(stderr, "spillway: %s\n", message.c_str());
+}
+
+void stop_process(const char* cause) {
+  std::fprintf(stderr,
+               "spillway: cannot go on, because %s. The process has most likely run out of memory "
+               "or address space; lower host_budget. Checkpoints are unharmed\n",
+               cause);
+  std::abort();
 }
 
 }  // namespace spillway

@@ -45,7 +45,7 @@ bool PageHeap::owns(const void* block) const {
 void* PageHeap::allocate(uint64_t bytes) {
   if (bytes > memory_.size()) return nullptr;
   bytes = round_up(bytes, kAlignment);
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   const std::optional<uint64_t> address = free_.take(bytes);
   if (!address) return nullptr;
   block_bytes_.emplace(*address, bytes);
@@ -63,7 +63,7 @@ void* PageHeap::allocate(uint64_t bytes) {
 
 void PageHeap::free(void* block) {
   const uint64_t address = static_cast<std::byte*>(block) - memory_.data();
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   const uint64_t bytes = block_bytes_.extract(address).mapped();
   free_.add({address, bytes});
   live_bytes_ -= bytes;
@@ -71,7 +71,7 @@ void PageHeap::free(void* block) {
 }
 
 uint64_t PageHeap::untouched_bytes() {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   std::erase_if(fresh_pages_, [&](uint64_t page) {
     unsigned char resident = 0;
     return mincore(&memory_[page * kHugePageBytes], 1, &resident) != 0 || (resident & 1) != 0;
@@ -80,7 +80,7 @@ uint64_t PageHeap::untouched_bytes() {
 }
 
 void PageHeap::trim() {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   release_idle_pages();
 }
 

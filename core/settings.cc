@@ -15,6 +15,7 @@ namespace {
 constexpr uint64_t kMinChunkBytes = Bytes::kib(4).count();
 constexpr uint64_t kMaxChunkBytes = Bytes::gib(1).count();
 constexpr Bytes kMinTile(256);
+constexpr std::chrono::hours kLongestTimeout(24 * 366);
 constexpr int kMaxCount = 1024;
 
 absl::Status check_count(const char* name, int value) {
@@ -52,6 +53,10 @@ absl::StatusOr<Settings> Settings::resolve(const Config& config) {
   SPILLWAY_RETURN_IF_ERROR(check_count("queue_depth", settings.queue_depth));
   SPILLWAY_RETURN_IF_ERROR(check_count("threads", settings.threads));
   SPILLWAY_RETURN_IF_ERROR(validate(config.thresholds));
+  if (config.io_timeout < std::chrono::milliseconds(1) || config.io_timeout > kLongestTimeout) {
+    return absl::InvalidArgumentError(absl::StrCat("io_timeout is ", config.io_timeout.count(),
+                                                   " ms; set it from 1 ms to a year"));
+  }
   const uint64_t chunk = settings.chunk_bytes;
   if (!std::has_single_bit(chunk) || chunk < kMinChunkBytes || chunk > kMaxChunkBytes) {
     return absl::InvalidArgumentError(

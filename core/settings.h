@@ -26,12 +26,11 @@ struct Settings {
   uint64_t frames() const { return host_budget_bytes / chunk_bytes; }
   // The chunk size that this Config would have under another host budget.
   uint64_t chunk_bytes_under(uint64_t budget_bytes) const;
-  uint64_t usual_bytes() const { return usual_size_of(host_budget_bytes, host_limit_bytes); }
   // Whether the host budget shrinks and grows with the rest of the process.
   bool elastic() const { return host_limit_bytes > 0; }
 
   Config config;
-  uint64_t host_budget_bytes = 0;  // the most that an elastic one can be
+  uint64_t host_budget_bytes = 0;  // at the start; the most that an elastic one can be
   uint64_t host_limit_bytes = 0;   // zero for none
   uint64_t chunk_bytes = 0;
   int queue_depth = 0;

@@ -7,9 +7,9 @@
 #include <string>
 #include <utility>
 
-#define SPILLWAY_RETURN_IF_ERROR(expression)                                   \
-  do {                                                                         \
-    if (absl::Status failure_ = (expression); !failure_.ok()) return failure_; \
+#define SPILLWAY_RETURN_IF_ERROR(expression)                             \
+  do {                                                                   \
+    if (absl::Status early_ = (expression); !early_.ok()) return early_; \
   } while (false)
 
 // SPILLWAY_ASSIGN_OR_RETURN(auto file, open(path));

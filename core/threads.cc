@@ -5,7 +5,10 @@
 #include <atomic>
 #include <cfenv>
 #include <csignal>
+#include <system_error>
 #include <utility>
+
+#include "core/notice.h"
 
 namespace spillway {
 namespace {
@@ -22,8 +25,22 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     pthread_setname_np(pthread_self(), name);
     std::fesetenv(FE_DFL_ENV);
-    body();
+    try {
+      body();
+    } catch (const std::bad_alloc&) {
+      stop_process("an allocation failed in the background");
+    }
   });
+}
+
+absl::StatusOr<std::thread> try_start_thread(const char* name, std::function<void()> body) {
+  try {
+    return start_thread(name, std::move(body));
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(
+        std::string("cannot start the thread ") + name + " (" + error.what() +
+        "); raise the limit on threads (ulimit -u) or on address space (ulimit -v)");
+  }
 }
 
 ForkWatch::ForkWatch() : generation_(forks.load()) {

@@ -1,7 +1,9 @@
-// Marks spans of work for a profiler. With no sink set, a span costs one load.
+// Marks spans of work for a profiler. With no sink set and no log, a span costs one load.
 #pragma once
 
 #include <string>
+
+#include "core/trace_log.h"
 
 namespace spillway {
 
@@ -19,17 +21,18 @@ void set_trace_sink(TraceSink* sink);
 
 class TraceSpan {
  public:
-  TraceSpan(const char* activity, const std::string& tensor) : sink_(trace_sink()) {
-    if (sink_ != nullptr) sink_->begin(activity, tensor);
-  }
-  ~TraceSpan() {
-    if (sink_ != nullptr) sink_->end();
-  }
+  // `log` may be null.
+  TraceSpan(const char* activity, const std::string& tensor, TraceLog* log);
+  ~TraceSpan();
   TraceSpan(const TraceSpan&) = delete;
   TraceSpan& operator=(const TraceSpan&) = delete;
 
  private:
-  TraceSink* const sink_;
+  TraceSink* const sink_ = trace_sink();
+  TraceLog* const log_;
+  const char* const activity_;
+  std::string tensor_;
+  TraceLog::Clock::time_point begin_;
 };
 
 }  // namespace spillway

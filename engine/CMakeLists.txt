@@ -1,9 +1,13 @@
 spillway_library(engine
   PUBLIC spillway_core spillway_tier spillway_optim spillway_checkpoint absl::cleanup
-         absl::function_ref)
-spillway_together(spillway_engine surface access.cc core.cc engine.cc planner.cc store.cc)
+         absl::function_ref
+  PRIVATE nlohmann_json::nlohmann_json)
+spillway_together(spillway_engine surface access.cc core.cc engine.cc planner.cc store.cc
+  tuning.cc)
+spillway_together(spillway_engine documents
+  config_file.cc forecast.cc setting_table.cc size_text.cc trace_file.cc)
 spillway_together(spillway_engine updates
-  gradients.cc pipeline.cc prefetcher.cc step.cc sweep.cc update.cc use_order.cc)
+  depth_tuner.cc gradients.cc pipeline.cc prefetcher.cc step.cc sweep.cc update.cc use_order.cc)
 spillway_together(spillway_engine device device_access.cc downloader.cc replicas.cc uploader.cc)
 spillway_together(spillway_engine checkpoints
   checkpoint.cc checkpoint_load.cc checkpoint_parts.cc checkpoint_save.cc restore.cc)

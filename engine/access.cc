@@ -21,7 +21,7 @@ bool has_split_master(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex
 
 Stream master_of(const Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
   return {tensor.master, optim::master_bytes(tensor.dtype, core.state_format()), Access::kWrite,
-          core.prefetcher.now() + core.prefetcher.cycle()};
+          core.prefetcher.next_step()};
 }
 
 // The piece's first stream is the weights, and its second their masters.
@@ -68,7 +68,9 @@ absl::StatusOr<std::unique_ptr<Borrowing>> HostBorrowing::begin(std::shared_ptr<
   auto pin = core.store->pin(extents, tier::Tenure::kHeld, stall);
   if (!extents.empty()) {
     const auto largest = std::ranges::max_element(extents, {}, &tier::Extent::bytes);
-    core.charge(*borrowing->loans_[largest - extents.begin()].tensor, stall);
+    const Tensor& tensor = *borrowing->loans_[largest - extents.begin()].tensor;
+    core.charge(tensor, stall);
+    if (pin.ok()) borrowing->trace_from_now(tensor);
   }
   if (!pin.ok()) {
     std::vector<std::shared_ptr<Tensor>> tensors;

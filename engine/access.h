@@ -11,13 +11,23 @@ namespace spillway::engine {
 class Borrowing {
  public:
   explicit Borrowing(std::shared_ptr<Core> core) : core_(std::move(core)) {}
-  virtual ~Borrowing() = default;
+  virtual ~Borrowing() {
+    if (traced_.first) core_->trace()->span("compute", traced_.first->get(), traced_.second);
+  }
 
   bool forked() const { return core_->forked(); }
   virtual std::span<std::byte> bytes(size_t range) const = 0;
 
  protected:
+  // The trace shows the time for which a lease is held as the caller's computing.
+  void trace_from_now(const Tensor& tensor) {
+    if (core_->trace() != nullptr) traced_ = {tensor.label, TraceLog::Clock::now()};
+  }
+
   const std::shared_ptr<Core> core_;
+
+ private:
+  std::pair<NamePtr, TraceLog::Clock::time_point> traced_;
 };
 
 class HostBorrowing final : public Borrowing {

@@ -15,12 +15,6 @@ using checkpoint::quote;
 
 constexpr size_t kMaxPartName = 200;
 
-std::string spelling_of(DType dtype) {
-  if (dtype == DType::kFloat32) return "F32";
-  if (dtype == DType::kByte) return "U8";
-  return dtype == DType::kBFloat16 ? "BF16" : "F16";
-}
-
 StoredTensor described(std::string name, std::string dtype, std::vector<uint64_t> shape) {
   return checkpoint::describe_tensor(std::move(name), std::move(dtype), std::move(shape)).value();
 }
@@ -140,9 +134,9 @@ CheckpointBuffer::CheckpointBuffer(std::span<const Part> parts) {
     const Settings& settings = store.settings();
     workspace_.backend = settings.config.io_backend;
     const uint64_t bytes =
-        round_up(std::min(settings.usual_bytes() / 8, kMostBytes), settings.chunk_bytes);
+        round_up(std::min(store.usual_bytes() / 8, kMostBytes), settings.chunk_bytes);
     const tier::Extent extent = tier::whole(
-        store.make_buffer(Role::kGradient, bytes, std::make_shared<Name>("(checkpoint)")),
+        store.make_buffer(Role::kGradient, bytes, std::make_shared<Name>(kCheckpointName)),
         Access::kOverwrite);
     Stalls unseen;
     if (auto pin = store.pin({&extent, 1}, tier::Tenure::kHeld, unseen); pin.ok()) {

@@ -14,8 +14,18 @@ inline constexpr const char* kMastersFile = ".masters.safetensors";
 inline constexpr const char* kStatesFile = ".states.safetensors";
 inline constexpr const char* kBytesFile = ".bytes.safetensors";
 
+// In statistics and reports.
+inline constexpr const char* kCheckpointName = "(checkpoint)";
+
 // What passes through `SavedTensor::copy` at a time.
 inline constexpr uint64_t kCopyBytes = Bytes::kib(256).count();
+
+// As safetensors has it.
+inline std::string spelling_of(DType dtype) {
+  if (dtype == DType::kFloat32) return "F32";
+  if (dtype == DType::kByte) return "U8";
+  return dtype == DType::kBFloat16 ? "BF16" : "F16";
+}
 
 struct PartTensor {
   const SavedTensor* saved = nullptr;

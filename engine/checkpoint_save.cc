@@ -1,5 +1,6 @@
 // Streams the parts of a checkpoint out of the store.
 
+#include "checkpoint/durable.h"
 #include "core/status.h"
 #include "engine/access.h"
 #include "engine/checkpoint_parts.h"
@@ -36,13 +37,14 @@ class Arrays {
   absl::Status produce(size_t index, Sink sink) {
     const auto& [core, extent, next_use, name, fetched] = arrays_[index];
     const uint64_t end = extent.offset_bytes + extent.bytes;
-    Stalls unseen;
+    Stalls stall;
     const absl::Status status =
         sweep(*core->store, core->prefetcher, {Stream{extent.buffer, 1, Access::kRead, next_use}},
-              {extent.offset_bytes, end}, unseen, [&](const Piece& piece) {
+              {extent.offset_bytes, end}, stall, [&](const Piece& piece) {
                 fetch_after(index, end - piece.first);
                 sink({piece.data[0], piece.elements});
               });
+    core->charge(kCheckpointName, Role::kOptimizerState, stall);
     return annotate(status, name);
   }
 
@@ -72,17 +74,9 @@ Outgoing from_memory(StoredTensor stored, std::span<const std::byte> bytes) {
 }
 
 Outgoing from_callback(const PartTensor& each) {
-  return {each.stored, [&each](Sink sink) {
-            return checkpoint::in_pieces(
-                each.stored.bytes, kCopyBytes, [&](uint64_t at, std::span<std::byte> piece) {
-                  SPILLWAY_RETURN_IF_ERROR(each.saved->copy(Access::kRead, at, piece));
-                  sink(piece);
-                  return absl::OkStatus();
-                });
-          }};
+  return checkpoint::copied_out(each.stored, kCopyBytes,
+                                std::bind_front(each.saved->copy, Access::kRead));
 }
-
-Tick next_step(const Core& core) { return core.prefetcher.now() + core.prefetcher.cycle(); }
 
 absl::StatusOr<OutgoingFile> tensors_file(const Part& part, bool frozen, Arrays& arrays) {
   OutgoingFile file{part.given->name + (frozen ? kFrozenFile : kTensorsFile), {}, frozen};
@@ -112,7 +106,7 @@ OutgoingFile masters_file(const Part& part, Arrays& arrays) {
     const StateFormat format = part.core->state_format();
     file.tensors.push_back(arrays.add(*part.core, describe_masters(each, format), tensor.master,
                                       each.range.begin * optim::master_bytes(tensor.dtype, format),
-                                      next_step(*part.core)));
+                                      part.core->prefetcher.next_step()));
   }
   return file;
 }
@@ -122,7 +116,7 @@ OutgoingFile states_file(const Part& part, Arrays& arrays) {
   for (const auto& [name, state] : part.states) {
     const auto add = [&](StoredTensor stored, const BufferPtr& buffer) {
       file.tensors.push_back(
-          arrays.add(*part.core, std::move(stored), buffer, 0, next_step(*part.core)));
+          arrays.add(*part.core, std::move(stored), buffer, 0, part.core->prefetcher.next_step()));
     };
     const std::array counters = {state->steps, state->seed};
     file.tensors.push_back({describe_counters(name), [counters](Sink sink) {
@@ -158,12 +152,32 @@ absl::Status save(const std::filesystem::path& path, std::span<const CheckpointP
   return checkpoint::save_folder(path, std::move(names), files, buffer.workspace());
 }
 
+// A spill drive may take its last write before the save, or during it.
+absl::Status rescue_and_save(const std::filesystem::path& path,
+                             std::span<const CheckpointPart> parts) {
+  const auto needs_rescue = [](const CheckpointPart& part) {
+    if (part.engine == nullptr) return false;
+    const Core& core = core_of(*part.engine);
+    return !core.health().ok() || core.store->cannot_write();
+  };
+  SPILLWAY_ASSIGN_OR_RETURN(const std::filesystem::path target, checkpoint::resolve(path));
+  for (bool last = false;; last = true) {
+    for (const CheckpointPart& part : parts) {
+      if (part.engine == nullptr) continue;
+      SPILLWAY_RETURN_IF_ERROR(core_of(*part.engine).rescue(target.parent_path()));
+    }
+    absl::Status status = save(path, parts);
+    if (status.ok() || last || std::ranges::none_of(parts, needs_rescue)) return status;
+  }
+}
+
 }  // namespace
 }  // namespace engine
 
 absl::Status save_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts) {
-  return annotate(engine::save(path, parts), "cannot save the checkpoint '" + path.string() + "'");
+  return annotate(engine::rescue_and_save(path, parts),
+                  "cannot save the checkpoint '" + path.string() + "'");
 }
 
 }  // namespace spillway

@@ -2,9 +2,11 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
 #include "engine/device_tier.h"
+#include "engine/trace_file.h"
 
 namespace spillway::engine {
 namespace {
@@ -30,33 +32,41 @@ typename Map::mapped_type take_out(Map& map, typename Map::key_type id) {
 absl::StatusOr<std::shared_ptr<Core>> Core::create(const Settings& settings,
                                                    const tier::Seams& seams) {
   SPILLWAY_ASSIGN_OR_RETURN(auto store, tier::TensorStore::create(settings, seams));
-  return std::shared_ptr<Core>(new Core(std::move(store)), [](Core* core) {
-    if (!core->forked()) delete core;
+  std::shared_ptr<Core> core(new Core(std::move(store)), [](Core* made) {
+    if (!made->forked()) delete made;
   });
+  if (const auto& log = core->store->trace()) {
+    SPILLWAY_ASSIGN_OR_RETURN(core->trace_file_, TraceFile::open(settings, log));
+  }
+  return core;
 }
 
 Core::Core(std::unique_ptr<tier::TensorStore> tensor_store)
-    : store(std::move(tensor_store)), prefetcher(*store), pipeline(*store, prefetcher) {}
+    : store(std::move(tensor_store)),
+      prefetcher(*store),
+      pipeline(*store, prefetcher),
+      config_(store->settings().config) {}
 
 // The device's threads use everything else, `device_` included, until they have ended.
 Core::~Core() { owned_device_.reset(); }
 
 absl::Status Core::use_device(int index) {
   SPILLWAY_RETURN_IF_ERROR(health());
-  const MutexLock lock(device_mutex_);
+  const MutexLock lock(tiers_mutex_);
   if (owned_device_) {
     if (owned_device_->index == index) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrCat("this store already uses device ",
                                                       owned_device_->index,
                                                       "; make another one for device ", index));
   }
-  const Settings& settings = store->settings();
+  Settings settings = store->settings();
+  settings.config.device_budget = config_.device_budget;
   const uint64_t staging_chunks = Downloader::workers_for(settings) * Downloader::kChunksPerWorker;
   // Giving the caller its current device back afterwards would wake that one, if it is another.
   absl::StatusOr<tier::AttachedDevice> attached;
-  start_thread("spillway-open", [&] {
-    attached = store->attach_device(index, staging_chunks);
-  }).join();
+  const auto attach = [&] { attached = store->attach_device(index, staging_chunks); };
+  SPILLWAY_ASSIGN_OR_RETURN(std::thread opener, try_start_thread("spillway-open", attach));
+  opener.join();
   SPILLWAY_RETURN_IF_ERROR(attached.status());
   owned_device_ = std::make_unique<DeviceTier>(*this, index, settings, *attached);
   prefetcher.attach(*owned_device_);
@@ -87,6 +97,19 @@ absl::Status Core::health() const {
   if (!forked()) return pipeline.failure();
   return absl::FailedPreconditionError(
       "a forked child cannot use its parent's tensors; copy them out before the fork");
+}
+
+absl::Status Core::rescue(const std::filesystem::path& folder) {
+  if (forked()) return health();
+  return pipeline.resume([&] {
+    if (!store->cannot_write()) return absl::OkStatus();
+    std::error_code ignored;
+    std::filesystem::create_directories(folder, ignored);
+    SPILLWAY_RETURN_IF_ERROR(annotate(
+        store->spill_to(folder), "the spill drive takes no more writes, and nor can this one"));
+    notice("the spill drive takes no more writes, so this run now spills to " + folder.string());
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<TensorId> Core::add(const TensorSpec& spec, TensorId weights) {
@@ -155,7 +178,7 @@ void Core::retire_seed(uint64_t seed) {
 }
 
 void Core::announce_copy(uint64_t bytes) {
-  bytes = std::min(bytes, store->settings().host_budget_bytes);
+  bytes = std::min(bytes, store->limit().budget_bytes());
   const MutexLock lock(mutex_);
   if (bytes <= copy_bytes_) return;
   store->announce(Role::kGradient, std::exchange(copy_bytes_, bytes), -1);
@@ -189,7 +212,31 @@ absl::Status Core::sweep(const Tensor& tensor, const Streams& streams, Segment r
 }
 
 void Core::charge(const Tensor& tensor, const Stalls& stall) {
-  if (stall.seconds() > 0 && !Unattended::active()) stall_log.add(tensor.name(), stall);
+  if (stall.seconds() > 0) charge(tensor.name(), tensor.role, stall);
+}
+
+void Core::charge(const std::string& name, Role role, const Stalls& stall) {
+  if (stall.seconds() == 0 || Unattended::active()) return;
+  stall_log.add(name, role, stall);
+  if (trace() == nullptr) return;
+  // The waits of one call are shown end to end, up to now.
+  TraceLog::Clock::time_point end = TraceLog::Clock::now();
+  for (const auto& [activity, seconds] : {std::pair("wait for disk", stall.disk_seconds),
+                                          std::pair("wait for host", stall.host_seconds),
+                                          std::pair("wait for device", stall.device_seconds),
+                                          std::pair("wait for update", stall.update_seconds)}) {
+    if (seconds == 0) continue;
+    const auto begin = end - std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
+    trace()->span(activity, name, begin, std::exchange(end, begin));
+  }
+}
+
+void Core::count_step(bool skipped) {
+  ++(skipped ? skipped_steps : steps);
+  prefetcher.adapt_depth(stall_log.total().disk_seconds);
+  if (trace() == nullptr) return;
+  trace()->end_step(steps + skipped_steps, prefetcher.depth_bytes());
+  trace_file_->refresh();
 }
 
 Stream Core::stream_of(Tensor& tensor, Access access) const {

@@ -11,6 +11,7 @@
 namespace spillway::engine {
 
 struct DeviceTier;
+class TraceFile;
 
 // Safe from several threads.
 class Core {
@@ -24,6 +25,15 @@ class Core {
   bool forked() const { return fork_watch_.in_child(); }
   // Why no call can succeed any more, if so. `add` and `find` check it.
   absl::Status health() const;
+
+  // Lets the updates go on that an error has stopped. If the spill drive takes no more writes, they
+  // go to `folder` from now on.
+  absl::Status rescue(const std::filesystem::path& folder);
+
+  // In tuning.cc.
+  Config config() const;
+  absl::Status set_budgets(const Budgets& budgets);
+  absl::Status set_lowest_tier(Tensor& tensor, Tier tier);
 
   absl::Status use_device(int index);
   // Null without one.
@@ -56,6 +66,10 @@ class Core {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   absl::Status sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit);
   void charge(const Tensor& tensor, const Stalls& stall);
+  void charge(const std::string& name, Role role, const Stalls& stall);
+  void count_step(bool skipped);
+  // Null if there is none.
+  TraceLog* trace() const { return store->trace().get(); }
   // The tensor's values, in a sweep that does not count as a use.
   Stream stream_of(Tensor& tensor, Access access) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
@@ -86,8 +100,12 @@ class Core {
   absl::flat_hash_map<TensorId, std::shared_ptr<Tensor>> tensors_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<StateId, std::shared_ptr<State>> states_ ABSL_GUARDED_BY(mutex_);
 
-  Mutex device_mutex_;
-  std::unique_ptr<DeviceTier> owned_device_ ABSL_GUARDED_BY(device_mutex_);
+  std::unique_ptr<TraceFile> trace_file_;
+
+  // Held while a budget changes or the device is opened.
+  mutable Mutex tiers_mutex_;
+  Config config_ ABSL_GUARDED_BY(tiers_mutex_);  // but for its thresholds
+  std::unique_ptr<DeviceTier> owned_device_ ABSL_GUARDED_BY(tiers_mutex_);
   std::atomic<DeviceTier*> device_ = nullptr;
 };
 

@@ -36,7 +36,8 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
 
   Stalls stall;
   auto claimed = tier->replicas.claim(self->tensors_, stall);
-  core.charge(**std::ranges::max_element(self->tensors_, {}, &Tensor::bytes), stall);
+  const Tensor& largest = **std::ranges::max_element(self->tensors_, {}, &Tensor::bytes);
+  core.charge(largest, stall);
   if (!claimed.ok()) return explain(core, claimed.status(), self->tensors_);
   self->replicas_ = *std::move(claimed);
 
@@ -57,6 +58,12 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
     } else if (!tensor->is_gradient()) {
       core.prefetcher.use(tensor->subject, {loan.values, loan.access, tensor});
     }
+  }
+  self->trace_from_now(largest);
+  if (core.trace() != nullptr) {
+    Stats now;
+    tier->replicas.report(now);
+    core.trace()->sample("device", now.device.bytes_by_role, now.device.budget_bytes);
   }
   return self;
 }

@@ -138,7 +138,7 @@ void Downloader::run(const Download& download, std::span<std::byte> staging) {
     if (!core_.fail_device(tensor, ready).ok()) return;
   }
 
-  const TraceSpan span("download", tensor.name());
+  const TraceSpan span("download", tensor.name(), core_.trace());
   Reader reader(device_, {download.replica->data, tensor.bytes()}, staging);
   const auto source = [&](uint64_t offset_bytes) { return reader.at(offset_bytes); };
   const Unattended nobody_waits;
@@ -150,7 +150,7 @@ void Downloader::run(const Download& download, std::span<std::byte> staging) {
     core_.pipeline.fail(store_values(core_, tensor, {0, tensor.elements}, source));
   }
   core_.fail_device(tensor, reader.finish()).IgnoreError();
-  downloaded_bytes_ += tensor.bytes();
+  downloaded_bytes_[tensor.role] += tensor.bytes();
 }
 
 void Downloader::await(TensorId tensor, Stalls& stalls) {

@@ -33,7 +33,7 @@ class Downloader {
   void await(TensorId tensor, Stalls& stalls);
   void await_all(Stalls& stalls);
 
-  uint64_t downloaded_bytes() const { return downloaded_bytes_; }
+  uint64_t downloaded_bytes(Role role) const { return downloaded_bytes_[role]; }
 
  private:
   struct Pending {
@@ -48,7 +48,7 @@ class Downloader {
   Core& core_;
   tier::Device& device_;
   Replicas& replicas_;
-  std::atomic<uint64_t> downloaded_bytes_ = 0;
+  PerRole<std::atomic<uint64_t>> downloaded_bytes_;
 
   Mutex mutex_;
   CondVar changed_;

@@ -181,7 +181,7 @@ absl::Status Engine::synchronize() {
   Stalls stall;
   if (engine::DeviceTier* const tier = core_->device()) tier->downloader.await_all(stall);
   absl::Status status = core_->pipeline.wait_for_all(stall);
-  if (stall.seconds() > 0) core_->stall_log.add("(synchronize)", stall);
+  core_->charge("(synchronize)", Role::kParameter, stall);
   return status;
 }
 

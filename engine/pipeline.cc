@@ -21,6 +21,17 @@ Pipeline::~Pipeline() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+absl::Status Pipeline::start_workers() {
+  const MutexLock lock(mutex_);
+  for (auto worker = static_cast<int>(workers_.size()); worker < store_.settings().threads;
+       ++worker) {
+    auto thread = try_start_thread("spillway-adam", [this, worker] { work(worker); });
+    if (!thread.ok()) return workers_.empty() ? thread.status() : absl::OkStatus();
+    workers_.push_back(*std::move(thread));
+  }
+  return absl::OkStatus();
+}
+
 std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
   // A gradient that outlives its update is kept only in case somebody looks at it.
   const auto retire = [&store = store_](const Update* update) {
@@ -44,10 +55,6 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
     }
   }
   spilling_ = store_.spilling();
-  for (auto worker = static_cast<int>(workers_.size()); worker < store_.settings().threads;
-       ++worker) {
-    workers_.push_back(start_thread("spillway-adam", [this, worker] { work(worker); }));
-  }
   has_work_.notify_all();
   return tickets;
 }
@@ -63,7 +70,10 @@ int Pipeline::active_workers() const {
 void Pipeline::work(int worker) {
   while (std::optional<Task> task = take(worker)) {
     Stalls unseen;  // nobody is held up by these until they wait for the update
-    fail(run(*task, unseen));
+    if (absl::Status status = run(*task, unseen); !status.ok()) {
+      put_back(*std::move(task), std::move(status));
+      continue;
+    }
     task->update.reset();  // frees the gradient before anyone hears that the update is done
 
     const MutexLock lock(mutex_);
@@ -79,15 +89,39 @@ void Pipeline::work(int worker) {
 
 std::optional<Pipeline::Task> Pipeline::take(int worker) {
   const MutexLock lock(mutex_);
-  while (!stopping_ && (worker >= active_workers() || (waiting_.empty() && fetched_.empty())))
+  while (!stopping_ &&
+         (failed_ || worker >= active_workers() || (waiting_.empty() && fetched_.empty()))) {
     has_work_.wait(mutex_);
-  if (stopping_ || failed_) return std::nullopt;
+  }
+  if (stopping_) return std::nullopt;
   read_ahead();
   Task task = std::move(fetched_.front());
   fetched_.pop_front();
   fetched_bytes_ -= task.window_bytes;
   --task.ticket->segments_queued;
   return task;
+}
+
+void Pipeline::put_back(Task task, absl::Status cause) {
+  const MutexLock lock(mutex_);
+  ++task.ticket->segments_queued;
+  fetched_bytes_ += task.window_bytes;
+  fetched_.push_front(std::move(task));
+  failure_.Update(std::move(cause));
+  failed_ = true;
+  advanced_.notify_all();
+  progressed_.notify_all();
+}
+
+absl::Status Pipeline::resume(absl::FunctionRef<absl::Status()> mend) {
+  const MutexLock lock(mutex_);
+  while (failed_ && segments_left_ > waiting_.size() + fetched_.size()) advanced_.wait(mutex_);
+  if (final_) return failure_;
+  SPILLWAY_RETURN_IF_ERROR(mend());
+  failure_ = absl::OkStatus();
+  failed_ = false;
+  has_work_.notify_all();
+  return absl::OkStatus();
 }
 
 // What is in memory already counts for little, so the drive works while that is updated.
@@ -111,12 +145,13 @@ absl::Status Pipeline::run(const Task& task, Stalls& stalls) {
   Streams streams = update.streams;
   // Weights that are used in tiles are due one after another.
   streams[Update::kWeights].next_use = std::max(update.due, prefetcher_.now() + 1);
-  const absl::Status status = visit_segment(store_, streams, task.segment, stalls,
-                                            [&](const Piece& piece) {
-                                              if (!span) span.emplace("update", update.name);
-                                              update.apply(piece);
-                                            },
-                                            {.seal = true});
+  const absl::Status status =
+      visit_segment(store_, streams, task.segment, stalls,
+                    [&](const Piece& piece) {
+                      if (!span) span.emplace("update", update.name, store_.trace().get());
+                      update.apply(piece);
+                    },
+                    {.seal = true});
   return status.ok() ? status : annotate(status, "the update of " + update.name + " failed");
 }
 
@@ -167,7 +202,7 @@ absl::Status Pipeline::wait_until(absl::FunctionRef<bool()> done, CondVar& signa
 void Pipeline::fail(absl::Status status) {
   if (status.ok()) return;
   const MutexLock lock(mutex_);
-  failure_.Update(std::move(status));
+  if (!std::exchange(final_, true)) failure_ = std::move(status);
   failed_ = true;
   advanced_.notify_all();
   progressed_.notify_all();

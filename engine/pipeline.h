@@ -30,6 +30,8 @@ class Pipeline {
   // Finishes the segments in hand and forgets the rest.
   ~Pipeline();
 
+  // Call it before `submit`. It fails only if not even one thread can be had.
+  absl::Status start_workers();
   // The updates must touch different elements, and start in this order. Returns a ticket for each.
   std::vector<Ticket> submit(std::vector<Update> updates);
   // Until that update has written every weight before `end_elements`. It hurries nothing.
@@ -37,8 +39,12 @@ class Pipeline {
   // The same, after moving the update to the front. Adds the time waited to `stalls`.
   absl::Status wait(const Ticket& ticket, Stalls& stalls, uint64_t end_elements = Range::kToEnd);
   absl::Status wait_for_all(Stalls& stalls);
-  // The first error. A half-applied step cannot be undone, so it is final.
+  // The error that has stopped the updates. A segment that cannot be pinned has not been changed,
+  // so it is kept with those after it, and the step can be finished once the cause is gone.
   absl::Status failure() const;
+  // Runs `mend` while no segment is in hand, and goes on with the updates if that succeeds. It
+  // returns an error that is final.
+  absl::Status resume(absl::FunctionRef<absl::Status()> mend);
   // Makes an error final that has no caller to go to. An OK status is ignored.
   void fail(absl::Status status);
 
@@ -54,6 +60,7 @@ class Pipeline {
   void work(int worker);
   std::optional<Task> take(int worker);
   absl::Status run(const Task& task, Stalls& stalls);
+  void put_back(Task task, absl::Status cause);
   int active_workers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void hurry(const Ticket& ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -74,6 +81,7 @@ class Pipeline {
   uint64_t segments_left_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> failed_ = false;
+  bool final_ ABSL_GUARDED_BY(mutex_) = false;
   bool spilling_ ABSL_GUARDED_BY(mutex_) = false;
   int waiting_callers_ ABSL_GUARDED_BY(mutex_) = 0;
   bool drive_keeps_up_ ABSL_GUARDED_BY(mutex_) = false;  // the last segment did not wait for it

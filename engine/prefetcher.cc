@@ -31,7 +31,7 @@ void Prefetcher::Window::pop() {
   sizes.pop_front();
 }
 
-Prefetcher::Prefetcher(tier::TensorStore& store) : store_(store) { set_depths(store.thresholds()); }
+Prefetcher::Prefetcher(tier::TensorStore& store) : store_(store) { update_depths(); }
 
 void Prefetcher::attach(DeviceTier& device) {
   const MutexLock lock(mutex_);
@@ -189,10 +189,22 @@ void Prefetcher::forget_between(UseOrder::Symbol begin, UseOrder::Symbol end) {
     at = known_.erase(at);
 }
 
-void Prefetcher::set_depths(const Thresholds& thresholds) {
-  depth_bytes_ = prefetch_bytes(thresholds, store_.settings().usual_bytes());
+void Prefetcher::update_depths() {
   const MutexLock lock(mutex_);
+  const Thresholds thresholds = store_.thresholds();
+  const uint64_t bytes = prefetch_bytes(thresholds, store_.usual_bytes());
+  depth_bytes_ = thresholds.prefetch_depth
+                     ? bytes
+                     : static_cast<uint64_t>(static_cast<double>(bytes) * tuner_.factor());
   device_depth_ = thresholds.device_prefetch_depth;
+}
+
+void Prefetcher::adapt_depth(double waited_seconds) {
+  {
+    const MutexLock lock(mutex_);
+    tuner_.end_step(age_.seconds(), waited_seconds);
+  }
+  update_depths();
 }
 
 Tick Prefetcher::now() const {
@@ -203,6 +215,11 @@ Tick Prefetcher::now() const {
 Tick Prefetcher::cycle() const {
   const MutexLock lock(mutex_);
   return order_.cycle();
+}
+
+Tick Prefetcher::next_step() const {
+  const MutexLock lock(mutex_);
+  return order_.now() + order_.cycle();
 }
 
 uint64_t Prefetcher::depth_bytes() const { return depth_bytes_; }

@@ -6,6 +6,8 @@
 #include <deque>
 
 #include "core/mutex.h"
+#include "core/stopwatch.h"
+#include "engine/depth_tuner.h"
 #include "engine/use_order.h"
 #include "spillway/store.h"
 #include "tier/tensor_store.h"
@@ -49,10 +51,15 @@ class Prefetcher {
   // the step next comes to its end, when the drive has nothing else to do.
   void begin_phase(std::span<const tier::Extent> first_reads);
   void forget(TensorId tensor);
-  void set_depths(const Thresholds& thresholds);
+  // After the store's thresholds or its budget have changed.
+  void update_depths();
+  // After each step, with all the time that callers have waited for reads.
+  void adapt_depth(double waited_seconds);
 
   Tick now() const;
   Tick cycle() const;
+  // For what only updates use.
+  Tick next_step() const;
   uint64_t depth_bytes() const;
   // kNever for what has not been used yet.
   Tick next_use(Subject subject) const;
@@ -99,6 +106,8 @@ class Prefetcher {
   mutable Mutex mutex_;  // taken before the store's, the replicas' and the uploader's
   DeviceTier* device_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::optional<Bytes> device_depth_ ABSL_GUARDED_BY(mutex_);
+  const Stopwatch age_;
+  DepthTuner tuner_ ABSL_GUARDED_BY(mutex_);
   UseOrder order_ ABSL_GUARDED_BY(mutex_);
   absl::btree_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
   Tick latest_next_use_ ABSL_GUARDED_BY(mutex_) = 0;

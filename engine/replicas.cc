@@ -1,10 +1,12 @@
 #include "engine/replicas.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
 
 #include <algorithm>
 
 #include "core/holders.h"
+#include "core/sizes.h"
 #include "core/status.h"
 #include "core/stopwatch.h"
 
@@ -39,6 +41,7 @@ absl::StatusOr<std::vector<ReplicaPtr>> Replicas::claim(
     if (std::find(tensors.begin(), tensor, *tensor) != tensor) continue;
     const uint64_t bytes = DeviceArena::block_bytes((*tensor)->bytes());
     needed_bytes += bytes;
+    if (listed_.contains((*tensor)->id)) ++hits_[(*tensor)->role];
     if (!(*tensor)->is_gradient() && users_.emplace((*tensor)->id, bytes).second) {
       users_bytes_ += bytes;
     }
@@ -102,7 +105,10 @@ absl::Status Replicas::persist(uint64_t needed_bytes, Attempt attempt, Stalls& s
   for (bool joined = false;;) {
     if (budget_.fixed() && needed_bytes > budget_.bytes()) return budget_.refusal(needed_bytes, 0);
     SPILLWAY_ASSIGN_OR_RETURN(const bool placed, attempt(joined));
-    if (placed) return absl::OkStatus();
+    if (placed) {
+      largest_placed_bytes_ = std::max(largest_placed_bytes_, needed_bytes);
+      return absl::OkStatus();
+    }
     if (transfers_ > 0) {
       wait(stalls.device_seconds);
       continue;
@@ -144,8 +150,11 @@ absl::StatusOr<ReplicaPtr> Replicas::make(const std::shared_ptr<Tensor>& tensor,
     unlist(*victim);
   }
   block_bytes_[tensor->role] += bytes;
-  return std::make_shared<Replica>(
-      Replica{.tensor = tensor, .data = block->data, .block = *std::move(block), .pins = 1});
+  return std::make_shared<Replica>(Replica{.tensor = tensor,
+                                           .data = block->data,
+                                           .block = *std::move(block),
+                                           .kept = kept_.contains(tensor->id),
+                                           .pins = 1});
 }
 
 absl::StatusOr<bool> Replicas::grow(uint64_t needed_bytes, bool whole) {
@@ -316,8 +325,57 @@ void Replicas::invalidate(TensorId tensor) {
 
 void Replicas::forget(TensorId tensor) {
   const MutexLock lock(mutex_);
+  kept_.erase(tensor);
   if (const auto user = users_.extract(tensor)) users_bytes_ -= user.mapped();
   if (const auto found = listed_.find(tensor); found != listed_.end()) unlist(*found->second);
+}
+
+uint64_t Replicas::least_bytes() const {
+  uint64_t bytes = largest_placed_bytes_;
+  for (const auto& [tensor, kept_bytes] : kept_) bytes += kept_bytes;
+  return bytes;
+}
+
+absl::Status Replicas::keep(const Tensor& tensor) {
+  const MutexLock lock(mutex_);
+  if (kept_.contains(tensor.id)) return absl::OkStatus();
+  const uint64_t bytes = DeviceArena::block_bytes(tensor.bytes());
+  if (least_bytes() + bytes > budget_.ceiling_bytes()) {
+    return annotate(budget_.refusal(least_bytes() + bytes, 0), "with the largest lease");
+  }
+  kept_.emplace(tensor.id, bytes);
+  mark_kept(tensor.id, true);
+  return absl::OkStatus();
+}
+
+void Replicas::let_go(TensorId tensor) {
+  const MutexLock lock(mutex_);
+  kept_.erase(tensor);
+  mark_kept(tensor, false);
+}
+
+void Replicas::mark_kept(TensorId tensor, bool kept) {
+  const auto found = listed_.find(tensor);
+  if (found == listed_.end()) return;
+  Replica& replica = *found->second;
+  pin(replica);
+  replica.kept = kept;
+  unpin(replica);
+}
+
+absl::Status Replicas::check_budget(uint64_t bytes) const {
+  const MutexLock lock(mutex_);
+  if (bytes >= least_bytes()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("a device budget of ", format_bytes(bytes),
+                   " is too small for what has been leased at once; set device_budget to ",
+                   format_at_least(least_bytes()), " or more"));
+}
+
+void Replicas::set_budget(uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  budget_.fix(bytes);
+  drain_to(bytes);
 }
 
 absl::Status Replicas::settle() {
@@ -326,7 +384,10 @@ absl::Status Replicas::settle() {
 }
 
 absl::Status Replicas::settle_budget() {
-  if (budget_.fixed()) return absl::OkStatus();
+  if (budget_.fixed()) {
+    drain_to(budget_.bytes());
+    return absl::OkStatus();
+  }
   SPILLWAY_RETURN_IF_ERROR(observe());
   budget_.settle();
   if (arena_.reserved_bytes() > budget_.ceiling_bytes()) shrink_to(budget_.bytes());
@@ -339,9 +400,14 @@ void Replicas::give_way() {
   observe().IgnoreError();
   budget_.unsettle();
   claims_since_pressure_ = 0;
+  drain_to(budget_.floor_bytes());
+}
+
+// As `shrink_to`, but it waits for the transfers that are in the way.
+void Replicas::drain_to(uint64_t bytes) {
   ++pressing_;
-  while (arena_.reserved_bytes() > budget_.floor_bytes()) {
-    shrink_to(budget_.floor_bytes());
+  while (arena_.reserved_bytes() > bytes) {
+    shrink_to(bytes);
     if (transfers_ == 0) break;
     changed_.wait(mutex_);
   }
@@ -350,7 +416,9 @@ void Replicas::give_way() {
 
 // Drops every replica that is not pinned, and frees empty slabs.
 void Replicas::shrink_to(uint64_t bytes) {
-  while (Replica* const replica = unpinned_.furthest(now_)) unlist(*replica);
+  for (const auto* order : {&unpinned_, &last_resort_}) {
+    while (Replica* const replica = order->furthest(now_)) unlist(*replica);
+  }
   arena_.shrink_to(bytes);
 }
 
@@ -368,6 +436,7 @@ void Replicas::report(Stats& stats) const {
   const MutexLock lock(mutex_);
   stats.device = {std::max(budget_.bytes(), arena_.reserved_bytes()), arena_.reserved_bytes(),
                   arena_.peak_bytes(), block_bytes_};
+  for (const Role role : kRoles) stats.device.traffic_by_role[role].hits = hits_[role];
   stats.demand_uploaded_bytes = demand_bytes_;
 }
 
@@ -390,20 +459,20 @@ uint64_t Replicas::take_demand() {
 }
 
 void Replicas::rank(Replica& replica, Tick next_use) {
-  if (replica.pins == 0) unpinned_.erase(replica);
+  if (replica.pins == 0) order_of(replica).erase(replica);
   replica.next_use = next_use;
-  if (replica.pins == 0) unpinned_.insert(replica);
+  if (replica.pins == 0) order_of(replica).insert(replica);
 }
 
 void Replicas::pin(Replica& replica) {
-  if (replica.pins++ == 0) unpinned_.erase(replica);
+  if (replica.pins++ == 0) order_of(replica).erase(replica);
 }
 
 // Gradients change behind their replicas' backs, so those last only as long as they are pinned.
 void Replicas::unpin(Replica& replica) {
   if (--replica.pins > 0) return;
   if (!replica.listed) return drop(replica);
-  unpinned_.insert(replica);
+  order_of(replica).insert(replica);
   if (replica.tensor->is_gradient()) unlist(replica);
 }
 
@@ -412,7 +481,7 @@ void Replicas::unlist(Replica& replica) {
   replica.listed = false;
   if (replica.next_use > now_ && replica.next_use <= horizon_) disturbed_ = true;
   if (replica.pins > 0) return;
-  unpinned_.erase(replica);
+  order_of(replica).erase(replica);
   drop(replica);
 }
 

@@ -31,6 +31,7 @@ struct Replica {
   State state = State::kWanted;
   bool listed = false;  // later leases find it; if not, it goes with its last pin
   bool prefetched = false;
+  bool kept = false;  // it leaves only when everything must
   int pins = 0;
   Tick next_use = tier::kNever;
   absl::InlinedVector<std::pair<void*, tier::EventPtr>, 1> last_use_by_stream;
@@ -85,6 +86,13 @@ class Replicas {
   void invalidate(TensorId tensor);
   void forget(TensorId tensor);
 
+  absl::Status keep(const Tensor& tensor);
+  void let_go(TensorId tensor);
+  // Whether that budget would hold the largest lease so far, beside what is kept.
+  absl::Status check_budget(uint64_t bytes) const;
+  // Slabs that are leased now go at the next `settle`.
+  void set_budget(uint64_t bytes);
+
   // Others have reached their peak, or are short of memory. See tier::DeviceBudget.
   absl::Status settle();
   void give_way();
@@ -107,6 +115,13 @@ class Replicas {
   absl::Status observe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status settle_budget() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void shrink_to(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void drain_to(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t least_bytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void mark_kept(TensorId tensor, bool kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  tier::EvictionOrder<Replica>& order_of(const Replica& replica)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return replica.kept ? last_resort_ : unpinned_;
+  }
   void rank(Replica& replica, Tick next_use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void pin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void unpin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -123,13 +138,17 @@ class Replicas {
   tier::DeviceBudget budget_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<TensorId, ReplicaPtr> listed_ ABSL_GUARDED_BY(mutex_);
   tier::EvictionOrder<Replica> unpinned_ ABSL_GUARDED_BY(mutex_);
+  tier::EvictionOrder<Replica> last_resort_ ABSL_GUARDED_BY(mutex_);      // unpinned and kept
+  absl::flat_hash_map<TensorId, uint64_t> kept_ ABSL_GUARDED_BY(mutex_);  // with their sizes
   PerRole<uint64_t> block_bytes_ ABSL_GUARDED_BY(mutex_);
+  PerRole<uint64_t> hits_ ABSL_GUARDED_BY(mutex_);
 
   // Every tensor but gradients that has been claimed, with its size.
   absl::flat_hash_map<TensorId, uint64_t> users_ ABSL_GUARDED_BY(mutex_);
   uint64_t users_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t demand_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // uploaded with no prefetch
   uint64_t most_needed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t largest_placed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t claims_since_pressure_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // Transfers end by themselves, and leases when their threads like.

@@ -10,11 +10,17 @@ namespace {
 
 using checkpoint::Tap;
 
+absl::Status charged_sweep(Core& core, const Streams& streams, Segment range, Visit visit) {
+  Stalls stall;
+  absl::Status status = sweep(*core.store, core.prefetcher, streams, range, stall, visit);
+  core.charge(kCheckpointName, Role::kOptimizerState, stall);
+  return status;
+}
+
 absl::Status overwrite(Core& core, const Stream& stream, Segment range, Visit visit) {
   Streams streams = {stream};
   streams[0].access = Access::kOverwrite;
-  Stalls unseen;
-  return sweep(*core.store, core.prefetcher, streams, range, unseen, visit);
+  return charged_sweep(core, streams, range, visit);
 }
 
 absl::Status fill(Core& core, const Stream& stream, Segment range, Tap tap) {
@@ -24,8 +30,7 @@ absl::Status fill(Core& core, const Stream& stream, Segment range, Tap tap) {
 }
 
 Stream for_next_step(const Core& core, BufferPtr buffer, size_t element_bytes) {
-  return {std::move(buffer), element_bytes, Access::kOverwrite,
-          core.prefetcher.now() + core.prefetcher.cycle()};
+  return {std::move(buffer), element_bytes, Access::kOverwrite, core.prefetcher.next_step()};
 }
 
 }  // namespace
@@ -85,17 +90,15 @@ absl::Status Converter::convert() {
     from.access = Access::kRead;
     to.access = Access::kOverwrite;
   }
-  Stalls unseen;
-  return sweep(*core_.store, core_.prefetcher, streams, {0, state_.elements}, unseen,
-               [&](const Piece& piece) {
-                 const optim::CompactArrays compact{
-                     .elements = piece.elements,
-                     .codes = piece.as<uint16_t>(2),
-                     .scales = piece.as<optim::Scales>(3),
-                     .noise = optim::noise_of(0, 0, piece.first / optim::kGroupElements)};
-                 packs ? optim::pack_moments(piece.as<float>(0), piece.as<float>(1), compact)
-                       : optim::unpack_moments(compact, piece.as<float>(0), piece.as<float>(1));
-               });
+  return charged_sweep(core_, streams, {0, state_.elements}, [&](const Piece& piece) {
+    const optim::CompactArrays compact{
+        .elements = piece.elements,
+        .codes = piece.as<uint16_t>(2),
+        .scales = piece.as<optim::Scales>(3),
+        .noise = optim::noise_of(0, 0, piece.first / optim::kGroupElements)};
+    packs ? optim::pack_moments(piece.as<float>(0), piece.as<float>(1), compact)
+          : optim::unpack_moments(compact, piece.as<float>(0), piece.as<float>(1));
+  });
 }
 
 }  // namespace spillway::engine

@@ -27,9 +27,9 @@ class Unattended {
 class StallLog {
  public:
   // Counts one stall.
-  void add(const std::string& name, const Stalls& stall) {
+  void add(const std::string& name, Role role, const Stalls& stall) {
     const MutexLock lock(mutex_);
-    for (Stalls* sum : {&total_, &by_name_[name]}) {
+    for (Stalls* sum : {&total_, &by_role_[role], &by_name_[name]}) {
       ++sum->count;
       sum->disk_seconds += stall.disk_seconds;
       sum->host_seconds += stall.host_seconds;
@@ -38,9 +38,15 @@ class StallLog {
     }
   }
 
+  Stalls total() const {
+    const MutexLock lock(mutex_);
+    return total_;
+  }
+
   void report(Stats& stats) const {
     const MutexLock lock(mutex_);
     stats.stalls = total_;
+    stats.stalls_by_role = by_role_;
     for (const auto& [name, stalls] : by_name_) stats.stalls_by_tensor.push_back({name, stalls});
     std::ranges::sort(stats.stalls_by_tensor, std::greater{},
                       [](const TensorStalls& tensor) { return tensor.stalls.seconds(); });
@@ -49,6 +55,7 @@ class StallLog {
  private:
   mutable Mutex mutex_;
   Stalls total_ ABSL_GUARDED_BY(mutex_);
+  PerRole<Stalls> by_role_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, Stalls> by_name_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,7 +1,6 @@
 #include "engine/step.h"
 
 #include <absl/container/btree_map.h>
-#include <absl/container/flat_hash_set.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
@@ -172,7 +171,7 @@ absl::StatusOr<std::vector<tier::Extent>> launch(Core& core, std::span<Participa
 // How many of the first participants share neither weights nor state, and so may run together.
 size_t count_independent(std::span<const Participant> participants) {
   absl::btree_map<std::pair<TensorId, uint64_t>, uint64_t> begin_by_end;
-  absl::flat_hash_set<const State*> states;
+  absl::btree_set<const State*> states;
   for (size_t i = 0; i < participants.size(); ++i) {
     const auto& [weights, gradient, state, range, options, due] = participants[i];
     const auto next = begin_by_end.upper_bound({weights->id, range.begin});
@@ -272,19 +271,23 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
   if (DeviceTier* const tier = core.device(); tier != nullptr && !participants.empty()) {
     SPILLWAY_RETURN_IF_ERROR(core.fail_device(*participants[0].weights, tier->replicas.settle()));
   }
+  SPILLWAY_RETURN_IF_ERROR(core.pipeline.start_workers());
   // Every refusal comes before this line, while nothing has changed.
   SPILLWAY_RETURN_IF_ERROR(core.store->reserve());
 
   core.store->limit().end_step();
   core.prefetcher.end_phase(optimizer);
-  if (!core.rehearsing) ++(finite ? core.steps : core.skipped_steps);
   std::vector<tier::Extent> first_reads;
   for (std::span<Participant> rest = participants; finite && !rest.empty();) {
     const size_t count = count_independent(rest);
-    SPILLWAY_ASSIGN_OR_RETURN(auto reads, launch(core, rest.first(count)));
-    if (first_reads.empty()) first_reads = std::move(reads);
+    auto reads = launch(core, rest.first(count));
+    // With some of its updates under way, the step can be neither finished nor taken back.
+    if (rest.size() < participants.size()) core.pipeline.fail(reads.status());
+    SPILLWAY_RETURN_IF_ERROR(reads.status());
+    if (first_reads.empty()) first_reads = *std::move(reads);
     rest = rest.subspan(count);
   }
+  if (!core.rehearsing) core.count_step(/*skipped=*/!finite);
   core.prefetcher.begin_phase(first_reads);
   return finite;
 }

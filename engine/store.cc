@@ -3,6 +3,7 @@
 #include "core/status.h"
 #include "engine/device_access.h"
 #include "optim/adam.h"
+#include "spillway/config_file.h"
 
 namespace spillway {
 
@@ -22,7 +23,8 @@ Lease::~Lease() {
 std::span<std::byte> Lease::bytes(size_t range) const { return borrowing_->bytes(range); }
 
 absl::StatusOr<Store> Store::create(const Config& config) {
-  SPILLWAY_ASSIGN_OR_RETURN(const Settings settings, Settings::resolve(config));
+  SPILLWAY_ASSIGN_OR_RETURN(const Config overridden, with_environment(config));
+  SPILLWAY_ASSIGN_OR_RETURN(const Settings settings, Settings::resolve(overridden));
   SPILLWAY_ASSIGN_OR_RETURN(auto core, engine::Core::create(settings));
   return Store(std::move(core));
 }
@@ -139,9 +141,15 @@ Stats Store::stats() const {
   if (const engine::DeviceTier* const tier = core_->device()) {
     tier->replicas.report(stats);
     stats.device_name = tier->device.name();
-    stats.uploaded_bytes = tier->uploader.uploaded_bytes();
-    stats.downloaded_bytes = tier->downloader.downloaded_bytes();
+    for (const Role role : kRoles) {
+      Traffic& device = stats.device.traffic_by_role[role];
+      stats.uploaded_bytes += device.bytes_in = tier->uploader.uploaded_bytes(role);
+      stats.downloaded_bytes += device.bytes_out = tier->downloader.downloaded_bytes(role);
+      stats.host.traffic_by_role[role].bytes_in += device.bytes_out;
+      stats.host.traffic_by_role[role].bytes_out += device.bytes_in;
+    }
   }
+  stats.prefetch_depth_bytes = core_->prefetcher.depth_bytes();
   stats.steps = core_->steps;
   stats.skipped_steps = core_->skipped_steps;
   stats.simd = optim::simd_target();
@@ -155,8 +163,24 @@ Thresholds Store::thresholds() const {
 absl::Status Store::set_thresholds(const Thresholds& thresholds) {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
   SPILLWAY_RETURN_IF_ERROR(core_->store->set_thresholds(thresholds));
-  core_->prefetcher.set_depths(thresholds);
+  core_->prefetcher.update_depths();
   return absl::OkStatus();
 }
+
+absl::Status Store::set_budgets(const Budgets& budgets) {
+  return core_->with_report(core_->set_budgets(budgets));
+}
+
+absl::Status Store::set_lowest_tier(TensorId tensor, Tier tier) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
+  return core_->with_report(
+      annotate(core_->set_lowest_tier(*found, tier), "cannot keep " + found->name() + " there"));
+}
+
+Config Store::config() const {
+  return core_->forked() ? core_->store->settings().config : core_->config();
+}
+
+Bytes Store::prefetch_depth() const { return Bytes(core_->prefetcher.depth_bytes()); }
 
 }  // namespace spillway

@@ -118,14 +118,14 @@ absl::Status Uploader::copy(Replica& replica, const Stream& values, std::span<co
 
 absl::Status Uploader::send(Replica& replica, const Piece& piece, const Stalls& stalls) {
   const Tensor& tensor = *replica.tensor;
-  const TraceSpan span("upload", tensor.name());
+  const TraceSpan span("upload", tensor.name(), core_.trace());
   const size_t width = size_of(tensor.dtype);
   const DeviceStream stream = device_.upload_stream();
   SPILLWAY_RETURN_IF_ERROR(device_.copy(stream, tier::Direction::kUp,
                                         replica.data + piece.first * width, piece.data[0],
                                         piece.elements * width));
   SPILLWAY_ASSIGN_OR_RETURN(const tier::EventPtr copied, device_.record(stream));
-  uploaded_bytes_ += piece.elements * width;
+  uploaded_bytes_[tensor.role] += piece.elements * width;
   if (piece.first + piece.elements == tensor.elements) {
     replicas_.note_last_copy(replica, copied, stalls);
   }

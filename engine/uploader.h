@@ -22,7 +22,7 @@ class Uploader {
   // Uploads it on this thread, unless that has begun elsewhere or the host is writing the tensor.
   absl::Status upload(Replica& replica, Stalls& stalls);
 
-  uint64_t uploaded_bytes() const { return uploaded_bytes_; }
+  uint64_t uploaded_bytes(Role role) const { return uploaded_bytes_[role]; }
 
  private:
   struct Job {
@@ -39,7 +39,7 @@ class Uploader {
   Core& core_;
   tier::Device& device_;
   Replicas& replicas_;
-  std::atomic<uint64_t> uploaded_bytes_ = 0;
+  PerRole<std::atomic<uint64_t>> uploaded_bytes_;
 
   Mutex mutex_;
   CondVar has_work_;

@@ -12,6 +12,9 @@ namespace spillway::io {
 // The kernel's limit on one registered buffer.
 inline constexpr size_t kMaxPieceBytes = size_t{1} << 30;
 
+// The kernel's would cache pages outside any request, which nothing would drop.
+void stop_read_ahead(FileRef file);
+
 // Memory is registered in pieces of `piece_bytes`. An error says why the kernel refused the ring.
 absl::StatusOr<std::unique_ptr<Queue>> make_uring_queue(const QueueOptions& options,
                                                         size_t piece_bytes = kMaxPieceBytes);

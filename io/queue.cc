@@ -8,16 +8,17 @@
 
 namespace spillway::io {
 
+void stop_read_ahead(FileRef file) {
+  if (!file.direct) posix_fadvise(file.fd, 0, 0, POSIX_FADV_RANDOM);
+}
+
 absl::StatusOr<std::unique_ptr<Queue>> make_queue(const QueueOptions& options) {
   constexpr int kMaxDepth = 4096;
   if (options.depth < 1 || options.depth > kMaxDepth) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "queue_depth is %d; set it to a number from 1 to %d", options.depth, kMaxDepth));
   }
-  // Read-ahead would cache pages outside any request, which nothing would drop.
-  for (const FileRef& file : options.files) {
-    if (!file.direct) posix_fadvise(file.fd, 0, 0, POSIX_FADV_RANDOM);
-  }
+  for (const FileRef& file : options.files) stop_read_ahead(file);
   if (options.backend == IoBackend::kThreads) return make_thread_queue(options);
 
   auto ring = make_uring_queue(options);

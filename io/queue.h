@@ -56,8 +56,10 @@ class Queue {
   // Makes the current or next `reap` return, even with nothing.
   virtual void wake() = 0;
 
+  // Its index follows those of the files so far.
+  virtual void add_file(FileRef file) = 0;
   // Makes requests within `memory` cheaper, as far as the limits allow, and returns the bytes
-  // registered. It may touch every page. Call it at most once, with nothing in flight.
+  // registered. It may touch every page, and none may be released until another call replaces it.
   virtual uint64_t register_memory(std::span<std::byte> memory) = 0;
   // "io_uring" or "threads".
   virtual std::string name() const = 0;

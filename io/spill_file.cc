@@ -35,12 +35,6 @@ void fill_with_noise(std::span<std::byte> bytes) {
   }
 }
 
-bool is_in_ram(const fs::path& folder) {
-  struct statfs info{};
-  if (statfs(folder.c_str(), &info) != 0) return false;
-  return info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC;
-}
-
 std::string about(const fs::path& folder, const std::string& rest) {
   return "spill folder '" + folder.string() + "' " + rest;
 }
@@ -89,6 +83,12 @@ absl::StatusOr<UniqueFd> open_nameless(const fs::path& folder) {
 }
 
 }  // namespace
+
+bool is_in_ram(const fs::path& folder) {
+  struct statfs info{};
+  if (statfs(folder.c_str(), &info) != 0) return false;
+  return info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC;
+}
 
 fs::path default_spill_folder() {
   const char* from_environment = std::getenv("TMPDIR");

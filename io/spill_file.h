@@ -14,6 +14,8 @@ namespace spillway::io {
 // $TMPDIR or /tmp, unless that is in RAM and /var/tmp is not.
 std::filesystem::path default_spill_folder();
 
+bool is_in_ram(const std::filesystem::path& folder);
+
 // The largest file that this process may write. Going past it raises SIGXFSZ.
 uint64_t file_size_limit_bytes();
 

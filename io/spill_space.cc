@@ -18,6 +18,12 @@ uint64_t saturating_product(uint64_t a, uint64_t b) {
   return a > kUnlimited / b ? kUnlimited : a * b;
 }
 
+absl::Status over_budget(uint64_t bytes, uint64_t budget_bytes) {
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("spilling needs %s and the disk budget is %s; set disk_budget to %s or more",
+                      format_bytes(bytes), format_bytes(budget_bytes), format_at_least(bytes)));
+}
+
 // A drive is known by the first file on it.
 size_t drive_of(const std::vector<SpillFile>& files, size_t file) {
   return std::ranges::find(files, files[file].device(), &SpillFile::device) - files.begin();
@@ -72,18 +78,66 @@ absl::Status SpillSpace::reserve(uint64_t slots) {
   if (slots <= reserved) return absl::OkStatus();
 
   const uint64_t budget_slots = budget_bytes_ ? *budget_bytes_ / slot_bytes_ : kUnlimited;
-  if (slots > budget_slots) {
-    const uint64_t bytes = saturating_product(slots, slot_bytes_);
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "spilling needs %s and the disk budget is %s; set disk_budget to %s or more",
-        format_bytes(bytes), format_bytes(*budget_bytes_), format_at_least(bytes)));
-  }
+  if (slots > budget_slots)
+    return over_budget(saturating_product(slots, slot_bytes_), *budget_bytes_);
 
   // Growing a file waits for its direct I/O in flight, so it should happen seldom.
   const uint64_t step = std::min(reserved / 8, Bytes::gib(1).count() / slot_bytes_);
   const uint64_t ahead = std::min(reserved + step, budget_slots);
   if (ahead > slots && grow_to(ahead).ok()) return absl::OkStatus();
   return grow_to(slots);
+}
+
+absl::Status SpillSpace::set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots) {
+  if (const uint64_t slots = budget_bytes.value_or(kUnlimited) / slot_bytes_;
+      slots < reserved_slots()) {
+    const auto plan = slots < needed_slots ? std::nullopt : stripes_.plan_fewer(slots);
+    if (!plan) {
+      return over_budget(std::max(needed_slots, stripes_.slots_ever_taken()) * slot_bytes_,
+                         *budget_bytes);
+    }
+    for (size_t file = 0; file < files_.size(); ++file) {
+      files_[file].shrink_to((*plan)[file] * slot_bytes_);
+    }
+    most_slots_ = most_reserved_slots();
+    stripes_.adopt(*plan);
+  }
+  budget_bytes_ = budget_bytes;
+  return absl::OkStatus();
+}
+
+uint64_t SpillSpace::free_bytes() const {
+  uint64_t bytes = 0;
+  for (size_t file = 0; file < files_.size(); ++file) {
+    if (drive_of(files_, file) == file)
+      bytes += std::min(files_[file].free_bytes(), kUnlimited - bytes);
+  }
+  return bytes;
+}
+
+absl::StatusOr<FileRef> SpillSpace::move_to(const std::filesystem::path& folder) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto other, open({folder}, slot_bytes_, budget_bytes_));
+  SPILLWAY_RETURN_IF_ERROR(other->reserve(reserved_slots()));
+  std::ranges::move(files_, std::back_inserter(retired_));
+  files_ = std::move(other->files_);
+  stripes_ = other->stripes_;
+  return files_[0].ref();
+}
+
+Slot SpillSpace::take() {
+  Slot slot = stripes_.take();
+  slot.file += retired_.size();
+  return slot;
+}
+
+void SpillSpace::give_back(Slot slot) {
+  if (is_retired(slot)) return;
+  slot.file -= retired_.size();
+  stripes_.give_back(slot);
+}
+
+const std::filesystem::path& SpillSpace::folder(size_t file) const {
+  return (file < retired_.size() ? retired_[file] : files_[file - retired_.size()]).folder();
 }
 
 absl::Status SpillSpace::grow_to(uint64_t slots) {
@@ -138,7 +192,7 @@ absl::Status SpillSpace::no_room_error(uint64_t slots,
       cause += ", but this process may write no file over " + format_bytes(limit_bytes);
       limited = true;
     }
-    causes.push_back("spill folder '" + folder(file).string() + "' " + cause);
+    causes.push_back("spill folder '" + files_[file].folder().string() + "' " + cause);
   }
   return absl::ResourceExhaustedError(
       absl::StrFormat("%sspilling needs %s more and %s; %s, or add a folder on another drive "
@@ -149,8 +203,10 @@ absl::Status SpillSpace::no_room_error(uint64_t slots,
 }
 
 std::vector<FileRef> SpillSpace::files() const {
-  std::vector<FileRef> refs(files_.size());
-  std::ranges::transform(files_, refs.begin(), &SpillFile::ref);
+  std::vector<FileRef> refs;
+  for (const auto* files : {&retired_, &files_}) {
+    std::ranges::transform(*files, std::back_inserter(refs), &SpillFile::ref);
+  }
   return refs;
 }
 

@@ -3,6 +3,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -16,7 +17,7 @@
 namespace spillway::io {
 
 // A slot starts at `index * slot_bytes` in its file.
-// Not thread-safe, except for the const functions that describe the files.
+// Not thread-safe.
 class SpillSpace {
  public:
   // Checks each folder with a real write and read. With no folders, picks the default one.
@@ -29,14 +30,27 @@ class SpillSpace {
   // Small increases take up to an eighth more than was asked, if the budget and the disk allow.
   absl::Status reserve(uint64_t slots);
   uint64_t reserved_slots() const { return stripes_.slots(); }
+  uint64_t most_reserved_slots() const { return std::max(most_slots_, reserved_slots()); }
+
+  // The files give up what is over the budget, unless fewer than `needed_slots` would be left or
+  // that space has been used.
+  absl::Status set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots);
+  std::optional<uint64_t> budget_bytes() const { return budget_bytes_; }
+
+  // Of the drives, each counted once.
+  uint64_t free_bytes() const;
+
+  // Makes a file there with as many slots, and retires the others. Their slots can still be read.
+  absl::StatusOr<FileRef> move_to(const std::filesystem::path& folder);
+  bool is_retired(Slot slot) const { return slot.file < retired_.size(); }
 
   // A free slot. The caller keeps fewer than reserved_slots() taken.
   // Successive slots are spread over the files in proportion to their drives' speed.
-  Slot take() { return stripes_.take(); }
-  void give_back(Slot slot) { stripes_.give_back(slot); }
+  Slot take();
+  void give_back(Slot slot);
 
   std::vector<FileRef> files() const;
-  const std::filesystem::path& folder(size_t file) const { return files_[file].folder(); }
+  const std::filesystem::path& folder(size_t file) const;
 
  private:
   SpillSpace(std::vector<SpillFile> files, uint64_t slot_bytes,
@@ -45,10 +59,12 @@ class SpillSpace {
   Room find_room(const std::vector<absl::Status>& refusals) const;
   absl::Status no_room_error(uint64_t slots, const std::vector<absl::Status>& refusals) const;
 
+  std::vector<SpillFile> retired_;  // they come first in the numbering
   std::vector<SpillFile> files_;
   const uint64_t slot_bytes_;
-  const std::optional<uint64_t> budget_bytes_;
+  std::optional<uint64_t> budget_bytes_;
   Stripes stripes_;
+  uint64_t most_slots_ = 0;
 };
 
 }  // namespace spillway::io

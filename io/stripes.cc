@@ -39,6 +39,24 @@ std::optional<std::vector<uint32_t>> Stripes::plan(uint64_t slots, Room room) co
   return sizes;
 }
 
+uint64_t Stripes::slots_ever_taken() const {
+  uint64_t taken = 0;
+  for (const Stripe& stripe : stripes_) taken += stripe.first_unused;
+  return taken;
+}
+
+std::optional<std::vector<uint32_t>> Stripes::plan_fewer(uint64_t slots) const {
+  if (slots < slots_ever_taken()) return std::nullopt;
+  uint64_t surplus = slots_ - slots;
+  std::vector<uint32_t> sizes;
+  for (const Stripe& stripe : stripes_) {
+    const uint64_t cut = std::min<uint64_t>(surplus, stripe.slots - stripe.first_unused);
+    sizes.push_back(stripe.slots - cut);
+    surplus -= cut;
+  }
+  return sizes;
+}
+
 void Stripes::adopt(const std::vector<uint32_t>& plan) {
   for (size_t file = 0; file < stripes_.size(); ++file) stripes_[file].slots = plan[file];
   slots_ = std::accumulate(plan.begin(), plan.end(), uint64_t{0});

@@ -33,9 +33,12 @@ class Stripes {
   // Each file's size in slots once there are `slots` in all, as near to the weights as the room
   // allows. Nothing if they do not fit.
   std::optional<std::vector<uint32_t>> plan(uint64_t slots, Room room) const;
+  // The same for fewer slots than now. Only those that were never taken can go.
+  std::optional<std::vector<uint32_t>> plan_fewer(uint64_t slots) const;
   void adopt(const std::vector<uint32_t>& plan);
 
   uint64_t slots() const { return slots_; }
+  uint64_t slots_ever_taken() const;
   uint32_t slots_in(size_t file) const { return stripes_[file].slots; }
 
   // There must be a free slot.

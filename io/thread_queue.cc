@@ -1,13 +1,12 @@
 // The queue for machines without io_uring: blocking calls on a few threads.
-#include <pthread.h>
-
 #include <algorithm>
 #include <deque>
 #include <iterator>
-#include <system_error>
 #include <thread>
 
 #include "core/mutex.h"
+#include "core/status.h"
+#include "core/threads.h"
 #include "io/backends.h"
 #include "io/transfer.h"
 
@@ -30,12 +29,11 @@ class ThreadQueue final : public Queue {
   }
 
   absl::Status start(int threads) {
-    try {
-      for (int i = 0; i < threads; ++i) workers_.emplace_back([this] { work(); });
-    } catch (const std::system_error& error) {
-      return absl::ResourceExhaustedError(
-          "cannot start " + std::to_string(threads) + " I/O threads: " + error.what() +
-          "; lower queue_depth, or raise the limit on threads (ulimit -u)");
+    workers_.reserve(threads);
+    for (int i = 0; i < threads; ++i) {
+      SPILLWAY_ASSIGN_OR_RETURN(std::thread worker,
+                                try_start_thread("spillway-io", [this] { work(); }));
+      workers_.push_back(std::move(worker));
     }
     return absl::OkStatus();
   }
@@ -43,7 +41,7 @@ class ThreadQueue final : public Queue {
   void submit(std::span<const Request> requests) override {
     {
       const MutexLock lock(mutex_);
-      waiting_.insert(waiting_.end(), requests.begin(), requests.end());
+      for (const Request& request : requests) waiting_.emplace_back(request, files_);
     }
     for (size_t i = 0; i < requests.size(); ++i) work_arrived_.notify_one();
   }
@@ -62,14 +60,14 @@ class ThreadQueue final : public Queue {
     reapable_.notify_one();
   }
 
+  void add_file(FileRef file) override { stop_read_ahead(files_.emplace_back(file)); }
   uint64_t register_memory(std::span<std::byte> /*memory*/) override { return 0; }
   std::string name() const override { return "threads"; }
 
  private:
   void work() {
-    pthread_setname_np(pthread_self(), "spillway-io");
-    while (const std::optional<Request> request = next_request()) {
-      Completion completion{request->tag, run_blocking(Transfer(*request, files_))};
+    while (const std::optional<Transfer> transfer = next_transfer()) {
+      Completion completion{transfer->request().tag, run_blocking(*transfer)};
       {
         const MutexLock lock(mutex_);
         finished_.push_back(std::move(completion));
@@ -79,22 +77,22 @@ class ThreadQueue final : public Queue {
   }
 
   // Nothing once the queue is stopping and every request has been started.
-  std::optional<Request> next_request() {
+  std::optional<Transfer> next_transfer() {
     const MutexLock lock(mutex_);
     while (waiting_.empty() && !stopping_) work_arrived_.wait(mutex_);
     if (waiting_.empty()) return std::nullopt;
-    const Request request = waiting_.front();
+    Transfer transfer = std::move(waiting_.front());
     waiting_.pop_front();
-    return request;
+    return transfer;
   }
 
-  const std::vector<FileRef> files_;
+  std::vector<FileRef> files_;
   std::vector<std::thread> workers_;
 
   Mutex mutex_;
   CondVar work_arrived_;
   CondVar reapable_;
-  std::deque<Request> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Transfer> waiting_ ABSL_GUARDED_BY(mutex_);
   std::vector<Completion> finished_ ABSL_GUARDED_BY(mutex_);
   bool woken_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

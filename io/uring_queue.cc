@@ -16,6 +16,7 @@
 #include <limits>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "core/status.h"
 #include "io/backends.h"
@@ -57,7 +58,7 @@ class UringQueue final : public Queue {
     for (collect(); idle_.size() < transfers_.size(); collect()) wait();
     // Nor does it unpin memory at once, and the next queue may need that share of the limit.
     if (!registered_.empty()) io_uring_unregister_buffers(&ring_);
-    if (files_registered_) io_uring_unregister_files(&ring_);
+    if (registered_files_ > 0) io_uring_unregister_files(&ring_);
     io_uring_queue_exit(&ring_);
   }
 
@@ -79,7 +80,8 @@ class UringQueue final : public Queue {
 
     std::vector<int> fds(files_.size());
     std::ranges::transform(files_, fds.begin(), &FileRef::fd);
-    files_registered_ = io_uring_register_files(&ring_, fds.data(), fds.size()) == 0;
+    if (io_uring_register_files(&ring_, fds.data(), fds.size()) == 0)
+      registered_files_ = fds.size();
     return absl::OkStatus();
   }
 
@@ -106,7 +108,11 @@ class UringQueue final : public Queue {
 
   void wake() override { eventfd_write(wake_event_.get(), 1); }
 
+  void add_file(FileRef file) override { stop_read_ahead(files_.emplace_back(file)); }
+
   uint64_t register_memory(std::span<std::byte> memory) override {
+    if (!std::exchange(registered_, {}).empty()) io_uring_unregister_buffers(&ring_);
+    if (memory.empty()) return 0;
     memory = memory.first(std::min(memory.size(), kMaxPieces * piece_bytes_));
     if (try_to_register(memory)) return memory.size();
 
@@ -170,7 +176,8 @@ class UringQueue final : public Queue {
 
   void prepare(io_uring_sqe* sqe, Transfer& transfer) const {
     const auto [kind, offset, buffer] = transfer.next();
-    const int file = files_registered_ ? static_cast<int>(transfer.request().file) : transfer.fd();
+    const bool fixed_file = transfer.request().file < registered_files_;
+    const int file = fixed_file ? static_cast<int>(transfer.request().file) : transfer.fd();
     const uint32_t bytes = range_length(buffer.size());
     const std::optional<int> piece = piece_of(buffer);
     if (kind == Call::Kind::kFlush) {
@@ -186,7 +193,7 @@ class UringQueue final : public Queue {
     } else {
       io_uring_prep_write(sqe, file, buffer.data(), bytes, offset);
     }
-    if (files_registered_) sqe->flags |= IOSQE_FIXED_FILE;
+    if (fixed_file) sqe->flags |= IOSQE_FIXED_FILE;
     // On a kernel worker the call can block, where inline it might fail the same way again.
     if (transfer.retrying()) sqe->flags |= IOSQE_ASYNC;
     io_uring_sqe_set_data(sqe, &transfer);
@@ -232,11 +239,11 @@ class UringQueue final : public Queue {
     return events[1].revents != 0 && eventfd_read(wake_event_.get(), &wakes) == 0;
   }
 
-  const std::vector<FileRef> files_;
+  std::vector<FileRef> files_;
   const size_t piece_bytes_;
   io_uring ring_{};
   bool ring_open_ = false;
-  bool files_registered_ = false;
+  size_t registered_files_ = 0;  // the first so many
   std::span<std::byte> registered_;
   UniqueFd wake_event_;
   // Why the kernel stopped taking requests, if it has.

@@ -3,7 +3,6 @@
 #include <c10/core/StreamGuard.h>
 
 #include "core/holders.h"
-#include "core/settings.h"
 #include "libtorch/devices.h"
 #include "libtorch/managed_storage.h"
 
@@ -48,7 +47,7 @@ Activation::~Activation() {
 
 // On a device it goes in pieces that the device's budget can hold, and on down in the background.
 std::vector<Range> Activation::spill() {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   Engine& engine = runtime_->engine;
   const c10::Device device = stream_.device();
   check(use_device(runtime_, device));
@@ -88,7 +87,7 @@ c10::Storage Activation::load() const {
 
 c10::Storage Activation::fetch(bool last) {
   Activations& all = runtime_->activations;
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   c10::Storage storage = storage_;
   if (!storage) {
     storage = c10::Storage(loaded_.lock());
@@ -125,7 +124,7 @@ std::shared_ptr<Activation> Activations::save(const at::Tensor& tensor) {
     return nullptr;
 
   std::shared_ptr<Activation> activation;
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   if (const auto known = serials_.find(storage); known != serials_.end()) {
     activation = outside_.at(known->second).owner.lock();
     if (activation) return activation;
@@ -147,7 +146,7 @@ void Activations::drain() {
   for (uint64_t after = 0;;) {
     std::shared_ptr<Activation> due;
     {
-      const MutexLock lock(mutex_);
+      const UnwindableLock lock(mutex_);
       const auto crowded = [&](Tier tier) ABSL_NO_THREAD_SAFETY_ANALYSIS {
         return outside_bytes_[tier] > allowance(tier).value_or(0);
       };
@@ -163,7 +162,7 @@ void Activations::drain() {
       leave_outside(after = due->serial_);
     }
     Stored entry{due->spill(), due->bytes_, tier_of(due->stream_.device())};
-    const MutexLock lock(mutex_);
+    const UnwindableLock lock(mutex_);
     stored_.emplace(after, std::move(entry));
   }
 }
@@ -177,23 +176,23 @@ void Activations::leave_outside(uint64_t serial) {
 }
 
 void Activations::forget(uint64_t serial) {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   leave_outside(serial);
   stored_.erase(serial);
   if (kept_.first == serial) kept_ = {};
 }
 
 void Activations::keep(uint64_t serial, c10::Storage loaded) {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   kept_ = {serial, std::move(loaded)};
 }
 
 // Backward needs them in about the reverse of the order in which they were saved.
 void Activations::prefetch_before(uint64_t serial) {
-  uint64_t left = prefetch_bytes(runtime_.engine.thresholds(), runtime_.usual_host_bytes);
+  uint64_t left = runtime_.engine.prefetch_depth().count();
   std::vector<std::pair<Range, Tier>> ahead;
   {
-    const MutexLock lock(mutex_);
+    const UnwindableLock lock(mutex_);
     for (auto at = stored_.lower_bound(serial);
          at != stored_.begin() && left > 0 && ahead.size() < kMaxPrefetches;) {
       const auto& [pieces, bytes, tier] = (--at)->second;
@@ -211,7 +210,7 @@ void Activations::prefetch_before(uint64_t serial) {
 
 std::vector<Holder> Activations::largest_outside() const {
   Holders holders;
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   for (const auto& [serial, outside] : outside_) {
     holders.add(outside.activation->name_, Role::kActivation, outside.activation->bytes_);
   }

@@ -13,7 +13,7 @@ namespace {
 std::vector<std::pair<at::Tensor, at::Tensor>> take_gradients(Runtime& runtime) {
   std::vector<std::pair<at::Tensor, at::Tensor>> taken;
   absl::flat_hash_set<const c10::TensorImpl*> seen;
-  const MutexLock lock(runtime.mutex);
+  const UnwindableLock lock(runtime.mutex);
   for (const Trainer* trainer : runtime.trainers) {
     for (const at::Tensor& parameter : trainer->parameters()) {
       if (seen.insert(parameter.unsafeGetTensorImpl()).second) {

@@ -25,19 +25,19 @@ class Marker final : public autograd::FunctionPreHook {
 
 void GraphWatch::mark(const at::Tensor& result) {
   if (!result.requires_grad() || !result.grad_fn()) return;
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   result.grad_fn()->add_pre_hook(std::make_unique<Marker>(present_));
 }
 
 void GraphWatch::end_step() {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   earlier_.push_back(present_);
   present_ = std::make_shared<uint64_t>(*present_ + 1);
   std::erase_if(earlier_, [](const auto& token) { return token.expired(); });
 }
 
 std::optional<std::string> GraphWatch::warning(size_t optimizers) const {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   size_t alive = 0;
   uint64_t age = 0;
   for (const auto& weak : earlier_) {

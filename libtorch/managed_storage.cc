@@ -29,7 +29,7 @@ ManagedStorage* ManagedStorage::of(const at::TensorBase& tensor) {
 
 ManagedStorage* ManagedStorage::of(const c10::StorageImpl* storage) {
   Registry& all = registry();
-  const MutexLock lock(all.mutex);
+  const UnwindableLock lock(all.mutex);
   const auto found = all.managed.find(storage);
   return found == all.managed.end() ? nullptr : found->second;
 }
@@ -50,7 +50,7 @@ ManagedStorage& ManagedStorage::attach(std::unique_ptr<ManagedStorage> made) {
   ManagedStorage* const self = made.release();
   self->own_memory_ = storage.set_data_ptr({data, self, &destroy, self->device_});
   Registry& all = registry();
-  const MutexLock lock(all.mutex);
+  const UnwindableLock lock(all.mutex);
   return *(all.managed[&storage] = self);
 }
 
@@ -90,7 +90,7 @@ void ManagedStorage::destroy(void* context) {
   const std::unique_ptr<ManagedStorage> self(static_cast<ManagedStorage*>(context));
   {
     Registry& all = registry();
-    const MutexLock lock(all.mutex);
+    const UnwindableLock lock(all.mutex);
     all.managed.erase(&self->storage_);
   }
   self->engine().remove(self->id_);
@@ -170,7 +170,7 @@ void ManagedStorage::warn_still_mirrored() {
 }
 
 bool ManagedStorage::is_leased() const {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   return leases_ > 0;
 }
 
@@ -187,12 +187,12 @@ void ManagedStorage::point_at(void* data) {
 
 // Leases that overlap in time get the same address.
 void ManagedStorage::open(void* data) {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   if (leases_++ == 0) point_at(data);
 }
 
 void ManagedStorage::close() {
-  const MutexLock lock(mutex_);
+  const UnwindableLock lock(mutex_);
   if (--leases_ == 0) point_at(nullptr);
 }
 

@@ -114,4 +114,18 @@ void Offload::set_thresholds(const Thresholds& thresholds) const {
   check(runtime_->engine.set_thresholds(thresholds));
 }
 
+void Offload::set_budgets(const Budgets& budgets) const {
+  check(runtime_->engine.set_budgets(budgets));
+}
+
+void Offload::set_lowest_tier(const torch::Tensor& tensor, Tier tier) const {
+  const libtorch::ManagedStorage* const storage = libtorch::ManagedStorage::of(tensor);
+  TORCH_CHECK(storage != nullptr && storage->runtime() == runtime_,
+              "spillway: this Offload does not manage the tensor; give it to an optimizer or to "
+              "manage first");
+  check(runtime_->engine.set_lowest_tier(storage->id(), tier));
+}
+
+Config Offload::config() const { return runtime_->engine.config(); }
+
 }  // namespace spillway

@@ -118,7 +118,7 @@ Rule rule_for(const c10::OperatorHandle& op) {
 
   static Mutex mutex;
   static auto* const rules = new absl::flat_hash_map<const c10::FunctionSchema*, Rule>;
-  const MutexLock lock(mutex);
+  const UnwindableLock lock(mutex);
   const auto [known, is_new] = rules->try_emplace(&op.schema());
   if (is_new) {
     const OpKind kind = classify(op);

@@ -51,10 +51,9 @@ void make_way_on_host(size_t coming_bytes) {
 
 }  // namespace
 
-Runtime::Runtime(const Config& given, Engine made) : config(given), engine(std::move(made)) {
+Runtime::Runtime(Engine made) : engine(std::move(made)) {
   const uint64_t limit = engine.memory_report().host.limit_bytes;
   const uint64_t budget = config.host_budget.value_or(Bytes(UINT64_MAX)).count();
-  usual_host_bytes = usual_size_of(budget, limit);
   host_tiles =
       tiles_for(config, usual_size_of(minus_or_zero(budget, kWorkingChunks * chunk_bytes), limit));
   if (limit > 0) watch_cpu_allocator(&make_way_on_host);
@@ -62,17 +61,17 @@ Runtime::Runtime(const Config& given, Engine made) : config(given), engine(std::
 
 void Runtime::size_device_tiles() {
   // Under a limit, a weight that is used whole shares the card with two copies of its gradient.
-  const uint64_t room = config.device_budget ? config.device_budget->count()
-                                             : engine.memory_report().device.limit_bytes / 6;
+  const std::optional<Bytes> budget = engine.config().device_budget;
+  const uint64_t room = budget ? budget->count() : engine.memory_report().device.limit_bytes / 6;
   device_tiles = tiles_for(config, room);
   device_tiles.tile_bytes = std::min(device_tiles.tile_bytes, host_tiles.tile_bytes);
 }
 
 std::shared_ptr<Runtime> Runtime::create(const Config& config) {
-  auto runtime = std::make_shared<Runtime>(config, check(Engine::create(config)));
+  auto runtime = std::make_shared<Runtime>(check(Engine::create(config)));
   runtime->note_use("the start");
   Runtimes& known = runtimes();
-  const MutexLock lock(known.mutex);
+  const UnwindableLock lock(known.mutex);
   std::erase_if(known.made, [](const auto& weak) { return weak.expired(); });
   known.made.push_back(runtime);
   return runtime;
@@ -82,7 +81,7 @@ std::vector<std::shared_ptr<Runtime>> Runtime::all() {
   std::vector<std::shared_ptr<Runtime>> alive;
   Runtimes& known = runtimes();
   if (known.fork_watch.in_child()) return alive;
-  const MutexLock lock(known.mutex);
+  const UnwindableLock lock(known.mutex);
   for (const auto& weak : known.made) {
     if (auto runtime = weak.lock()) alive.push_back(std::move(runtime));
   }
@@ -99,7 +98,7 @@ void Runtime::note_use(const std::string& tensor_name) {
 
 void Runtime::complete(MemoryReport& report) const {
   report.saved_outside = activations.largest_outside();
-  const MutexLock lock(mutex);
+  const UnwindableLock lock(mutex);
   if (auto warning = graphs.warning(trainers.size()))
     report.warnings.push_back(*std::move(warning));
 }

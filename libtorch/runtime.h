@@ -31,7 +31,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   static std::shared_ptr<Runtime> last_used();
   static const std::string& last_used_tensor();
 
-  Runtime(const Config& given, Engine made);
+  explicit Runtime(Engine made);
   void note_use(const std::string& tensor_name);
   const TileSizes& tiles(c10::Device device) const {
     return device.is_cpu() ? host_tiles : device_tiles;
@@ -41,10 +41,9 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   // Adds what only LibTorch's side knows.
   void complete(MemoryReport& report) const;
 
-  const Config config;
   Engine engine;
+  const Config config = engine.config();  // as it was at the start
   const uint64_t chunk_bytes = engine.stats().chunk_bytes;
-  uint64_t usual_host_bytes = 0;
   TileSizes host_tiles;
   TileSizes device_tiles;                           // set before `device_index`
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device

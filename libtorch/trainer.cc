@@ -23,12 +23,12 @@ void make_dense(const at::Tensor& parameter, const std::string& name) {
 Trainer::Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> groups)
     : runtime_(std::move(runtime)) {
   adopt(groups);
-  const MutexLock lock(runtime_->mutex);
+  const UnwindableLock lock(runtime_->mutex);
   runtime_->trainers.insert(this);
 }
 
 Trainer::~Trainer() {
-  const MutexLock lock(runtime_->mutex);
+  const UnwindableLock lock(runtime_->mutex);
   runtime_->trainers.erase(this);
 }
 
@@ -204,7 +204,7 @@ void Trainer::keep_only(std::span<const SavedState> loaded) {
 void Trainer::warn_of_old_graphs() {
   std::optional<std::string> warning;
   if (!warned_) {
-    const MutexLock lock(runtime_->mutex);
+    const UnwindableLock lock(runtime_->mutex);
     warning = runtime_->graphs.warning(runtime_->trainers.size());
   }
   runtime_->graphs.end_step();

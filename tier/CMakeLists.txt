@@ -2,7 +2,8 @@ spillway_library(tier
   PUBLIC spillway_core spillway_io absl::btree absl::flat_hash_map absl::flat_hash_set
          absl::inlined_vector absl::node_hash_map)
 spillway_together(spillway_tier cache
-  chunk_cache.cc device_arena.cc device_budget.cc frame_table.cc mover.cc residency.cc windows.cc)
+  chunk_cache.cc chunk_cache_size.cc device_arena.cc device_budget.cc frame_table.cc mover.cc
+  residency.cc windows.cc)
 spillway_together(spillway_tier store
   arena.cc host_limit.cc packer.cc refusal.cc sealer.cc tensor_store.cc)
 

@@ -52,37 +52,68 @@ void interleave_over_nodes(std::span<std::byte> memory) {
           mask.size() * kWordBits + 1, 0);
 }
 
+absl::Status cannot_map(uint64_t bytes, const std::string& cause) {
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "cannot map the host budget of ", format_bytes(bytes), " (", cause, "); lower host_budget"));
+}
+
+// Addresses cost nothing, unless the process has a limit on them.
+uint64_t addresses_for(uint64_t bytes) {
+  rlimit limit{};
+  const bool unlimited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY;
+  return unlimited ? std::max(bytes, installed_memory_bytes()) : bytes;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Arena>> Arena::create(uint64_t bytes, uint64_t release_unit_bytes) {
-  size_t mapped = bytes + kHugePageBytes;
-  const bool elastic = release_unit_bytes > 0;
-  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | (elastic ? MAP_NORESERVE : 0), -1, 0);
-  if (start == MAP_FAILED) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("cannot map the host budget of ", format_bytes(bytes), " (",
-                     std::generic_category().message(errno), "); lower host_budget"));
-  }
   std::unique_ptr<Arena> arena(new Arena);
+  const uint64_t most_bytes = addresses_for(bytes);
+  size_t mapped = most_bytes + kHugePageBytes;
+  const bool elastic = release_unit_bytes > 0;
+  void* start = mmap(nullptr, mapped, PROT_NONE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | (elastic ? MAP_NORESERVE : 0), -1, 0);
+  if (start == MAP_FAILED) return cannot_map(bytes, std::generic_category().message(errno));
   arena->mapping_ = {static_cast<std::byte*>(start), mapped};
-  std::align(kHugePageBytes, bytes, start, mapped);
-  arena->memory_ = {static_cast<std::byte*>(start), bytes};
+  std::align(kHugePageBytes, most_bytes, start, mapped);
+  arena->addresses_ = {static_cast<std::byte*>(start), most_bytes};
 
   // Advice only. Without huge pages direct I/O is slower, and a core dump does not need weights.
-  const int pages = release_unit_bytes % kHugePageBytes == 0 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;
-  for (const int advice : {pages, MADV_DONTFORK, MADV_DONTDUMP}) madvise(start, bytes, advice);
-  interleave_over_nodes(arena->memory_);
-  if (!elastic || madvise(start, bytes, kReleaseLocked) == 0) {
-    arena->pinned_bytes_ = lock_pages(arena->memory_);
-  }
+  for (const int advice : {MADV_HUGEPAGE, MADV_DONTFORK, MADV_DONTDUMP})
+    madvise(start, most_bytes, advice);
+  interleave_over_nodes(arena->addresses_);
+  if (elastic) arena->allow_release(release_unit_bytes);
+  SPILLWAY_RETURN_IF_ERROR(arena->grow_to(bytes));
   return arena;
+}
+
+absl::Status Arena::grow_to(uint64_t bytes) {
+  if (bytes <= bytes_) return absl::OkStatus();
+  if (bytes > addresses_.size()) {
+    return cannot_map(bytes, "this store can grow to " + format_bytes(addresses_.size()));
+  }
+  if (mprotect(addresses_.data(), bytes, PROT_READ | PROT_WRITE) != 0) {
+    return cannot_map(bytes, std::generic_category().message(errno));
+  }
+  bytes_ = bytes;
+  if (lockable_ && device_ == nullptr) pinned_bytes_ = lock_pages(memory());
+  return absl::OkStatus();
+}
+
+void Arena::allow_release(uint64_t unit_bytes) {
+  if (unit_bytes % kHugePageBytes != 0)
+    madvise(addresses_.data(), addresses_.size(), MADV_NOHUGEPAGE);
+  if (madvise(addresses_.data(), 0, kReleaseLocked) == 0) return;
+  lockable_ = false;
+  munlock(addresses_.data(), bytes_);
+  if (device_ == nullptr) pinned_bytes_ = 0;
 }
 
 uint64_t Arena::resident_bytes() const {
   const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-  std::vector<unsigned char> pages(divide_up(memory_.size(), page_bytes));
-  if (mincore(memory_.data(), memory_.size(), pages.data()) != 0) return 0;
+  const std::span<std::byte> all = memory();
+  std::vector<unsigned char> pages(divide_up(all.size(), page_bytes));
+  if (mincore(all.data(), all.size(), pages.data()) != 0) return 0;
   return std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; }) *
          page_bytes;
 }
@@ -98,16 +129,25 @@ void Arena::release(std::span<std::byte> part) {
 }
 
 absl::Status Arena::pin_for(Device& device, uint64_t bytes) {
-  SPILLWAY_RETURN_IF_ERROR(device.pin(memory_.first(bytes)));
+  const std::span<std::byte> part =
+      memory().first(bytes).subspan(device_ ? pinned_bytes_.load() : 0);
+  SPILLWAY_RETURN_IF_ERROR(device.pin(part));
   device_ = &device;
-  pinned_for_device_ = memory_.first(bytes);
+  pinned_for_device_.push_back(part);
   pinned_bytes_ = bytes;
   return absl::OkStatus();
 }
 
+void Arena::unpin_from(uint64_t offset_bytes) {
+  for (; device_ != nullptr && pinned_bytes_ > offset_bytes; pinned_for_device_.pop_back()) {
+    device_->unpin(pinned_for_device_.back());
+    pinned_bytes_ -= pinned_for_device_.back().size();
+  }
+}
+
 Arena::~Arena() {
-  if (device_ != nullptr) device_->unpin(pinned_for_device_);
-  munmap(mapping_.data(), mapping_.size());
+  unpin_from(0);
+  if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
 }
 
 }  // namespace spillway::tier

@@ -1,4 +1,4 @@
-// The host tier's memory: one mapping of huge pages, made once.
+// The host tier's memory: one mapping of huge pages, with addresses to grow into.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "tier/device.h"
 
@@ -22,12 +23,22 @@ class Arena {
   Arena& operator=(const Arena&) = delete;
 
   // Aligned to 2 MiB. A forked child does not have it.
-  std::span<std::byte> memory() const { return memory_; }
+  std::span<std::byte> memory() const { return addresses_.first(bytes_); }
   uint64_t pinned_bytes() const { return pinned_bytes_; }
   // Asks the kernel about every page.
   uint64_t resident_bytes() const;
-  // Pins the first `bytes` for copies by `device`, which outlives the arena. Call it once.
+
+  // One thread at a time calls these.
+  // Does nothing if it is that large already.
+  absl::Status grow_to(uint64_t bytes);
+  // From now on, aligned parts of that size may be released.
+  void allow_release(uint64_t unit_bytes);
+  // Pins what is not pinned yet of the first `bytes`, for copies by `device`, which outlives the
+  // arena. A copy must lie within what one call has pinned.
   absl::Status pin_for(Device& device, uint64_t bytes);
+  bool pinned_for_device() const { return device_ != nullptr; }
+  // Undoes the calls that pinned anything from there on.
+  void unpin_from(uint64_t offset_bytes);
 
   // These make a part of an arena resident, and give it back. Its bytes are lost either way.
   static void touch(std::span<std::byte> part);
@@ -37,9 +48,11 @@ class Arena {
   Arena() = default;
 
   Device* device_ = nullptr;
-  std::span<std::byte> pinned_for_device_;
+  std::vector<std::span<std::byte>> pinned_for_device_;
   std::span<std::byte> mapping_;
-  std::span<std::byte> memory_;
+  std::span<std::byte> addresses_;
+  std::atomic<uint64_t> bytes_ = 0;
+  bool lockable_ = true;
   std::atomic<uint64_t> pinned_bytes_ = 0;
 };
 

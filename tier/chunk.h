@@ -115,6 +115,7 @@ struct Chunk {
   bool claimed = false;     // wanted by the lease that is being placed: it may move but not leave
   uint32_t pins = 0;        // it may neither move nor leave
   uint32_t held_pins = 0;   // those of `pins` that callers hold for as long as they like
+  uint32_t keepers = 0;     // tensors in it whose own lowest tier is the host
   Frame frame = kNoFrame;
   Tick next_use = kNever;
   uint64_t serial = 0;  // the order of adding

@@ -12,15 +12,14 @@
 namespace spillway::tier {
 
 ChunkCache::ChunkCache(const Settings& settings, std::span<std::byte> arena,
-                       std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue)
+                       std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue,
+                       TraceLog* trace)
     : settings_(settings),
-      arena_(arena),
       disk_(std::move(disk)),
       frames_(arena, settings.chunk_bytes, settings.elastic()),
-      residency_(frames_, *disk_, settings.queue_depth,
+      residency_(frames_, *disk_, settings.queue_depth, trace,
                  [this](Transfer transfer) { mover_.start(std::move(transfer)); }),
-      mover_(std::move(queue), settings.queue_depth,
-             settings.elastic() ? std::span<std::byte>() : arena, settings.chunk_bytes,
+      mover_(std::move(queue), settings.queue_depth, settings.chunk_bytes,
              [this](std::span<const Transfer> transfers) {
                const MutexLock lock(mutex_);
                for (const Transfer& transfer : transfers) residency_.finish(transfer);
@@ -43,113 +42,14 @@ void ChunkCache::remove(std::span<Chunk> chunks) {
   // The claim stops new transfers, and the count tells whoever needs room that some is coming.
   for (Chunk& chunk : chunks) residency_.change(chunk, [&] { chunk.claimed = true; });
   ++brief_requests_;
+  double unseen = 0;
   for (Chunk& chunk : chunks) {
-    while (in_flight(chunk.state)) changed_.wait(mutex_);
+    while (in_flight(chunk.state)) wait(unseen);
     --ledger_.existing[chunk.role];
     residency_.forget(chunk);
   }
   --brief_requests_;
   settle();
-}
-
-void ChunkCache::announce(Role role, uint64_t chunks) {
-  const MutexLock lock(mutex_);
-  ledger_.announced[role] = chunks;
-}
-
-absl::Status ChunkCache::reserve() {
-  const MutexLock lock(mutex_);
-  return reserve_under(residency_.thresholds());
-}
-
-uint64_t ChunkCache::least_frames(const Thresholds& thresholds) const {
-  uint64_t frames = ledger_.bound_for(Tier::kHost, thresholds) + kWorkingChunks;
-  for (const Role role : kRoles) {
-    if (thresholds.lowest_tier[role] == Tier::kDisk) frames += held_chunks_[role];
-  }
-  return frames;
-}
-
-absl::Status ChunkCache::reserve_under(const Thresholds& thresholds, uint64_t withdrawing) {
-  const uint64_t frames = frames_.size() - withdrawing;
-  const uint64_t host_only = ledger_.bound_for(Tier::kHost, thresholds);
-  const uint64_t fixed = least_frames(thresholds);
-  if (fixed > frames) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("lowest_tier keeps ", format_bytes(host_only * settings_.chunk_bytes),
-                     " off the disk and the host budget is ",
-                     format_bytes((frames_.size() + withdrawn_) * settings_.chunk_bytes),
-                     "; let those roles spill, or set host_budget to ",
-                     format_at_least((fixed + withdrawn_ + withdrawing) * settings_.chunk_bytes),
-                     " or more with chunk_size at ", format_bytes(settings_.chunk_bytes)));
-  }
-  // A role that has been taken off the disk keeps the slots that it already had.
-  uint64_t slots = ledger_.slots_needed(frames, thresholds);
-  for (const Role role : kRoles) {
-    if (thresholds.lowest_tier[role] != Tier::kDisk) slots += residency_.slots_taken(role);
-  }
-  demand_ = {std::max(demand_.frames, fixed + withdrawn_), std::max(demand_.slots, slots)};
-  SPILLWAY_RETURN_IF_ERROR(disk_->reserve(slots));
-  reserved_serial_ = last_serial_;
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::span<std::byte>> ChunkCache::withdraw(uint64_t chunks) {
-  const MutexLock lock(mutex_);
-  if (frames_.size() < kWorkingChunks + chunks) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the host budget is ", format_bytes(settings_.host_budget_bytes), "; set host_budget to ",
-        format_at_least((kWorkingChunks + chunks) * settings_.chunk_bytes), " or more"));
-  }
-  SPILLWAY_RETURN_IF_ERROR(reserve_under(residency_.thresholds(), chunks));
-  double unseen = 0;
-  begin_turn(unseen);
-  Verdict verdict = Verdict::kWait;
-  for (;; wait(unseen)) {
-    const std::optional<Verdict> lack = lack_of_room(chunks);
-    verdict = lack ? *lack : verdict_on(frames_.withdraw(chunks));
-    if (verdict != Verdict::kWait) break;
-  }
-  end_turn();
-  if (verdict == Verdict::kCannotWrite) return residency_.write_error();
-  if (verdict != Verdict::kPlaced) {
-    return absl::FailedPreconditionError("leases are in the way; end them first");
-  }
-  withdrawn_ = chunks;
-  return arena_.subspan(frames_.size() * settings_.chunk_bytes, chunks * settings_.chunk_bytes);
-}
-
-ChunkCache::Size ChunkCache::size() const {
-  const MutexLock lock(mutex_);
-  return {frames_.size(), least_frames(residency_.thresholds()), withdrawn_,
-          frames_.elastic() ? std::optional(frames_.resident()) : std::nullopt};
-}
-
-absl::Status ChunkCache::resize(uint64_t frames) {
-  const MutexLock lock(mutex_);
-  double unseen = 0;
-  begin_turn(unseen);
-  absl::Status status;
-  // Leases that need no turn may begin during a wait, so the target is found anew.
-  while (frames_.elastic()) {
-    const uint64_t target = std::max(frames, least_frames(residency_.thresholds()));
-    const uint64_t lost = minus_or_zero(frames_.size(), target);
-    if (lost > 0) status = reserve_under(residency_.thresholds(), lost);
-    if (!status.ok()) break;
-    const std::optional<Verdict> lack = lack_of_room(lost);
-    if (!lack) frames_.resize(target);
-    if (lack == Verdict::kCannotWrite) status = residency_.write_error();
-    if (lack != Verdict::kWait) break;
-    wait(unseen);
-  }
-  blocked_.clear();
-  end_turn();
-  return status;
-}
-
-Demand ChunkCache::take_demand() {
-  const MutexLock lock(mutex_);
-  return std::exchange(demand_, {});
 }
 
 void ChunkCache::begin_turn(double& seconds) {
@@ -164,9 +64,25 @@ void ChunkCache::end_turn() {
 
 // Nothing once that many frames are free.
 std::optional<ChunkCache::Verdict> ChunkCache::lack_of_room(uint64_t frames) {
+  // The kernel may yet write into the frame of an abandoned read, so no frame changes hands.
+  if (mover_.stalled()) return Verdict::kDriveFailed;
   if (residency_.make_room(frames)) return std::nullopt;
   if (residency_.transferring() || brief_requests_ > 0) return Verdict::kWait;
-  return residency_.write_error().ok() ? Verdict::kBlockedByLeases : Verdict::kCannotWrite;
+  return residency_.write_error().ok() ? Verdict::kBlockedByLeases : Verdict::kDriveFailed;
+}
+
+absl::Status ChunkCache::overdue_error() const {
+  return absl::DeadlineExceededError(
+      absl::StrCat("a request has had no answer for ",
+                   std::chrono::duration<double>(settings_.config.io_timeout).count(),
+                   " s; check the drive, or raise io_timeout"));
+}
+
+// The stall may have ended since the verdict.
+absl::Status ChunkCache::drive_error() const {
+  if (!residency_.write_error().ok()) return residency_.write_error();
+  return annotate(overdue_error(),
+                  "cannot use " + disk_->folder(mover_.last_stalled_file()).string());
 }
 
 ChunkCache::Verdict ChunkCache::verdict_on(FrameUse obstacle) {
@@ -183,6 +99,7 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::pin(const PinRequest& request
       })) {
     SPILLWAY_RETURN_IF_ERROR(reserve_under(residency_.thresholds()));
   }
+  for (const auto& [chunk, access] : request.needs) residency_.count_use(*chunk, access);
   auto refusal = admit(request, stalls);
   if (!refusal.ok() || *refusal) return refusal;
 
@@ -246,7 +163,7 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
       end_turn();
     }
     if (verdict == Verdict::kPlaced) return std::nullopt;
-    if (verdict == Verdict::kCannotWrite) return residency_.write_error();
+    if (verdict == Verdict::kDriveFailed) return drive_error();
 
     if (!deadline) deadline = std::chrono::steady_clock::now() + settings_.lease_patience;
     const Stopwatch waited;
@@ -258,9 +175,15 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
 ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_turn) {
   const bool held = request.tenure == Tenure::kHeld;
   if (held) {
-    const uint64_t needed = demand_of(request).total_chunks();
+    const Refusal demand = demand_of(request);
+    const uint64_t needed = demand.total_chunks();
     demand_.frames = std::max(demand_.frames, needed);
     if (needed > frames_.size() + withdrawn_) return Verdict::kBlockedByLeases;
+    // A checkpoint's buffer passes for a gradient, and shrinks with the budget. A real one is no
+    // larger than its weights.
+    if (!request.needs.empty() && request.needs[0].chunk->role != Role::kGradient) {
+      most_held_ = std::max(most_held_, demand.wanted_chunks + demand.held_chunks);
+    }
   }
   const uint64_t absent = std::ranges::count_if(
       request.needs, [](const auto& need) { return need.chunk->frame == kNoFrame; });
@@ -285,13 +208,13 @@ ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_tu
 
 Refusal ChunkCache::demand_of(const PinRequest& request) const {
   const Thresholds& thresholds = residency_.thresholds();
-  Refusal demand{.host_only_chunks = ledger_.bound_for(Tier::kHost, thresholds),
-                 .withdrawn_chunks = withdrawn_};
+  Refusal demand{.host_only_chunks = ledger_.host_only(thresholds), .withdrawn_chunks = withdrawn_};
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] == Tier::kDisk) demand.held_chunks += held_chunks_[role];
   }
   for (const auto& need : request.needs) {
-    if (thresholds.lowest_tier[need.chunk->role] != Tier::kDisk) continue;
+    if (thresholds.lowest_tier[need.chunk->role] != Tier::kDisk || need.chunk->keepers > 0)
+      continue;
     ++demand.wanted_chunks;
     if (need.chunk->held_pins > 0) --demand.held_chunks;
   }
@@ -329,7 +252,7 @@ void ChunkCache::take_pins(const PinRequest& request) {
     Chunk& chunk = *need.chunk;
     residency_.change(chunk, [&] { ++chunk.pins; });
     chunk.prefetched = chunk.leaving = false;
-    if (held && chunk.held_pins++ == 0) ++held_chunks_[chunk.role];
+    if (held && chunk.held_pins++ == 0 && chunk.keepers == 0) ++held_chunks_[chunk.role];
   }
 }
 
@@ -349,7 +272,7 @@ void ChunkCache::release_pins(const PinRequest& request) {
   for (const auto& need : request.needs) {
     Chunk& chunk = *need.chunk;
     residency_.change(chunk, [&] { --chunk.pins; });
-    if (held && --chunk.held_pins == 0) --held_chunks_[chunk.role];
+    if (held && --chunk.held_pins == 0 && chunk.keepers == 0) --held_chunks_[chunk.role];
     if (chunk.pins == 0 && chunk.state == ChunkState::kFailed) residency_.drop(chunk);
   }
   settle();
@@ -357,8 +280,22 @@ void ChunkCache::release_pins(const PinRequest& request) {
 
 void ChunkCache::wait(double& seconds) {
   const Stopwatch waited;
-  changed_.wait(mutex_);
+  changed_.wait_until(mutex_, next_watch_);
   seconds += waited.seconds();
+  watch_drive();
+}
+
+// Those who wait keep the time, since the mover's own thread may be what is stuck.
+void ChunkCache::watch_drive() {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_watch_) return;
+  next_watch_ = now + std::chrono::nanoseconds(settings_.config.io_timeout) / Mover::kPatience;
+  std::vector<Transfer> abandoned = mover_.abandon_overdue();
+  for (Transfer& transfer : abandoned) {
+    transfer.status = overdue_error();
+    residency_.finish(transfer);
+  }
+  if (!abandoned.empty()) settle();
 }
 
 // Not every chunk has a frame.
@@ -370,7 +307,8 @@ bool ChunkCache::crowded() const {
 
 // Called after anything that may let background work or a waiter go on.
 void ChunkCache::settle() {
-  if (!draining_) residency_.pump(/*may_prefetch=*/turn_ == next_ticket_, crowded());
+  if (!draining_ && !mover_.stalled())
+    residency_.pump(/*may_prefetch=*/turn_ == next_ticket_, crowded());
   changed_.notify_all();
 }
 
@@ -429,10 +367,12 @@ void ChunkCache::report(Stats& stats) const {
   const MutexLock lock(mutex_);
   residency_.report(stats);
   const uint64_t chunk = settings_.chunk_bytes;
-  if (settings_.elastic()) stats.host.budget_bytes = (frames_.size() + withdrawn_) * chunk;
+  stats.disk.budget_bytes = disk_->budget_bytes().value_or(0);
+  stats.host.budget_bytes = (frames_.size() + withdrawn_) * chunk;
   stats.host.used_bytes = (frames_.used() + withdrawn_) * chunk;
-  stats.host.peak_bytes = std::min(frames_.peak_used() + withdrawn_, settings_.frames()) * chunk;
-  stats.disk.used_bytes = stats.disk.peak_bytes = disk_->reserved_slots() * settings_.chunk_bytes;
+  stats.host.peak_bytes = std::min(frames_.peak_used() + withdrawn_, most_frames_) * chunk;
+  stats.disk.used_bytes = disk_->reserved_slots() * chunk;
+  stats.disk.peak_bytes = disk_->most_reserved_slots() * chunk;
   stats.relocated_bytes = frames_.relocated_bytes();
 }
 

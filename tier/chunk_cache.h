@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 #include <absl/container/inlined_vector.h>
+#include <absl/functional/function_ref.h>
 
 #include <thread>
 
@@ -54,7 +55,10 @@ struct Demand {
 class ChunkCache {
  public:
   ChunkCache(const Settings& settings, std::span<std::byte> arena,
-             std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue);
+             std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue,
+             TraceLog* trace);
+  // See Mover. Launch it before anything else.
+  Mover& mover() { return mover_; }
 
   // The chunks stay where they are in memory until `remove`, which needs them unpinned.
   void add(std::span<Chunk> chunks);
@@ -63,9 +67,12 @@ class ChunkCache {
   // Makes sure that the tiers can hold every chunk added or announced so far.
   absl::Status reserve();
 
-  // Takes its last chunks out of the cache for good, and returns them. It is not elastic
-  // afterwards.
-  absl::StatusOr<std::span<std::byte>> withdraw(uint64_t chunks);
+  // Keeps chunks off the disk, or undoes one such call. It does not bring them in.
+  absl::Status keep(std::span<Chunk> chunks, bool kept);
+  // Whether the drive has refused a write. After `spill_to`, writes go to a new file there.
+  bool cannot_write() const;
+  absl::Status spill_to(const std::filesystem::path& folder);
+  absl::Status set_disk_budget(std::optional<uint64_t> bytes);
 
   struct Size {
     uint64_t frames;                   // that may be in use
@@ -76,8 +83,19 @@ class ChunkCache {
   Size size() const;
   // Makes an elastic cache that large, or as near as leases allow. It may wait for transfers.
   absl::Status resize(uint64_t frames);
+  // Makes it elastic, within an arena that has that many frames now.
+  void make_elastic(uint64_t arena_frames);
+  // Gives it just the `frames` that follow the first `withdrawn`, which are the caller's for good.
+  // It is not elastic afterwards. `then` runs before any chunk can be pinned again, and with
+  // `unpinned` while none is.
+  absl::Status confine(uint64_t withdrawn, uint64_t frames, bool unpinned,
+                       absl::FunctionRef<void()> then);
   // Since the last call.
   Demand take_demand();
+  // The most chunks that leases have held at once, since the last call or now.
+  uint64_t take_most_held();
+  // The frames that it needs, withdrawn ones included, if leases hold that many chunks.
+  uint64_t frames_needed(uint64_t held_chunks) const;
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
@@ -103,10 +121,16 @@ class ChunkCache {
   uint64_t bytes_in(Tier tier, std::span<const Chunk> chunks) const;
 
  private:
-  enum class Verdict { kPlaced, kNeedsTurn, kWait, kBlockedByLeases, kCannotWrite };
+  enum class Verdict { kPlaced, kNeedsTurn, kWait, kBlockedByLeases, kDriveFailed };
 
-  absl::Status reserve_under(const Thresholds& thresholds, uint64_t withdrawing = 0)
+  absl::Status reserve_under(const Thresholds& thresholds, std::optional<uint64_t> frames = {})
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t slots_needed(const Thresholds& thresholds, uint64_t frames) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void count_keeper(Chunk& chunk, bool kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status drive_error() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status overdue_error() const;
+  void watch_drive() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t least_frames(const Thresholds& thresholds) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<std::optional<Refusal>> admit(const PinRequest& request, Stalls& stalls)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -128,7 +152,6 @@ class ChunkCache {
   void settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Settings settings_;
-  const std::span<std::byte> arena_;
   mutable Mutex mutex_;
   CondVar changed_;
 
@@ -137,7 +160,10 @@ class ChunkCache {
   Residency residency_ ABSL_GUARDED_BY(mutex_);
   Ledger ledger_ ABSL_GUARDED_BY(mutex_);
   uint64_t withdrawn_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t most_frames_ ABSL_GUARDED_BY(mutex_) = settings_.frames();  // that the arena has had
   Demand demand_ ABSL_GUARDED_BY(mutex_);
+  uint64_t most_held_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::chrono::steady_clock::time_point next_watch_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t reserved_serial_ ABSL_GUARDED_BY(mutex_) = 0;
 
@@ -149,7 +175,7 @@ class ChunkCache {
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 
   uint64_t brief_requests_ ABSL_GUARDED_BY(mutex_) = 0;
-  PerRole<uint64_t> held_chunks_ ABSL_GUARDED_BY(mutex_);
+  PerRole<uint64_t> held_chunks_ ABSL_GUARDED_BY(mutex_);  // of those without keepers
   using ThreadHash = std::hash<std::thread::id>;
   absl::flat_hash_map<std::thread::id, uint64_t, ThreadHash> holders_ ABSL_GUARDED_BY(mutex_);
   // Threads that have found no room since a lease last ended.

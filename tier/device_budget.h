@@ -22,6 +22,7 @@ class DeviceBudget {
   void observe(DeviceMemory card, uint64_t own_bytes);
   // The blocks of one lease.
   void note_demand(uint64_t bytes) { demand_bytes_ = std::max(demand_bytes_, bytes); }
+  void fix(uint64_t bytes) { fixed_ = bytes; }
   void settle();
   void unsettle() { settled_ = false; }
 

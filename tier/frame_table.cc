@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "tier/arena.h"
 
@@ -22,12 +23,22 @@ void swap_bytes(std::byte* a, std::byte* b, size_t bytes) {
 }  // namespace
 
 FrameTable::FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes, bool elastic)
-    : memory_(memory),
+    : memory_(memory.data()),
       chunk_bytes_(chunk_bytes),
-      owners_(memory.size() / chunk_bytes),
-      size_(owners_.size()),
+      size_(memory.size() / chunk_bytes),
       elastic_(elastic) {
-  for (Frame frame = 0; frame < std::ssize(owners_); ++frame) free_.insert(free_.end(), frame);
+  extend_to(size_);
+}
+
+void FrameTable::extend_to(uint64_t frames) {
+  for (; owners_.size() < frames; owners_.push_back(nullptr)) {
+    free_.insert(free_.end(), std::ssize(owners_));
+  }
+}
+
+void FrameTable::make_elastic() {
+  if (std::exchange(elastic_, true)) return;
+  for (const Frame frame : free_) Arena::release({address(frame), chunk_bytes_});
 }
 
 void FrameTable::assign(Chunk& chunk) { put(chunk, free_frame_for(chunk)); }
@@ -85,6 +96,7 @@ Frame FrameTable::free_frame_for(const Chunk& chunk) const {
 }
 
 FrameUse FrameTable::use_of(Frame frame) const {
+  if (frame < first_) return FrameUse::kHeld;
   const Chunk* owner = owners_[frame];
   if (owner == nullptr) return FrameUse::kFree;
   if (owner->held_pins > 0) return FrameUse::kHeld;
@@ -151,21 +163,26 @@ FrameUse FrameTable::arrange(std::span<const std::span<Chunk>> runs) {
   return plan.obstacle;
 }
 
-FrameUse FrameTable::withdraw(uint64_t count) {
-  const auto first = static_cast<Frame>(size() - count);
+FrameUse FrameTable::confine(Frame first, uint64_t count) {
+  const Frame end = first + static_cast<Frame>(count);
+  std::vector<Chunk*> outside;
   FrameUse obstacle = FrameUse::kFree;
-  for (Frame frame = first; frame < std::ssize(owners_); ++frame) {
+  for (Frame frame = first_; frame < std::ssize(owners_); ++frame) {
+    if (owners_[frame] == nullptr || (first <= frame && frame < end)) continue;
+    outside.push_back(owners_[frame]);
     obstacle = std::max(obstacle, use_of(frame));
   }
   if (obstacle > FrameUse::kMovable) return obstacle;
-  for (Frame frame = first; frame < std::ssize(owners_); ++frame) {
-    if (owners_[frame] != nullptr) move(*owners_[frame], *free_.begin());
-  }
+  extend_to(end);
+  for (Chunk* chunk : outside) move(*chunk, *free_.lower_bound(first));
   cool_down_to(0);
-  elastic_ = false;
-  free_.erase(free_.lower_bound(first), free_.end());
-  owners_.resize(first);
-  size_ = first;
+  if (!std::exchange(elastic_, false)) {
+    Arena::release({address(end), (owners_.size() - end) * chunk_bytes_});
+  }
+  absl::erase_if(free_, [&](Frame frame) { return frame < first || frame >= end; });
+  owners_.resize(end);
+  first_ = first;
+  size_ = count;
   return obstacle;
 }
 

@@ -19,13 +19,17 @@ class FrameTable {
 
   // How many frames may be in use.
   uint64_t size() const { return size_; }
-  uint64_t used() const { return owners_.size() - free_.size(); }
+  uint64_t used() const { return owners_.size() - first_ - free_.size(); }
   uint64_t free() const { return size_ - used(); }
   bool elastic() const { return elastic_; }
   // Of an elastic table.
   uint64_t resident() const { return used() + warm_.size(); }
   // Of an elastic table, to no less than is used.
   void resize(uint64_t frames);
+  // Of an elastic table, whose memory has grown to hold that many.
+  void extend_to(uint64_t frames);
+  // Of a table that has never been confined.
+  void make_elastic();
   uint64_t peak_used() const { return peak_used_; }
   uint64_t relocated_bytes() const { return relocated_bytes_; }
   // Null for a free frame.
@@ -43,13 +47,13 @@ class FrameTable {
   // Makes each run adjacent, and assigns frames to those of its chunks that have none. Enough must
   // be free. If something is in the way (above kMovable), it changes nothing and returns that.
   FrameUse arrange(std::span<const std::span<Chunk>> runs);
-  // Gives up the last `count` of the first `size()` frames for good, on the same terms. As many
-  // must be free. The table is not elastic afterwards, and uses only the frames before those.
-  FrameUse withdraw(uint64_t count);
+  // Moves every chunk into the `count` frames from `first` on, on the same terms. They must be
+  // enough. The table is not elastic afterwards, and never uses the frames before those again.
+  FrameUse confine(Frame first, uint64_t count);
   static bool adjacent(std::span<const Chunk> run);
 
  private:
-  std::byte* address(Frame frame) const { return memory_.data() + frame * chunk_bytes_; }
+  std::byte* address(Frame frame) const { return memory_ + frame * chunk_bytes_; }
   Frame free_frame_for(const Chunk& chunk) const;
   FrameUse use_of(Frame frame) const;
   void warm(Frame frame);
@@ -57,9 +61,10 @@ class FrameTable {
   void put(Chunk& chunk, Frame frame);
   void move(Chunk& chunk, Frame target);
 
-  const std::span<std::byte> memory_;
+  std::byte* const memory_;
   const uint64_t chunk_bytes_;
   std::vector<Chunk*> owners_;
+  Frame first_ = 0;
   uint64_t size_;
   bool elastic_;
   absl::btree_set<Frame> free_;

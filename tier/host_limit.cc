@@ -28,13 +28,58 @@ uint64_t HostLimit::outside_bytes(const ChunkCache::Size& size) const {
                        size.resident.value_or(size.frames) * settings_.chunk_bytes);
 }
 
-uint64_t HostLimit::frames_beside(uint64_t outside_bytes) const {
+uint64_t HostLimit::bytes_beside(uint64_t outside_bytes) const {
   const uint64_t limit = settings_.host_limit_bytes;
-  const uint64_t left = minus_or_zero(limit, outside_bytes + kMarginBytes + limit / kMarginShare);
-  return std::min(left / settings_.chunk_bytes, settings_.frames());
+  return minus_or_zero(limit, outside_bytes + kMarginBytes + limit / kMarginShare);
+}
+
+uint64_t HostLimit::frames_beside(uint64_t outside_bytes) const {
+  return std::min(bytes_beside(outside_bytes) / settings_.chunk_bytes, budget_frames());
+}
+
+void HostLimit::note_held() { held_.back() = std::max(held_.back(), cache_.take_most_held()); }
+
+absl::Status HostLimit::check_budget(uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  note_held();
+  const uint64_t held = std::max<uint64_t>(std::ranges::max(held_), 1);
+  if (const uint64_t needed = cache_.frames_needed(held) * settings_.chunk_bytes; bytes < needed) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "a host budget of ", format_bytes(bytes), " is too small for what the last steps have ",
+        "leased at once; set host_budget to ", format_at_least(needed), " or more"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HostLimit::check_pinned(uint64_t bytes) const {
+  const uint64_t room = bytes_beside(outside_bytes(cache_.size()));
+  if (!strict() || bytes <= room) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("a pinned host budget of ", format_bytes(bytes),
+                                                   " would pass host_limit, which leaves ",
+                                                   format_bytes(room), " for it"));
+}
+
+absl::Status HostLimit::set_budget(uint64_t bytes) {
+  {
+    const MutexLock lock(mutex_);
+    const uint64_t frames = bytes / settings_.chunk_bytes;
+    const ChunkCache::Size size = cache_.size();
+    if (size.resident && (!settings_.elastic() || frames < size.frames)) {
+      SPILLWAY_RETURN_IF_ERROR(cache_.resize(frames));
+      if (cache_.size().frames > frames) {
+        SPILLWAY_RETURN_IF_ERROR(cache_.resize(size.frames));
+        return absl::FailedPreconditionError("leases are in the way; end them first");
+      }
+    }
+    budget_bytes_ = bytes;
+    has_budget_ = true;
+  }
+  make_way(0).IgnoreError();
+  return absl::OkStatus();
 }
 
 absl::Status HostLimit::make_way(uint64_t coming_bytes) {
+  if (!settings_.elastic()) return absl::OkStatus();
   const MutexLock lock(mutex_);
   const ChunkCache::Size size = cache_.size();
   if (!size.resident) return absl::OkStatus();
@@ -66,9 +111,11 @@ void HostLimit::watch() {
 }
 
 void HostLimit::end_step() {
-  if (!settings_.elastic()) return;
   {
     const MutexLock lock(mutex_);
+    note_held();
+    held_.push_back(0);
+    if (held_.size() > kRememberedSteps) held_.pop_front();
     // The first peak may be that of a model which has moved into the store since.
     if (++steps_ == 2 || peaks_.size() > kRememberedSteps) peaks_.pop_front();
     peaks_.push_back(0);
@@ -77,9 +124,10 @@ void HostLimit::end_step() {
 }
 
 bool HostLimit::make_room_for(uint64_t frames) {
+  if (!settings_.elastic()) return false;
   const MutexLock lock(mutex_);
   const ChunkCache::Size size = cache_.size();
-  const uint64_t most = strict() ? frames_beside(outside_bytes(size)) : settings_.frames();
+  const uint64_t most = strict() ? frames_beside(outside_bytes(size)) : budget_frames();
   if (!size.resident || frames <= size.frames || frames > most) return false;
   largest_need_frames_ = std::max(largest_need_frames_, frames);
   return cache_.resize(frames).ok();
@@ -87,6 +135,7 @@ bool HostLimit::make_room_for(uint64_t frames) {
 
 // A quarter is left for what a GPU's libraries and the trainer go on to allocate.
 absl::Status HostLimit::settle() {
+  if (!settings_.elastic()) return absl::OkStatus();
   const MutexLock lock(mutex_);
   const ChunkCache::Size size = cache_.size();
   if (!size.resident) return absl::OkStatus();

@@ -1,4 +1,5 @@
-// Keeps the whole process under a limit, by fitting an elastic cache into what the rest leaves.
+// Keeps the cache within the host budget, and the whole process under a limit by fitting an elastic
+// cache into what the rest leaves.
 #pragma once
 
 #include <atomic>
@@ -13,6 +14,16 @@ namespace spillway::tier {
 class HostLimit {
  public:
   HostLimit(const Settings& settings, ChunkCache& cache) : settings_(settings), cache_(cache) {}
+
+  // The most that the cache may be. Under a limit it may be less.
+  uint64_t budget_bytes() const { return budget_bytes_; }
+  bool has_budget() const { return has_budget_; }
+  // Whether that budget would hold the leases of the last steps.
+  absl::Status check_budget(uint64_t bytes);
+  // Whether the limit has room for that much of a cache that cannot give way.
+  absl::Status check_pinned(uint64_t bytes) const;
+  // An elastic cache is resized, and any other is the caller's to confine first.
+  absl::Status set_budget(uint64_t bytes);
 
   // The smallest limit that holds that much.
   static uint64_t limit_for(uint64_t bytes);
@@ -36,15 +47,22 @@ class HostLimit {
   // The default limit is only a courtesy to the machine, and is no reason to refuse anything.
   bool strict() const { return settings_.config.host_limit.has_value(); }
   uint64_t outside_bytes(const ChunkCache::Size& size) const;
+  uint64_t bytes_beside(uint64_t outside_bytes) const;
   uint64_t frames_beside(uint64_t outside_bytes) const;
+  uint64_t budget_frames() const { return budget_bytes_ / settings_.chunk_bytes; }
+  void note_held() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Settings& settings_;
   ChunkCache& cache_;
+  std::atomic<uint64_t> budget_bytes_ = settings_.host_budget_bytes;
+  std::atomic<bool> has_budget_ = settings_.config.host_budget.has_value();
   std::atomic<std::chrono::steady_clock::time_point> next_watch_;
 
   Mutex mutex_;  // taken before the cache's
   // The rest's peak in each of the last steps, and in the present one at the back.
   std::deque<uint64_t> peaks_ ABSL_GUARDED_BY(mutex_) = {0};
+  // The same for the chunks that leases have held.
+  std::deque<uint64_t> held_ ABSL_GUARDED_BY(mutex_) = {0};
   uint64_t steps_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t untaken_peak_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t largest_need_frames_ ABSL_GUARDED_BY(mutex_) = 0;

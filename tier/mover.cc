@@ -1,9 +1,11 @@
 #include "tier/mover.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "core/checksum.h"
+#include "core/status.h"
 #include "core/threads.h"
 
 namespace spillway::tier {
@@ -26,31 +28,75 @@ std::optional<Lane> next_lane(const std::array<size_t, kLanes>& waiting,
   return urgent;
 }
 
-Mover::Mover(std::unique_ptr<io::Queue> queue, int depth, std::span<std::byte> arena,
-             uint64_t slot_bytes, Finished finished)
+Mover::Mover(std::unique_ptr<io::Queue> queue, int depth, uint64_t slot_bytes, Finished finished)
     : queue_(std::move(queue)),
-      arena_(arena),
       slot_bytes_(slot_bytes),
       finished_(std::move(finished)),
+      flights_(depth),
       active_(depth),
       free_tags_(depth) {
   std::iota(free_tags_.begin(), free_tags_.end(), 0);
-  thread_ = start_thread("spillway-io", [this] { run(); });
+}
+
+absl::Status Mover::launch() {
+  SPILLWAY_ASSIGN_OR_RETURN(thread_, try_start_thread("spillway-io", [this] { run(); }));
+  return absl::OkStatus();
 }
 
 Mover::~Mover() {
-  {
-    const MutexLock lock(mutex_);
-    stopping_ = true;
-  }
-  queue_->wake();
+  if (!thread_.joinable()) return;
+  stop({});
   thread_.join();
+}
+
+bool Mover::stop(std::chrono::milliseconds timeout) {
+  if (!thread_.joinable()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  const MutexLock lock(mutex_);
+  stopping_ = true;
+  queue_->wake();
+  while (!stopped_ && abandoned_ == 0 && changed_.wait_until(mutex_, deadline)) continue;
+  return stopped_;
 }
 
 void Mover::start(Transfer transfer) {
   const MutexLock lock(mutex_);
   waiting_[static_cast<size_t>(transfer.lane)].push_back(std::move(transfer));
   if (!std::exchange(awake_, true)) queue_->wake();
+}
+
+void Mover::add_file(io::FileRef file) {
+  const MutexLock lock(mutex_);
+  new_files_.push_back(file);
+}
+
+void Mover::set_memory(std::span<std::byte> memory) {
+  const MutexLock lock(mutex_);
+  new_memory_ = memory;
+  queue_->wake();
+  while (new_memory_) changed_.wait(mutex_);
+}
+
+std::vector<Transfer> Mover::abandon_overdue() {
+  const MutexLock lock(mutex_);
+  bool stalled = abandoned_ > 0;
+  for (Flight& flight : flights_) {
+    if (flight.chunk == nullptr || ++flight.age <= kPatience) continue;
+    stalled = true;
+    stalled_file_ = flight.slot.file;
+  }
+  std::vector<Transfer> unfinished;
+  if (!stalled) return unfinished;
+  for (Flight& flight : flights_) {
+    if (flight.chunk == nullptr) continue;
+    unfinished.push_back({std::exchange(flight.chunk, nullptr), flight.lane, flight.slot});
+    ++abandoned_;
+  }
+  for (auto& waiting : waiting_) {
+    std::ranges::move(waiting, std::back_inserter(unfinished));
+    waiting.clear();
+  }
+  return unfinished;
 }
 
 // Summing a batch of reads takes long enough for the drive to run dry, so what each one makes
@@ -74,12 +120,16 @@ void Mover::run() {
     }
     if (!ended_.empty()) finished_(ended_);
   }
+  const MutexLock lock(mutex_);
+  stopped_ = true;
+  changed_.notify_all();
 }
 
 // False when it is time to stop.
 bool Mover::take_waiting() {
   const MutexLock lock(mutex_);
   if (stopping_) return free_tags_.size() < active_.size();
+  adopt_changes();
   while (!free_tags_.empty()) {
     const auto lane =
         next_lane({waiting_[0].size(), waiting_[1].size(), waiting_[2].size()}, in_flight_);
@@ -87,7 +137,9 @@ bool Mover::take_waiting() {
     auto& waiting = waiting_[static_cast<size_t>(*lane)];
     taken_.push_back(free_tags_.back());
     free_tags_.pop_back();
-    active_[taken_.back()] = std::move(waiting.front());
+    Transfer& transfer = active_[taken_.back()] = std::move(waiting.front());
+    transfer.started = std::chrono::steady_clock::now();
+    flights_[taken_.back()] = {transfer.chunk, transfer.lane, transfer.slot};
     waiting.pop_front();
     ++in_flight_[static_cast<size_t>(*lane)];
   }
@@ -95,10 +147,19 @@ bool Mover::take_waiting() {
   return true;
 }
 
+void Mover::adopt_changes() {
+  for (const io::FileRef file : new_files_) queue_->add_file(file);
+  new_files_.clear();
+  if (!new_memory_) return;
+  queue_->register_memory({});
+  unregistered_ = *std::exchange(new_memory_, std::nullopt);
+  changed_.notify_all();
+}
+
 void Mover::submit_taken() {
   if (taken_.empty()) return;
   // Registering touches the whole arena, which is full anyway by the time anything spills.
-  if (!arena_.empty() && !std::exchange(registered_, true)) queue_->register_memory(arena_);
+  if (!unregistered_.empty()) queue_->register_memory(std::exchange(unregistered_, {}));
 
   // Reads go out first, so that the drive works while the writes are hashed.
   for (const io::Op op : {io::Op::kRead, io::Op::kWrite}) {
@@ -116,11 +177,20 @@ void Mover::submit_taken() {
   taken_.clear();
 }
 
+// False if the transfer was abandoned.
+bool Mover::land(uint64_t tag) {
+  const MutexLock lock(mutex_);
+  if (std::exchange(flights_[tag].chunk, nullptr) != nullptr) return true;
+  --abandoned_;
+  return false;
+}
+
 // Returns the bytes that it summed.
 uint64_t Mover::finish(const io::Completion& completion) {
   Transfer transfer = std::move(active_[completion.tag]);
   free_tags_.push_back(completion.tag);
   --in_flight_[static_cast<size_t>(transfer.lane)];
+  if (!land(completion.tag)) return 0;
 
   transfer.status = completion.status;
   const bool checked =

@@ -9,11 +9,12 @@
 
 namespace spillway::tier {
 
-Residency::Residency(FrameTable& frames, io::SpillSpace& disk, int queue_depth,
+Residency::Residency(FrameTable& frames, io::SpillSpace& disk, int queue_depth, TraceLog* trace,
                      std::function<void(Transfer)> start_transfer)
     : frames_(frames),
       disk_(disk),
       lane_depth_(std::max(1, queue_depth * 3 / 4)),
+      trace_(trace),
       start_transfer_(std::move(start_transfer)) {}
 
 void Residency::set_thresholds(const Thresholds& thresholds) {
@@ -28,7 +29,7 @@ void Residency::set_thresholds(const Thresholds& thresholds) {
 // Null for a chunk that may not leave now.
 EvictionOrder<Chunk>* Residency::order_of(const Chunk& chunk) {
   if (!valid_on_host(chunk.state) || in_flight(chunk.state) || chunk.pins > 0 || chunk.claimed ||
-      thresholds_.lowest_tier[chunk.role] != Tier::kDisk ||
+      chunk.keepers > 0 || thresholds_.lowest_tier[chunk.role] != Tier::kDisk ||
       (needs_write(chunk.state) && !write_error_.ok())) {
     return nullptr;
   }
@@ -116,6 +117,8 @@ void Residency::transfer(Chunk& chunk, Lane lane) {
   if (!chunk.slot) {
     chunk.slot = disk_.take();
     ++slots_taken_[chunk.role];
+  } else if (lane == Lane::kWriteBack && disk_.is_retired(*chunk.slot)) {
+    chunk.slot = disk_.take();
   }
   ++(lane == Lane::kWriteBack ? writing_ : reading_);
   // Optimizer state is checked by the thread that updates it, which brings it into that core's
@@ -133,7 +136,14 @@ void Residency::finish(const Transfer& transfer) {
   const bool write = transfer.lane == Lane::kWriteBack;
   --(write ? writing_ : reading_);
   if (transfer.status.ok()) {
-    (write ? written_bytes_ : read_bytes_) += chunk.bytes;
+    Traffic& traffic = disk_traffic_[chunk.role];
+    (write ? traffic.bytes_in : traffic.bytes_out) += chunk.bytes;
+    if (trace_ != nullptr) {
+      trace_->span(write                            ? "write"
+                   : transfer.lane == Lane::kDemand ? "read on demand"
+                                                    : "read ahead",
+                   to_string(chunk.role), transfer.started);
+    }
     if (transfer.lane == Lane::kDemand) demand_read_bytes_ += chunk.bytes;
     chunk.checksum = transfer.checksum;
     apply(chunk, !write && transfer.summed_elsewhere ? ChunkEvent::kArrive : ChunkEvent::kSucceed);
@@ -147,12 +157,29 @@ void Residency::finish(const Transfer& transfer) {
       annotate(transfer.status, (write ? "cannot spill to " : "cannot read back from ") +
                                     disk_.folder(transfer.slot.file).string());
   if (write) {
-    write_error_.Update(std::move(error));
+    // It may have begun before the spill space moved.
+    if (disk_.is_retired(transfer.slot) || !write_error_.ok()) return;
+    write_error_ = {error.code(), std::string(error.message()) +
+                                      ". What was not written is still in memory, and a "
+                                      "checkpoint on another drive rescues the run"};
     set_thresholds(thresholds_);  // takes the dirty chunks out of the ranking
   } else if (chunk.pins > 0) {
     read_errors_[&chunk] = std::move(error);
   } else {
     drop(chunk);  // whoever needs it will try again, and be told
+  }
+}
+
+void Residency::forget_write_error() {
+  write_error_ = absl::OkStatus();
+  set_thresholds(thresholds_);
+}
+
+void Residency::count_use(const Chunk& chunk, Access access) {
+  if (valid_on_host(chunk.state)) {
+    ++host_hits_[chunk.role];
+  } else if (valid_on_disk(chunk.state) && access != Access::kOverwrite) {
+    ++disk_traffic_[chunk.role].hits;
   }
 }
 
@@ -221,8 +248,13 @@ void Residency::pump(bool may_prefetch, bool crowded) {
 void Residency::report(Stats& stats) const {
   stats.host.bytes_by_role = host_bytes_;
   stats.disk.bytes_by_role = disk_bytes_;
-  stats.disk_read_bytes = read_bytes_;
-  stats.disk_written_bytes = written_bytes_;
+  stats.disk.traffic_by_role = disk_traffic_;
+  for (const Role role : kRoles) {
+    const auto [hits, written_bytes, read_bytes] = disk_traffic_[role];
+    stats.host.traffic_by_role[role] = {host_hits_[role], read_bytes, written_bytes};
+    stats.disk_read_bytes += read_bytes;
+    stats.disk_written_bytes += written_bytes;
+  }
   stats.demand_read_bytes = demand_read_bytes_;
 }
 

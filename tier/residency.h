@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 
+#include "core/trace_log.h"
 #include "spillway/config.h"
 #include "spillway/stats.h"
 #include "tier/eviction_order.h"
@@ -17,7 +18,8 @@ namespace spillway::tier {
 // It never waits. It starts transfers, and is told when they have finished.
 class Residency {
  public:
-  Residency(FrameTable& frames, io::SpillSpace& disk, int queue_depth,
+  // `trace` may be null.
+  Residency(FrameTable& frames, io::SpillSpace& disk, int queue_depth, TraceLog* trace,
             std::function<void(Transfer)> start_transfer);
 
   const Thresholds& thresholds() const { return thresholds_; }
@@ -54,6 +56,9 @@ class Residency {
   const absl::Status& read_error(const Chunk& chunk) const { return read_errors_.at(&chunk); }
   // After a write has failed for good nothing more is written. Dirty chunks stay readable.
   const absl::Status& write_error() const { return write_error_; }
+  // Once the spill space has moved.
+  void forget_write_error();
+  void count_use(const Chunk& chunk, Access access);
   void report(Stats& stats) const;
 
  private:
@@ -68,6 +73,7 @@ class Residency {
   io::SpillSpace& disk_;
   // How many prefetches, and how many background writes, may be under way.
   const uint64_t lane_depth_;
+  TraceLog* const trace_;
   const std::function<void(Transfer)> start_transfer_;
 
   Thresholds thresholds_;
@@ -85,9 +91,9 @@ class Residency {
   PerRole<uint64_t> slots_taken_;
   PerRole<uint64_t> host_bytes_;
   PerRole<uint64_t> disk_bytes_;
-  uint64_t read_bytes_ = 0;
+  PerRole<uint64_t> host_hits_;
+  PerRole<Traffic> disk_traffic_;
   uint64_t demand_read_bytes_ = 0;
-  uint64_t written_bytes_ = 0;
 };
 
 }  // namespace spillway::tier

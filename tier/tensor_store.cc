@@ -1,5 +1,7 @@
 #include "tier/tensor_store.h"
 
+#include <absl/strings/str_cat.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -10,6 +12,7 @@
 #include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
+#include "core/threads.h"
 #include "tier/refusal.h"
 
 namespace spillway::tier {
@@ -62,16 +65,29 @@ absl::StatusOr<std::unique_ptr<TensorStore>> TensorStore::create(const Settings&
                                           settings.elastic() ? settings.chunk_bytes : 0));
 
   Stats& constants = store->constants_;
-  constants.host.budget_bytes = settings.host_budget_bytes;
-  constants.disk.budget_bytes = disk_budget.value_or(0);
   constants.chunk_bytes = settings.chunk_bytes;
   constants.io_backend = queue->name();
   constants.direct_io = std::ranges::all_of(disk->files(), &io::FileRef::direct);
+  if (!config.trace.empty()) store->trace_ = std::make_shared<TraceLog>();
   store->cache_ = std::make_unique<ChunkCache>(settings, store->arena_->memory(), std::move(disk),
-                                               std::move(queue));
+                                               std::move(queue), store->trace_.get());
+  SPILLWAY_RETURN_IF_ERROR(store->cache_->mover().launch());
+  if (!settings.elastic()) store->cache_->mover().set_memory(store->arena_->memory());
   store->limit_ = std::make_unique<HostLimit>(store->settings_, *store->cache_);
   SPILLWAY_RETURN_IF_ERROR(store->limit_->make_way(0));
   return store;
+}
+
+TensorStore::~TensorStore() {
+  if (!cache_ || cache_->mover().stop(settings_.config.io_timeout)) return;
+  notice("a drive has not answered, so the host budget stays in use until it does");
+  const auto end = [cache = cache_.release(), arena = arena_.release(), device = device_.release(),
+                    trace = trace_] {
+    delete cache;
+    delete arena;
+    delete device;
+  };
+  if (auto thread = try_start_thread("spillway-end", end); thread.ok()) thread->detach();
 }
 
 absl::StatusOr<AttachedDevice> TensorStore::attach_device(int index, uint64_t staging_chunks) {
@@ -79,18 +95,66 @@ absl::StatusOr<AttachedDevice> TensorStore::attach_device(int index, uint64_t st
   SPILLWAY_ASSIGN_OR_RETURN(const DeviceMemory card, device->memory());
   // Pages that a device has pinned cannot be given back, so an elastic budget ends here.
   SPILLWAY_RETURN_IF_ERROR(limit_->settle());
-  const absl::StatusOr<std::span<std::byte>> staging = cache_->withdraw(staging_chunks);
-  SPILLWAY_RETURN_IF_ERROR(
-      annotate(staging.status(), "cannot set host memory aside for the device"));
+  const uint64_t frames = cache_->size().frames;
+  const uint64_t chunk_bytes = settings_.chunk_bytes;
+  absl::Status status;
+  if (frames < kWorkingChunks + staging_chunks) {
+    status = absl::ResourceExhaustedError(absl::StrCat(
+        "the host budget is ", format_bytes(limit_->budget_bytes()), "; set host_budget to ",
+        format_at_least((kWorkingChunks + staging_chunks) * chunk_bytes), " or more"));
+  } else {
+    status = cache_->confine(staging_chunks, frames - staging_chunks, /*unpinned=*/false, [] {});
+  }
+  SPILLWAY_RETURN_IF_ERROR(annotate(status, "cannot set host memory aside for the device"));
   device_ = std::move(device);
-  const uint64_t bytes = std::to_address(staging->end()) - arena_->memory().data();
-  if (const absl::Status pinned = arena_->pin_for(*device_, bytes); !pinned.ok()) {
+  // The staging memory is pinned by itself, since it stays in use while the budget changes.
+  if (pin_for_device(staging_chunks * chunk_bytes)) pin_for_device(frames * chunk_bytes);
+  return AttachedDevice{device_.get(), card.total_bytes,
+                        arena_->memory().first(staging_chunks * chunk_bytes)};
+}
+
+bool TensorStore::pin_for_device(uint64_t bytes) {
+  const absl::Status pinned = arena_->pin_for(*device_, bytes);
+  if (!pinned.ok()) {
     notice(
         "the host budget cannot be pinned, so copies to and from the device are slower; lower "
         "host_budget. " +
         std::string(pinned.message()));
   }
-  return AttachedDevice{device_.get(), card.total_bytes, *staging};
+  return pinned.ok();
+}
+
+// Without a device the cache becomes elastic, so that no lease is ever in the way. A device needs
+// one range of pinned pages.
+absl::Status TensorStore::set_host_budget(uint64_t bytes) {
+  SPILLWAY_RETURN_IF_ERROR(limit_->check_budget(bytes));
+  if (device_) SPILLWAY_RETURN_IF_ERROR(limit_->check_pinned(bytes));
+  const uint64_t chunk_bytes = settings_.chunk_bytes;
+  const uint64_t frames = bytes / chunk_bytes;
+  SPILLWAY_RETURN_IF_ERROR(arena_->grow_to(frames * chunk_bytes));
+  arena_->allow_release(chunk_bytes);
+  cache_->mover().set_memory({});
+  if (!device_) {
+    cache_->make_elastic(frames);
+    return limit_->set_budget(bytes);
+  }
+  const uint64_t staging = cache_->size().withdrawn;
+  SPILLWAY_RETURN_IF_ERROR(cache_->confine(staging, frames - staging, /*unpinned=*/true, [&] {
+    if (!arena_->pinned_for_device()) return;
+    arena_->unpin_from(staging * chunk_bytes);
+    pin_for_device(frames * chunk_bytes);
+  }));
+  cache_->mover().set_memory(arena_->memory().first(frames * chunk_bytes));
+  return limit_->set_budget(bytes);
+}
+
+absl::Status TensorStore::set_kept(Buffer& buffer, bool kept) {
+  const MutexLock lock(mutex_);
+  if (kept == buffer.kept_) return absl::OkStatus();
+  const std::span<Chunk> chunks = buffer.chunks_of(0, buffer.bytes_);
+  SPILLWAY_RETURN_IF_ERROR(cache_->keep(chunks, kept));
+  buffer.kept_ = kept;
+  return absl::OkStatus();
 }
 
 TensorStore::Pool& TensorStore::pool_of(const Buffer& buffer) {
@@ -105,9 +169,10 @@ std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes, Name
   const MutexLock lock(mutex_);
   buffers_.insert(buffer.get());
   if (role == Role::kActivation) {
-    most_activation_chunks_ = std::max(most_activation_chunks_, add_to(activations_, bytes, 1));
+    most_activation_chunks_ =
+        std::max(most_activation_chunks_, activations_.add(bytes, 1, chunk_bytes));
   }
-  if (!is_packed(bytes)) {
+  if (!is_packed(bytes, chunk_bytes)) {
     // Gradients and optimizer state are worked on a piece at a time, wherever their chunks are.
     const bool leased_whole = role == Role::kParameter || role == Role::kActivation;
     const uint64_t count = divide_up(bytes, chunk_bytes);
@@ -145,7 +210,9 @@ void TensorStore::destroy(Buffer& buffer) {
   {
     const MutexLock lock(mutex_);
     buffers_.erase(&buffer);
-    if (buffer.role_ == Role::kActivation) add_to(activations_, buffer.bytes_, -1);
+    if (buffer.role_ == Role::kActivation)
+      activations_.add(buffer.bytes_, -1, settings_.chunk_bytes);
+    if (buffer.kept_) cache_->keep(buffer.chunks_of(0, buffer.bytes_), false).IgnoreError();
   }
   if (buffer.pack_ == nullptr) {
     cache_->remove(buffer.chunks_);
@@ -166,21 +233,9 @@ void TensorStore::destroy(Buffer& buffer) {
   cache_->remove({&pack.chunk, 1});  // may wait for a transfer
 }
 
-// Returns the most chunks that the buffers of the tally can take.
-uint64_t TensorStore::add_to(Tally& tally, uint64_t bytes, int count) const {
-  if (is_packed(bytes)) {
-    tally.packed_bytes += count * static_cast<int64_t>(round_up(bytes, Packer::kAlignment));
-  } else {
-    tally.chunks += count * static_cast<int64_t>(divide_up(bytes, settings_.chunk_bytes));
-  }
-  // In each of the role's two pools, every pack but one is more than half full.
-  return tally.chunks +
-         (tally.packed_bytes == 0 ? 0 : 2 * tally.packed_bytes / settings_.chunk_bytes + 2);
-}
-
 void TensorStore::announce(Role role, uint64_t bytes, int count) {
   const MutexLock lock(mutex_);
-  cache_->announce(role, add_to(announced_[role], bytes, count));
+  cache_->announce(role, announced_[role].add(bytes, count, settings_.chunk_bytes));
 }
 
 absl::Status TensorStore::reserve_for_activations() {
@@ -208,12 +263,12 @@ absl::Status TensorStore::explain_refusal(const Refusal& refusal,
                                           std::span<const uint64_t> range_bytes) const {
   const ChunkCache::Size size = cache_->size();
   const uint64_t needed = refusal.total_chunks();
-  const bool over_budget = settings_.config.host_budget && needed > settings_.frames();
-  if (size.resident && needed > size.frames && !over_budget) {
-    return limit_->refusal(std::reduce(range_bytes.begin(), range_bytes.end()), needed);
-  }
   Settings present = settings_;
-  if (settings_.elastic() && !over_budget) {
+  present.host_budget_bytes = limit_->budget_bytes();
+  if (settings_.elastic() && !(limit_->has_budget() && needed > present.frames())) {
+    if (size.resident && needed > size.frames) {
+      return limit_->refusal(std::reduce(range_bytes.begin(), range_bytes.end()), needed);
+    }
     present.host_budget_bytes = (size.frames + size.withdrawn) * settings_.chunk_bytes;
   }
   return explain(present, refusal, range_bytes);
@@ -267,6 +322,11 @@ absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure ten
   Pin pin;
   pin.request_ = request_for(extents, tenure);
   limit_->watch();
+  if (trace_ && trace_->sample_is_due()) {
+    const Stats now = stats();
+    trace_->sample("host", now.host.bytes_by_role, now.host.budget_bytes);
+    trace_->sample("disk", now.disk.bytes_by_role, now.disk.used_bytes);
+  }
   std::optional<Refusal> refusal;
   do {
     SPILLWAY_ASSIGN_OR_RETURN(refusal, cache_->pin(pin.request_, stalls));
@@ -314,6 +374,7 @@ Stats TensorStore::stats() const {
   Stats stats = constants_;
   stats.pinned_bytes = arena_->pinned_bytes();
   cache_->report(stats);
+  if (!settings_.elastic()) stats.host.budget_bytes = limit_->budget_bytes();
   return stats;
 }
 

@@ -46,6 +46,7 @@ class Buffer {
   const uint64_t bytes_;
   const NamePtr name_;
   std::vector<Chunk> chunks_;
+  bool kept_ = false;  // guarded by the store's mutex
 
   // Instead of chunks of its own:
   Pack* pack_ = nullptr;
@@ -103,7 +104,17 @@ class TensorStore {
  public:
   static absl::StatusOr<std::unique_ptr<TensorStore>> create(const Settings& settings,
                                                              const Seams& seams = {});
+  // If a drive has stalled, its memory goes later, on a thread of its own.
+  ~TensorStore();
+
+  // As they were at the start.
   const Settings& settings() const { return settings_; }
+  // The size that defaults are derived from.
+  uint64_t usual_bytes() const {
+    return usual_size_of(limit_->budget_bytes(), settings_.host_limit_bytes);
+  }
+  // Null if there is none.
+  const std::shared_ptr<TraceLog>& trace() const { return trace_; }
 
   // Opens the device and pins the arena for it. It succeeds once at most, and the store owns it.
   absl::StatusOr<AttachedDevice> attach_device(int index, uint64_t staging_chunks);
@@ -133,6 +144,16 @@ class TensorStore {
   absl::Status set_thresholds(const Thresholds& thresholds) {
     return cache_->set_thresholds(thresholds);
   }
+  // One thread at a time calls these two, and `attach_device`.
+  absl::Status set_host_budget(uint64_t bytes);
+  absl::Status set_disk_budget(std::optional<uint64_t> bytes) {
+    return cache_->set_disk_budget(bytes);
+  }
+  // Whether a buffer stays off the disk once it is in memory.
+  absl::Status set_kept(Buffer& buffer, bool kept);
+  bool cannot_write() const { return cache_->cannot_write(); }
+  absl::Status spill_to(const std::filesystem::path& folder) { return cache_->spill_to(folder); }
+
   Stats stats() const;
   // Of the host and the disk.
   MemoryReport memory_report() const;
@@ -150,20 +171,16 @@ class TensorStore {
     Packer packer;
     absl::node_hash_map<uint64_t, Pack> packs;
   };
-  struct Tally {
-    int64_t chunks = 0;
-    int64_t packed_bytes = 0;
-  };
 
   explicit TensorStore(Settings settings) : settings_(std::move(settings)) {}
-  bool is_packed(uint64_t bytes) const { return bytes > 0 && bytes <= settings_.chunk_bytes / 2; }
+  bool pin_for_device(uint64_t bytes);
   Pool& pool_of(const Buffer& buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void destroy(Buffer& buffer);
-  uint64_t add_to(Tally& tally, uint64_t bytes, int count) const;
   absl::Status explain_refusal(const Refusal& refusal, std::span<const uint64_t> range_bytes) const;
   PinRequest request_for(std::span<const Extent> extents, Tenure tenure) const;
 
   const Settings settings_;
+  std::shared_ptr<TraceLog> trace_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Arena> arena_;
   std::unique_ptr<ChunkCache> cache_;

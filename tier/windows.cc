@@ -1,10 +1,9 @@
 #include "tier/windows.h"
 
-#include <absl/container/flat_hash_map.h>
-
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <unordered_map>
 
 namespace spillway::tier {
 namespace {
@@ -34,7 +33,7 @@ class Planner {
     const Frame length = std::ssize(run);
     // A chunk must move unless the window starts where it puts that chunk in its present frame.
     Cost cost;
-    absl::flat_hash_map<Frame, Cost> saved_at;
+    std::unordered_map<Frame, Cost> saved_at;  // abseil's crashes when unwound from bad_alloc
     for (Frame i = 0; i < length; ++i) {
       if (run[i] == kNoFrame) continue;
       cost.add(frames_[run[i]], 1);

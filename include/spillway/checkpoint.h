@@ -43,6 +43,9 @@ struct CheckpointPart {
 // Waits for the updates in flight, and streams the parts into the folder `path`, within the budget.
 // Once it returns, the checkpoint survives a crash. Until then one that was at `path` stays whole.
 // A folder that holds anything else is refused. No other thread may change the parts meanwhile.
+//
+// It rescues an engine whose spill drive takes no more writes. That engine spills beside `path`
+// from then on, and finishes the update that was under way.
 absl::Status save_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 

@@ -1,6 +1,7 @@
 // Budgets, spill folders and the spill policy. Every field has a default taken from the machine.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <optional>
 #include <vector>
@@ -22,13 +23,21 @@ struct Thresholds {
   // A smaller tensor stays in host memory, unless such tensors fill three quarters of it or
   // nothing else can make room for a lease.
   Bytes min_spill_size = Bytes::kib(16);
-  // How far ahead of use to read. Default: an eighth of the host budget, at most 512 MiB.
+  // How far ahead of use to read. Default: an eighth of the host budget, at most 512 MiB, and up to
+  // twice that for as long as it shortens the waits for the drive.
   std::optional<Bytes> prefetch_depth;
   // How far ahead of use to upload when that evicts something. Free room is always used.
   // Default: a quarter of the device budget.
   std::optional<Bytes> device_prefetch_depth;
   // kHost keeps a role off the disk. If it then outgrows the host budget, it is refused.
   PerRole<Tier> lowest_tier = {Tier::kDisk, Tier::kDisk, Tier::kDisk, Tier::kDisk};
+};
+
+// New values for those of Config. One that is unset stays as it is.
+struct Budgets {
+  std::optional<Bytes> device;
+  std::optional<Bytes> host;
+  std::optional<Bytes> disk;
 };
 
 enum class IoBackend {
@@ -45,6 +54,8 @@ enum class StateFormat {
   kCompact,
 };
 
+// The file that SPILLWAY_CONFIG names overrides these fields, and a SPILLWAY_* variable overrides
+// both. See spillway/config_file.h.
 struct Config {
   // The most host memory that holds tensors, those in use included. Default: what `host_limit`
   // leaves after the measured peak of the rest of the process. Spillway then gives way when that
@@ -85,6 +96,13 @@ struct Config {
   std::optional<int> queue_depth;
   // Threads that run Adam. Default: the CPUs on offer, less one while tensors spill, at most 16.
   std::optional<int> threads;
+  // A spill read or write that takes longer is an error.
+  std::chrono::milliseconds io_timeout = std::chrono::minutes(2);
+
+  // If not empty, the last 100,000 events go to this file, for `spillway report` or Perfetto. It is
+  // written at a step every 30 seconds, and when the store or the process ends. Further stores of a
+  // process put ".2" and so on before its extension.
+  std::filesystem::path trace;
 };
 
 }  // namespace spillway

@@ -42,7 +42,7 @@ struct Clipping {
 //
 // Work that is put off is never observable. Leasing, reading or writing a tensor first waits for
 // its update, and a gradient shows its clipped values. If an update fails in the background, that
-// error is the result of every later call.
+// error is the result of every later call, until `save_checkpoint` has rescued the run.
 class Engine : public Store {
  public:
   static absl::StatusOr<Engine> create(const Config& config = {});

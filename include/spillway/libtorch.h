@@ -123,6 +123,10 @@ class Offload {
   Thresholds thresholds() const;
   // Takes effect at once. If it throws, the old thresholds stay.
   void set_thresholds(const Thresholds& thresholds) const;
+  // As their namesakes in spillway/store.h. Tiles keep their size, so results do not change.
+  void set_budgets(const Budgets& budgets) const;
+  void set_lowest_tier(const torch::Tensor& tensor, Tier tier) const;
+  Config config() const;
 
  private:
   friend class Optimizer;

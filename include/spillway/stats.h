@@ -8,6 +8,15 @@
 
 namespace spillway {
 
+struct Traffic {
+  // Uses for which this was the highest tier with the bytes. The host and the disk count chunks,
+  // and the device tensors. So a hit on the disk is a use that had to wait for a read.
+  uint64_t hits = 0;
+  // From and to the other tiers.
+  uint64_t bytes_in = 0;
+  uint64_t bytes_out = 0;
+};
+
 struct TierStats {
   // Zero for a tier that is absent, and for a disk with no budget set.
   uint64_t budget_bytes = 0;
@@ -16,6 +25,7 @@ struct TierStats {
   uint64_t peak_bytes = 0;
   // Chunks with a valid copy in this tier. One can be on the host and the disk at once.
   PerRole<uint64_t> bytes_by_role;
+  PerRole<Traffic> traffic_by_role;
 };
 
 // Time that callers spent waiting, by what they waited for.
@@ -53,6 +63,8 @@ struct Stats {
   uint64_t relocated_bytes = 0;
 
   Stalls stalls;
+  // By the role of the tensor that was waited for. These add up to `stalls`.
+  PerRole<Stalls> stalls_by_role;
   // Every name that was waited for, the longest wait first. These add up to `stalls`.
   std::vector<TensorStalls> stalls_by_tensor;
 
@@ -60,6 +72,7 @@ struct Stats {
   uint64_t skipped_steps = 0;
 
   uint64_t chunk_bytes = 0;
+  uint64_t prefetch_depth_bytes = 0;  // as it is now
   // Host memory that is locked against swapping, or will be once touched.
   uint64_t pinned_bytes = 0;
   std::string device_name;  // empty while no device is in use

@@ -69,6 +69,7 @@ class [[nodiscard]] Lease {
 // kResourceExhausted means that a budget or a drive is too small. Its message says what would do,
 // and ends with the memory report.
 // kDataLoss means that a drive returned other bytes than were written to it.
+// kDeadlineExceeded means that a drive has not answered within `Config::io_timeout`.
 class Store {
  public:
   // Checks the config, and each spill folder with a real write.
@@ -133,6 +134,17 @@ class Store {
   Thresholds thresholds() const;
   // Takes effect at once. On failure the old thresholds stay.
   absl::Status set_thresholds(const Thresholds& thresholds);
+  // Takes effect at once, or by the next step for device memory that is leased. It may wait for
+  // transfers. A budget is refused if it could not hold a recent lease, and then none changes. Once
+  // there is a device, the host budget changes only at a moment without host leases.
+  absl::Status set_budgets(const Budgets& budgets);
+  // kHost brings a tensor into host memory and keeps it there. kDevice keeps it on the device from
+  // its next use, unless a lease fits in no other way. kDisk undoes both. Gradients are refused.
+  absl::Status set_lowest_tier(TensorId tensor, Tier tier);
+  // With the environment's settings, and the thresholds and budgets as they are now.
+  Config config() const;
+  // The one that is set, or else the one that it has adapted to.
+  Bytes prefetch_depth() const;
 
  protected:
   explicit Store(std::shared_ptr<engine::Core> core) : core_(std::move(core)) {}

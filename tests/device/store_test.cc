@@ -280,6 +280,56 @@ TEST_F(DeviceStore, ARefusalNamesTheTensorsAndTheSmallestBudgetThatWorks) {
   EXPECT_EQ(try_both(open()), "OK");
 }
 
+TEST_F(DeviceStore, BothBudgetsChangeDuringTrainingAndOneThatIsTooSmallIsRefused) {
+  Engine steady = open(4);
+  Engine tuned = open(4);
+  const auto steady_layers = add_layers(steady, 8);
+  const auto layers = add_layers(tuned, 8);
+  take_steps(steady, steady_layers, 6);
+  take_steps(tuned, layers, 2);
+  for (const auto& [on_device, host] : {std::pair(12, Bytes::mib(3)), {2, Bytes::kib(128)}}) {
+    must(tuned.set_budgets({.device = Bytes(on_device * kBytes), .host = host}));
+    take_steps(tuned, layers, 2);
+    const Stats stats = tuned.stats();
+    EXPECT_LE(stats.device.used_bytes, on_device * kBytes);
+    EXPECT_GT(stats.device.used_bytes, on_device * kBytes / 3);
+    EXPECT_LE(stats.host.used_bytes, host.count());
+    EXPECT_EQ(stats.pinned_bytes, host.count());
+    EXPECT_EQ(stats.device.traffic_by_role.gradient.bytes_out, stats.downloaded_bytes);
+  }
+  EXPECT_THAT(error_of(tuned.set_budgets({.device = Bytes(1), .host = Bytes::mib(1)})),
+              HasSubstr("set device_budget to 64 KiB"));
+  {
+    const Lease lease = must(tuned.lease(layers[0].weights));
+    EXPECT_THAT(error_of(tuned.set_budgets({.host = Bytes::mib(1)})), HasSubstr("leases are in"));
+  }
+  EXPECT_EQ(tuned.stats().host.budget_bytes, 128 << 10);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    EXPECT_TRUE(must(read_all(tuned, layers[i].weights, kBytes)) ==
+                must(read_all(steady, steady_layers[i].weights, kBytes)));
+  }
+}
+
+TEST_F(DeviceStore, KeptTensorsGoUpOnlyOnce) {
+  Engine engine = open(4);
+  const auto ids = add_several(engine, 12, kBytes);
+  const TensorId kept = add_random(engine, kBytes, 12, Role::kActivation);
+  const auto uploads_after_passes = [&] {
+    for (int pass = 0; pass < 3; ++pass) {
+      EXPECT_EQ(bench->finished(look(engine, kept, stream)), random_bytes(kBytes, 12));
+      for (const TensorId id : ids) look(engine, id, stream);
+    }
+    return engine.stats().device.traffic_by_role.activation.bytes_in / kBytes;
+  };
+  must(engine.set_lowest_tier(kept, Tier::kDevice));
+  EXPECT_EQ(uploads_after_passes(), 1);
+  EXPECT_EQ(engine.stats().device.traffic_by_role.activation.hits, 2);
+  EXPECT_THAT(error_of(engine.set_lowest_tier(add_random(engine, 3 * kBytes, 13), Tier::kDevice)),
+              HasSubstr("set device_budget to 320 KiB"));
+  must(engine.set_lowest_tier(kept, Tier::kDisk));
+  EXPECT_GT(uploads_after_passes(), 1);
+}
+
 TEST_F(DeviceStore, MistakesAreNamed) {
   Engine engine = must(Engine::create(config));
   const auto ids = add_several(engine, 8, kBytes);

@@ -38,14 +38,19 @@ struct SmallRun {
     return bytes;
   }
 
+  // The gradients of the next step.
+  void accumulate() {
+    ++step;
+    for (size_t p = 0; p < parameters.size(); ++p) {
+      const ByteVector gradient = values(kDTypes[p], step);
+      must(engine.clear(parameters[p].gradient));
+      must(engine.accumulate(parameters[p].gradient, std::as_bytes(std::span(gradient))));
+    }
+  }
+
   void train(int steps) {
     for (int i = 0; i < steps; ++i) {
-      ++step;
-      for (size_t p = 0; p < parameters.size(); ++p) {
-        const ByteVector gradient = values(kDTypes[p], step);
-        must(engine.clear(parameters[p].gradient));
-        must(engine.accumulate(parameters[p].gradient, std::as_bytes(std::span(gradient))));
-      }
+      accumulate();
       must(engine.step(parameters, options));
     }
   }

@@ -55,6 +55,11 @@ TEST_F(FaultsTest, AWriteThatNeverReachedTheDriveIsCaught) {
   EXPECT_LT(count_intact(add_several(engine, 20, kBytes), HasSubstr("checksum")), 20);
 }
 
+TEST_F(FaultsTest, SoIsOneThatLandedOnAnotherTensor) {
+  faults->misdirected_write_rate = 0.05;
+  EXPECT_LT(count_intact(add_several(engine, 20, kBytes), HasSubstr("checksum")), 20);
+}
+
 TEST_F(FaultsTest, AFailedReadIsReported) {
   const auto ids = add_several(engine, 20, kBytes);
   faults->read_error_rate = 1;
@@ -128,6 +133,38 @@ TEST_F(FaultsTest, StepReturnsBeforeTheUpdateAndAReaderWaitsForIt) {
   EXPECT_EQ(reader.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
   faults->hold = false;
   EXPECT_THAT(reader.get(), ::testing::Each(::testing::FloatNear(-0.5F, 1e-6F)));
+}
+
+TEST_F(FaultsTest, AStalledDriveIsAnErrorUntilItAnswersAgain) {
+  Config config = config_in(dir, Bytes::kib(256));
+  config.io_timeout = std::chrono::seconds(2);
+  config.thresholds.host = {1, 1};  // so that no write is under way when it stalls
+  engine = faulty_engine(config, faults);
+  const auto ids = add_several(engine, 20, kBytes);
+  ASSERT_EQ(count_intact(ids, HasSubstr("no error")), 20);
+  faults->hold = true;
+  EXPECT_LE(count_intact(ids, AllOf(HasSubstr("DEADLINE_EXCEEDED"), HasSubstr(dir.path().string()),
+                                    HasSubstr("io_timeout"))),
+            4);
+  faults->hold = false;
+  while (count_intact(ids, HasSubstr("DEADLINE_EXCEEDED")) < 20 && !HasFailure()) continue;
+}
+
+TEST_F(FaultsTest, AnEngineEndsWithAnUpdateAndItsRequestsInFlight) {
+  for (const bool stalls : {false, true}) {
+    Config config = config_in(dir, Bytes::kib(256));
+    config.io_timeout = std::chrono::seconds(1);
+    engine = faulty_engine(config, faults);
+    const Parameter parameter = add_with_gradient("fc.weight", 200'000);
+    faults->hold = stalls;
+    must(engine.step({&parameter, 1}, {}));
+    engine.prefetch(parameter.gradient);
+    engine = must(Engine::create(config));
+    // The queue, and the memory that its requests name, last until those have ended.
+    EXPECT_EQ(faults.use_count(), stalls ? 2 : 1);
+    faults->hold = false;
+    while (faults.use_count() > 1) std::this_thread::yield();
+  }
 }
 
 TEST_F(FaultsTest, WaitsAreChargedToTheirTierAndTensor) {

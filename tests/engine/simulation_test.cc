@@ -1,5 +1,5 @@
 // Random work, budgets and faults, beside plain arrays. Every call gives their bytes or a drive's
-// error. SPILLWAY_SEEDS sets how many runs there are.
+// error. SPILLWAY_SEEDS sets how many runs there are, and SPILLWAY_FIRST_SEED where they start.
 
 #include "optim/compact.h"
 #include "optim/gradient.h"
@@ -68,9 +68,12 @@ class Simulation {
     for (int i = 0; i < operations; ++i) {
       const size_t chosen = below(plain_.size());
       const absl::Status status = operate(chosen);
-      EXPECT_LE(engine_.stats().host.peak_bytes, config_.host_budget->count());
+      const TierStats host = engine_.stats().host;
+      EXPECT_LE(host.used_bytes, config_.host_budget->count());
+      EXPECT_LE(host.peak_bytes, largest_budget_.count());
       if (status.ok()) continue;
       expect_fault(status);
+      if (below(2) == 0) expect_fault(save_checkpoint(dir_.path() / "rescued", {&part_, 1}));
       // The call may have changed part of its own tensor, and no other.
       for (size_t other = 0; other < plain_.size(); ++other) {
         if (other != chosen) expect_fault(read(other));
@@ -84,18 +87,28 @@ class Simulation {
  private:
   uint64_t below(uint64_t limit) { return random_() % limit; }
 
+  Bytes any_budget(Bytes chunk) {
+    const Bytes budget(chunk.count() * (17 + below(below(2) ? 8 : 100)));
+    largest_budget_ = std::max(largest_budget_, budget);
+    return budget;
+  }
+
   Engine make_engine(uint64_t seed) {
     const Bytes chunk = Bytes::kib(4 << below(2));
-    config_ = config_in(dir_, Bytes(chunk.count() * (17 + below(below(2) ? 8 : 100))));
+    config_ = config_in(dir_, any_budget(chunk));
     config_.chunk_size = chunk;
     config_.state = below(2) ? StateFormat::kExact : StateFormat::kCompact;
     config_.io_backend = below(2) ? IoBackend::kAuto : IoBackend::kThreads;
     config_.threads = 1 + below(3);
     config_.queue_depth = 1 + below(16);
     faults_->seed = seed;
-    for (auto* rate : {&faults_->read_error_rate, &faults_->write_error_rate,
-                       &faults_->corrupt_read_rate, &faults_->lost_write_rate}) {
-      if (below(4) == 0) *rate = rate == &faults_->lost_write_rate || below(2) ? 0.01 : 0.2;
+    for (auto* rate :
+         {&faults_->read_error_rate, &faults_->write_error_rate, &faults_->corrupt_read_rate}) {
+      if (below(4) == 0) *rate = below(2) ? 0.01 : 0.2;
+      faulty_ |= *rate > 0;
+    }
+    for (auto* rate : {&faults_->lost_write_rate, &faults_->misdirected_write_rate}) {
+      if (below(6) == 0) *rate = 0.01;
       faulty_ |= *rate > 0;
     }
     return faulty_engine(config_, faults_);
@@ -175,7 +188,12 @@ class Simulation {
     thresholds.host.low = static_cast<double>(below(96)) / 100;
     thresholds.prefetch_depth = Bytes::kib(below(200));
     thresholds.min_spill_size = Bytes::kib(below(8));
-    return engine_.set_thresholds(thresholds);
+    SPILLWAY_RETURN_IF_ERROR(engine_.set_thresholds(thresholds));
+    if (below(2) == 0) return absl::OkStatus();
+    const Bytes budget = any_budget(*config_.chunk_size);
+    SPILLWAY_RETURN_IF_ERROR(engine_.set_budgets({.host = budget}));
+    config_.host_budget = budget;
+    return absl::OkStatus();
   }
 
   absl::Status save_or_load() {
@@ -192,6 +210,7 @@ class Simulation {
   std::mt19937_64 random_;
   const std::shared_ptr<Faults> faults_ = std::make_shared<Faults>();
   bool faulty_ = false;
+  Bytes largest_budget_;
   Config config_;
   Engine engine_;
   std::vector<Parameter> parameters_;
@@ -201,10 +220,10 @@ class Simulation {
 };
 
 TEST(RandomRuns, NoSeedGivesAWrongByteAnOverrunOrAHang) {
-  const char* const asked = std::getenv("SPILLWAY_SEEDS");
-  const uint64_t seeds = asked == nullptr ? 200 : std::stoull(asked);
+  const uint64_t seeds = number_from_environment("SPILLWAY_SEEDS", 200);
+  const uint64_t first = number_from_environment("SPILLWAY_FIRST_SEED", 0);
   uint64_t finished = 0;
-  for (uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
+  for (uint64_t seed = first; seed < first + seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     finished += Simulation(seed).run(30) ? 1 : 0;
   }

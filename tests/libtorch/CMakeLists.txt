@@ -6,7 +6,8 @@ function(spillway_libtorch_tests name)
   target_compile_options(${name} PRIVATE -O0)
 endfunction()
 
-spillway_libtorch_tests(tests_anywhere checkpoint_test.cc interception_test.cc training_test.cc)
+spillway_libtorch_tests(tests_anywhere
+  checkpoint_test.cc faults_test.cc interception_test.cc training_test.cc)
 spillway_libtorch_tests(tests_beyond_budget
   activations_test.cc recompute_test.cc tiling_test.cc workloads_test.cc)
 target_link_libraries(tests_beyond_budget PUBLIC workloads)

@@ -17,6 +17,12 @@ inline Config config_in(const ScratchDir& dir, Bytes host_budget) {
   return config;
 }
 
+// For tests that can be asked to run for longer.
+inline uint64_t number_from_environment(const char* variable, uint64_t otherwise) {
+  const char* const text = std::getenv(variable);
+  return text == nullptr ? otherwise : std::stoull(text);
+}
+
 // The size in "set <setting> to 12 MiB or more".
 inline Bytes suggested(const std::string& setting, const std::string& message) {
   const std::string phrase = "set " + setting + " to ";

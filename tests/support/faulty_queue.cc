@@ -4,8 +4,10 @@
 #include <cerrno>
 #include <chrono>
 #include <map>
+#include <optional>
 #include <random>
 #include <thread>
+#include <utility>
 
 namespace spillway::testing {
 namespace {
@@ -21,7 +23,10 @@ class FaultyQueue final : public io::Queue {
   void submit(std::span<const io::Request> requests) override {
     std::vector<io::Request> batch(requests.begin(), requests.end());
     for (io::Request& request : batch) {
-      const Fate fate = request.op == io::Op::kRead ? decide_read(request) : decide_write(request);
+      files_seen_ = std::max(files_seen_, request.file + 1);
+      const Fate fate = request.file >= faulty_files_ ? Fate{request.tag}
+                        : request.op == io::Op::kRead ? decide_read(request)
+                                                      : decide_write(request);
       // The caller's tags need not be distinct.
       request.tag = next_tag_++;
       in_flight_.emplace(request.tag, fate);
@@ -48,6 +53,10 @@ class FaultyQueue final : public io::Queue {
     inner_->wake();
   }
 
+  void add_file(io::FileRef file) override {
+    faulty_files_ = std::min(faulty_files_, files_seen_);
+    inner_->add_file(file);
+  }
   uint64_t register_memory(std::span<std::byte> memory) override {
     return inner_->register_memory(memory);
   }
@@ -89,6 +98,11 @@ class FaultyQueue final : public io::Queue {
                                : absl::DataLossError("injected write fault: Input/output error")};
     }
     if (happens(faults_->lost_write_rate)) request.buffer = {};
+    if (faults_->misdirected_write_rate > 0) {
+      const std::optional<uint64_t> earlier =
+          std::exchange(last_offset_bytes_, request.offset_bytes);
+      if (earlier && happens(faults_->misdirected_write_rate)) request.offset_bytes = *earlier;
+    }
     return {request.tag};
   }
 
@@ -116,6 +130,9 @@ class FaultyQueue final : public io::Queue {
   std::mt19937_64 fault_random_;
   std::mt19937_64 order_random_;
   uint64_t next_tag_ = 0;
+  size_t files_seen_ = 0;
+  size_t faulty_files_ = SIZE_MAX;
+  std::optional<uint64_t> last_offset_bytes_;
   std::map<uint64_t, Fate> in_flight_;
   std::vector<io::Completion> ready_;
   std::atomic<bool> woken_{false};

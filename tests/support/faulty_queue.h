@@ -10,7 +10,7 @@
 namespace spillway::testing {
 
 // A rate is the chance for each request as it is submitted. All but the seed may change at any
-// time.
+// time. Files that are added to the queue later are on a drive that has none of the rates.
 struct Faults {
   // The same seed and the same requests in the same order give the same faults.
   uint64_t seed = 0;
@@ -22,6 +22,8 @@ struct Faults {
   std::atomic<double> corrupt_read_rate{0};
   // The write reports success and never reaches the file.
   std::atomic<double> lost_write_rate{0};
+  // The write reports success, and lands on the place of an earlier one.
+  std::atomic<double> misdirected_write_rate{0};
   // While set, no completion is delivered.
   std::atomic<bool> hold{false};
 };

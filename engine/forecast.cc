@@ -1,0 +1,119 @@
+#include "engine/forecast.h"
+
+#include <algorithm>
+
+#include "engine/update.h"
+#include "tier/ledger.h"
+
+namespace spillway::engine {
+namespace {
+
+// The buffers are those that Engine::add_parameter makes or announces.
+tier::Ledger count_buffers(const Settings& settings, const Workload& workload, Forecast& forecast) {
+  const Config& config = settings.config;
+  tier::Ledger ledger;
+  PerRole<tier::Tally> tallies;
+  const auto announce = [&](Role role, uint64_t bytes, uint64_t count) {
+    ledger.announced[role] =
+        tallies[role].add(bytes, static_cast<int64_t>(count), settings.chunk_bytes);
+  };
+  uint64_t copy_bytes = 0;
+  for (const auto& [dtype, elements, count] : workload.trained) {
+    const auto add = [&, times = count](Role role, uint64_t bytes) {
+      announce(role, bytes, times);
+      forecast.bytes[role] += bytes * times;
+    };
+    forecast.parameters += elements * count;
+    add(Role::kParameter, elements * size_of(dtype));
+    add(Role::kOptimizerState, elements * optim::master_bytes(dtype, config.state));
+    for (const Stream& moment : moment_streams(config.state)) {
+      add(Role::kOptimizerState, moment.bytes_of(elements));
+    }
+    if (config.accumulate_in_fp32 && dtype != DType::kFloat32) {
+      add(Role::kGradient, elements * sizeof(float));
+      announce(Role::kGradient, elements * size_of(dtype), count);
+    } else {
+      add(Role::kGradient, elements * size_of(dtype));
+    }
+    if (dtype == DType::kBFloat16) copy_bytes = std::max(copy_bytes, elements * size_of(dtype));
+  }
+  announce(Role::kGradient, std::min(copy_bytes, settings.host_budget_bytes), 1);
+  return ledger;
+}
+
+// What is used most often stays, in the room that the watermarks and reading ahead leave.
+uint64_t place_on_host(const Settings& settings, Forecast& forecast) {
+  const Thresholds& thresholds = settings.config.thresholds;
+  const auto budget = static_cast<double>(settings.host_budget_bytes);
+  const uint64_t usable = minus_or_zero(
+      static_cast<uint64_t>(budget * thresholds.host.low),
+      prefetch_bytes(thresholds,
+                     usual_size_of(settings.host_budget_bytes, settings.host_limit_bytes)));
+  uint64_t room = usable;
+  for (const Tier lowest : {Tier::kHost, Tier::kDisk}) {
+    for (const Role role : {Role::kGradient, Role::kParameter, Role::kOptimizerState}) {
+      if (thresholds.lowest_tier[role] != lowest) continue;
+      const uint64_t all = forecast.bytes[role];
+      forecast.host_bytes[role] = lowest == Tier::kHost ? all : std::min(all, room);
+      room = minus_or_zero(room, all);
+    }
+  }
+  return usable;
+}
+
+}  // namespace
+
+Forecast forecast(const Settings& settings, const Workload& workload) {
+  const Thresholds& thresholds = settings.config.thresholds;
+  const uint64_t chunk = settings.chunk_bytes;
+  Forecast made;
+  const tier::Ledger ledger = count_buffers(settings, workload, made);
+  made.least_host_bytes = (ledger.host_only(thresholds) + kWorkingChunks + 1) * chunk;
+  made.roomy_host_bytes = std::max(
+      made.least_host_bytes,
+      (ledger.bound_for(Tier::kHost, thresholds) + ledger.bound_for(Tier::kDisk, thresholds)) *
+          chunk);
+  made.spill_bytes = ledger.slots_needed(settings.frames(), thresholds) * chunk;
+  made.checkpoint_bytes = made.bytes.parameter + made.bytes.optimizer_state;
+
+  const uint64_t weights = made.bytes.parameter;
+  const uint64_t passes = workload.micro_batches;
+  made.device_bytes = std::min(weights, settings.config.device_budget.value_or(Bytes()).count());
+  made.link_bytes =
+      std::max(made.device_bytes + 2 * passes * (weights - made.device_bytes), passes * weights);
+  made.host_bytes = made.bytes;
+  if (made.spill_bytes == 0) return made;
+
+  const uint64_t usable = place_on_host(settings, made);
+  const auto spilled = [&](Role role) { return made.bytes[role] - made.host_bytes[role]; };
+  // The update reads and writes what did not stay. Backward starts with memory full of weights.
+  const uint64_t absent =
+      spilled(Role::kParameter) + spilled(Role::kGradient) + spilled(Role::kOptimizerState);
+  const uint64_t reread =
+      std::min(spilled(Role::kParameter), minus_or_zero(weights - made.device_bytes, usable));
+  const uint64_t each_pass = minus_or_zero(spilled(Role::kParameter), made.device_bytes);
+  made.update_bytes = 2 * absent + reread;
+  made.written_bytes = absent + (passes - 1) * spilled(Role::kGradient);
+  made.read_bytes = made.written_bytes + reread + (passes - 1) * 2 * each_pass;
+  return made;
+}
+
+// Clipping holds the update back until backward has ended, so only the first forward pass can hide
+// it. On CPUs that pass loses about two of them to Adam and the drive.
+double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates) {
+  constexpr double kForwardShare = 1.0 / 3;
+  const auto seconds = [](uint64_t amount, double rate) {
+    return rate > 0 ? static_cast<double>(amount) / rate : 0;
+  };
+  const double update = std::max(seconds(forecast.update_bytes, rates.disk_bytes_per_second),
+                                 seconds(forecast.parameters, rates.parameters_per_second));
+  const double overlap = rates.link_bytes_per_second > 0 ? 1 : std::max(0.0, 1 - 2.0 / rates.cpus);
+  const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
+  const double rest =
+      std::max({passes, seconds(forecast.link_bytes, rates.link_bytes_per_second),
+                seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
+                        rates.disk_bytes_per_second)});
+  return rest + update - overlap * std::min(update, rates.pass_seconds * kForwardShare);
+}
+
+}  // namespace spillway::engine
