@@ -20,3 +20,9 @@ install(FILES ${PROJECT_BINARY_DIR}/SpillwayConfig.cmake
               ${PROJECT_BINARY_DIR}/SpillwayConfigVersion.cmake
               cmake/SpillwayDependencies.cmake cmake/FindLibTorch.cmake
         DESTINATION ${package_dir})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME spillway-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+  include(CPack)
+endif()

@@ -7,6 +7,7 @@ if(TARGET spillway_libtorch)
 endif()
 
 spillway_program(engine_mlp SOURCES engine_mlp.cc LINK spillway::spillway)
+spillway_program(sweep_threshold SOURCES sweep_threshold.cc LINK spillway::spillway)
 
 if(SPILLWAY_WITH_CUDA AND CUDAToolkit_NVCC_EXECUTABLE AND NOT SPILLWAY_SANITIZE)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")

@@ -17,6 +17,7 @@ endif()
 
 if(TARGET engine_mlp)
   add_test(NAME engine_mlp COMMAND engine_mlp ${PROJECT_BINARY_DIR})
+  add_test(NAME sweep_threshold COMMAND sweep_threshold ${PROJECT_BINARY_DIR})
 endif()
 
 if(TARGET engine_cuda)

@@ -1,11 +1,19 @@
-add_test(NAME installed_package
-         COMMAND ${CMAKE_COMMAND}
-                 -DBUILD_DIR=${PROJECT_BINARY_DIR}
-                 -DSCRATCH_DIR=${CMAKE_CURRENT_BINARY_DIR}/scratch
-                 -DGENERATOR=${CMAKE_GENERATOR}
-                 -DCOMPILER=${CMAKE_CXX_COMPILER}
-                 -DWITH_LIBTORCH=$<TARGET_EXISTS:spillway_libtorch>
-                 -P ${CMAKE_CURRENT_SOURCE_DIR}/install_and_consume.cmake)
+find_package(Git)
+foreach(way tarball subdirectory git)
+  if(way STREQUAL git AND NOT (GIT_FOUND AND EXISTS ${PROJECT_SOURCE_DIR}/.git))
+    continue()
+  endif()
+  add_test(NAME package_${way}
+           COMMAND ${CMAKE_COMMAND} -DWAY=${way}
+                   -DSOURCE_DIR=${PROJECT_SOURCE_DIR}
+                   -DBUILD_DIR=${PROJECT_BINARY_DIR}
+                   -DVERSION=${PROJECT_VERSION}
+                   -DGENERATOR=${CMAKE_GENERATOR}
+                   -DCOMPILER=${CMAKE_CXX_COMPILER}
+                   -DWITH_LIBTORCH=$<TARGET_EXISTS:spillway_libtorch>
+                   -DWITH_COMMAND=$<TARGET_EXISTS:spillway_command>
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
+endforeach()
 
 # Never built. It puts the consumer's sources in compile_commands.json, for clang-tidy and editors.
 add_library(consumer_sources OBJECT EXCLUDE_FROM_ALL consumer/core_consumer.cc)

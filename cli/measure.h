@@ -1,0 +1,46 @@
+// Times the tiers through real stores. Checksums are on, as ever.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+
+#include "cli/terminal.h"
+#include "spillway/config.h"
+
+namespace spillway::cli {
+
+struct Speed {
+  double per_second = 0;  // bytes, or for Adam parameters
+  // Of one small piece of work, with nothing else under way.
+  double median_seconds = 0;
+  double slowest_seconds = 0;
+};
+
+struct DiskSpeeds {
+  Speed read, write, both;
+  uint64_t chunk_bytes = 0;
+};
+struct LinkSpeeds {
+  std::string device;
+  Speed up, down;
+};
+
+// Each of these advances `progress` by 1. `size` is of the data, of which memory holds a part.
+inline constexpr Bytes kLeastSize = Bytes::mib(16);
+uint64_t most_bytes_written(Bytes size);
+absl::StatusOr<DiskSpeeds> measure_disk(Config config, Bytes size, Progress& progress);
+absl::StatusOr<Speed> measure_memory(const Config& config, Bytes size, Progress& progress);
+// For bf16 parameters whose state is in memory.
+absl::StatusOr<Speed> measure_adam(Config config, StateFormat format, Bytes size,
+                                   Progress& progress);
+// Nothing without a GPU.
+absl::StatusOr<std::optional<LinkSpeeds>> measure_link(const Config& config, Bytes size,
+                                                       Progress& progress);
+
+// The host budget of `measure_update`.
+Bytes budget_for_update(const Config& config, Bytes size);
+// Parameters a second in one update whose state is mostly on disk.
+absl::StatusOr<double> measure_update(const Config& config, Bytes size);
+
+}  // namespace spillway::cli

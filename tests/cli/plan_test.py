@@ -1,0 +1,87 @@
+"""spillway plan. The engine's tests hold its forecast against real runs."""
+
+import json
+import re
+import unittest
+from typing import Any
+
+from command import FAILED, CommandTest
+
+SEVEN_B = ("plan", "--params", "7B", "--host-budget", "16GiB", "--disk-budget", "1TB")
+
+
+class Plan(CommandTest):
+    def test_roles_space_and_traffic_follow_the_formats(self) -> None:
+        found = self.json(*SEVEN_B)
+        sizes = [role["bytes"] / 7e9 for role in found["roles"].values()]
+        self.assertEqual(sizes, [2, 2, 10])
+        self.assertEqual(found["roles"]["gradient"]["disk_bytes"], 0)
+        self.assertAlmostEqual(found["spill_bytes"] / 7e9, 14, delta=0.05)
+        self.assertEqual(found["checkpoint_bytes"], 12 * 7e9)
+        self.assertIsNone(found["step_seconds"])
+        compact = self.json(*SEVEN_B, "--state=compact")
+        self.assertAlmostEqual(compact["checkpoint_bytes"] / 7e9, 5.25, places=3)
+        self.assertLess(compact["written_bytes_per_step"], found["written_bytes_per_step"] / 2)
+        accumulated = self.json(*SEVEN_B, "--accumulate=8")
+        self.assertGreater(accumulated["read_bytes_per_step"], 2 * found["read_bytes_per_step"])
+
+    def test_what_does_not_fit_gets_status_1_and_budgets_that_do(self) -> None:
+        small = ("plan", "--params=7B", "--set=chunk_size=4MiB")
+        problem = self.json(*small, "--host-budget=1G", "--disk-budget=9G", status=FAILED)["problem"]
+        disk, host = re.findall(r"_budget to (\d+) MiB", problem)
+        self.call(*small, "--host-budget=1G", f"--disk-budget={disk}MiB")
+        self.call(*small, "--host-budget=1G", f"--disk-budget={int(disk) - 4}MiB", status=FAILED)
+        roomy = self.json(*small, f"--host-budget={host}MiB", "--disk-budget=0")
+        self.assertEqual(roomy["read_bytes_per_step"], 0)
+        self.assertIn("60 MiB", self.json(*small, "--host-budget=1M", status=FAILED)["problem"])
+        self.assertIn("free", self.call("plan", "--params=900T", status=FAILED).stdout)
+
+    def test_a_model_is_planned_from_its_header(self) -> None:
+        header: dict[str, Any] = {
+            "w": {"dtype": "F32", "shape": [2**18, 2**18], "data_offsets": [0, 2**38]},
+            "ids": {"dtype": "I64", "shape": [1], "data_offsets": [2**38, 2**38 + 8]},
+        }
+        model = self.write_safetensors("model.safetensors", header, 2**38 + 8)
+        found = self.json("plan", "--model=.", "--disk-budget=9T")
+        self.assertEqual(found["parameters"], 2**36)
+        self.assertEqual(found["roles"]["parameter"]["bytes"], 2**38)
+        halved = self.json("plan", "--model", model, "--disk-budget=9T", "--dtype=bf16")
+        self.assertEqual(halved["roles"]["parameter"]["bytes"], 2**37)
+        model.write_text("version https://git-lfs.github.com/spec/v1")
+        self.assertIn("Git LFS", self.refusal("plan", "--model", model))
+
+    def test_step_time_and_wear_come_from_the_rates(self) -> None:
+        rates = {
+            "disk_bytes_per_second": 4e9,
+            "exact_parameters_per_second": 5e9,
+            "link_bytes_per_second": 0,
+            "cpus": 2,
+        }
+        (self.folder / "bench.json").write_text(json.dumps({"rates": rates}))
+        found = self.json(*SEVEN_B, "--rates=bench.json", "--tokens=1000", "--tflops=1")
+        moving = (found["read_bytes_per_step"] + found["written_bytes_per_step"]) / 4e9
+        self.assertAlmostEqual(found["step_seconds"], 42 + moving)
+        self.assertAlmostEqual(
+            found["terabytes_written_per_day"],
+            found["written_bytes_per_step"] / 1e12 * 86400 / found["step_seconds"],
+        )
+        on_gpu = self.json(*SEVEN_B, "--disk-rate=4GB/s", "--link-rate=25GB/s", "--pass-seconds=42")
+        self.assertAlmostEqual(on_gpu["step_seconds"], 28 + moving)
+
+    def test_flags_override_variables_and_those_the_file(self) -> None:
+        (self.folder / "config.json").write_text('{"host_budget": "1GiB"}')
+        call = ("plan", "--params=1M", "--config=config.json")
+        self.environment["SPILLWAY_HOST_BUDGET"] = "2GiB"
+        self.assertEqual(self.json(*call)["host_budget"], 2 * 2**30)
+        self.assertEqual(self.json(*call, "--host-budget=3 gb")["host_budget"], 3e9)
+
+    def test_mistakes_are_wrong_calls(self) -> None:
+        self.assertIn("--params or --model", self.refusal("plan"))
+        for count in ("0", "seven", "1.5", "7GiB", "1e30"):
+            self.assertIn("is not a count", self.refusal("plan", f"--params={count}"))
+        self.assertIn("--tflops", self.refusal(*SEVEN_B, "--tokens=9"))
+        self.assertIn("bench --json", self.refusal(*SEVEN_B, "--rates=absent"))
+
+
+if __name__ == "__main__":
+    unittest.main()
