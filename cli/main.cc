@@ -137,6 +137,7 @@ class Program {
         "Example:\n  spillway doctor --dir /mnt/nvme\n\n"
         "Exit status: 0 for success, 1 for a failure, 2 for a wrong call, 130 if interrupted.");
     app_.require_subcommand(0, 1);
+    app_.add_flag("--json", json_, "Print JSON");
     add_doctor();
     add_bench();
     add_tune();

@@ -96,11 +96,47 @@ uint64_t budget_for(const Config& config, Bytes size) {
                   4 * kWorkingChunks * config.chunk_size.value_or(Bytes()).count());
 }
 
-// With watermarks of zero, a chunk is written and dropped as soon as its lease ends.
-absl::Status sample_disk_latencies(Engine& engine, TensorId id, uint64_t bytes,
-                                   DiskSpeeds& speeds) {
-  SPILLWAY_RETURN_IF_ERROR(engine.set_thresholds(
-      {.host = {0, 0}, .min_spill_size = Bytes(0), .prefetch_depth = Bytes(0)}));
+absl::StatusOr<DiskSpeeds> measure_disk_rates(const Config& config, Bytes size,
+                                              Progress& progress) {
+  SPILLWAY_ASSIGN_OR_RETURN(Engine engine, Engine::create(config));
+  DiskSpeeds speeds{.chunk_bytes = engine.stats().chunk_bytes};
+  const uint64_t each_bytes =
+      std::max(speeds.chunk_bytes, tensor_bytes_for(config.host_budget->count()));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto ids, add_tensors(engine, size.count(), each_bytes));
+  const auto moved_bytes = [&] {
+    const Stats stats = engine.stats();
+    return static_cast<double>(stats.disk_read_bytes + stats.disk_written_bytes);
+  };
+  // Writing comes first, since a tensor that has ever been read is read ahead.
+  for (const auto& [access, speed] : {std::pair(Access::kOverwrite, &speeds.write),
+                                      {Access::kRead, &speeds.read},
+                                      {Access::kWrite, &speeds.both}}) {
+    // The first pass shows the store the order.
+    for (int pass = 0; pass < 2; ++pass) {
+      const double before = moved_bytes();
+      const Stopwatch timed;
+      for (const TensorId id : ids) {
+        SPILLWAY_RETURN_IF_ERROR(engine.lease(id, access).status());
+        SPILLWAY_RETURN_IF_ERROR(progress.advance(1.0 / 6 / static_cast<double>(ids.size())));
+      }
+      speed->per_second = (moved_bytes() - before) / timed.seconds();
+    }
+  }
+  return speeds;
+}
+
+// With watermarks of zero, a chunk is written and dropped as soon as its lease ends. They apply
+// because the tensor, of which only one chunk is ever touched, exceeds the budget.
+absl::Status sample_disk_latencies(Config config, DiskSpeeds& speeds) {
+  const uint64_t bytes = speeds.chunk_bytes;
+  config.chunk_size = Bytes(bytes);
+  config.host_budget = Bytes(2 * kWorkingChunks * bytes);
+  config.thresholds = {.host = {0, 0}, .min_spill_size = Bytes(0), .prefetch_depth = Bytes(0)};
+  SPILLWAY_ASSIGN_OR_RETURN(Engine engine, Engine::create(config));
+  SPILLWAY_ASSIGN_OR_RETURN(
+      const TensorId id, engine.add({"a test tensor", DType::kByte, 3 * kWorkingChunks * bytes}));
+  const std::vector<uint16_t> values = random_values(bytes);
+  SPILLWAY_RETURN_IF_ERROR(engine.write(id, std::as_bytes(std::span(values))));
   const auto await_empty = [&] {
     while (engine.stats().host.used_bytes > 0 && check_interrupt().ok()) {
       if (engine::core_of(engine).store->cannot_write())
@@ -171,31 +207,8 @@ absl::StatusOr<DiskSpeeds> measure_disk(Config config, Bytes size, Progress& pro
                                       format_at_least(4 * config.host_budget->count()) +
                                       " or more");
   }
-  SPILLWAY_ASSIGN_OR_RETURN(Engine engine, Engine::create(config));
-  DiskSpeeds speeds{.chunk_bytes = engine.stats().chunk_bytes};
-  const uint64_t each_bytes =
-      std::max(speeds.chunk_bytes, tensor_bytes_for(config.host_budget->count()));
-  SPILLWAY_ASSIGN_OR_RETURN(const auto ids, add_tensors(engine, size.count(), each_bytes));
-  const auto moved_bytes = [&] {
-    const Stats stats = engine.stats();
-    return static_cast<double>(stats.disk_read_bytes + stats.disk_written_bytes);
-  };
-  // Writing comes first, since a tensor that has ever been read is read ahead.
-  for (const auto& [access, speed] : {std::pair(Access::kOverwrite, &speeds.write),
-                                      {Access::kRead, &speeds.read},
-                                      {Access::kWrite, &speeds.both}}) {
-    // The first pass shows the store the order.
-    for (int pass = 0; pass < 2; ++pass) {
-      const double before = moved_bytes();
-      const Stopwatch timed;
-      for (const TensorId id : ids) {
-        SPILLWAY_RETURN_IF_ERROR(engine.lease(id, access).status());
-        SPILLWAY_RETURN_IF_ERROR(progress.advance(1.0 / 6 / static_cast<double>(ids.size())));
-      }
-      speed->per_second = (moved_bytes() - before) / timed.seconds();
-    }
-  }
-  SPILLWAY_RETURN_IF_ERROR(sample_disk_latencies(engine, ids[0], speeds.chunk_bytes, speeds));
+  SPILLWAY_ASSIGN_OR_RETURN(DiskSpeeds speeds, measure_disk_rates(config, size, progress));
+  SPILLWAY_RETURN_IF_ERROR(sample_disk_latencies(config, speeds));
   return speeds;
 }
 
