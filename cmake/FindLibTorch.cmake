@@ -1,5 +1,6 @@
 # Finds LibTorch and defines LibTorch::cpu, LibTorch_ROOT_DIR and LibTorch_VERSION. A CUDA build
-# of it also gives LibTorch::cuda, for programs that use a GPU, and LibTorch::c10_cuda.
+# of it also gives LibTorch::cuda, for programs that use a GPU, and LibTorch::c10_cuda. A
+# wheel also gives LibTorch::python, for extension modules.
 #
 # LibTorch's own TorchConfig.cmake fails on a CUDA build when the machine has no CUDA toolkit, so
 # this looks for the headers and libraries itself: under LibTorch_ROOT or CMAKE_PREFIX_PATH (an
@@ -19,6 +20,7 @@ if(LibTorch_ROOT_DIR)
   find_library(LibTorch_C10_LIBRARY c10 HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
   find_library(LibTorch_CUDA_LIBRARY torch_cuda HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
   find_library(LibTorch_C10_CUDA_LIBRARY c10_cuda HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
+  find_library(LibTorch_PYTHON_LIBRARY torch_python HINTS ${LibTorch_ROOT_DIR}/lib NO_DEFAULT_PATH)
   set(_libtorch_include ${LibTorch_ROOT_DIR}/include)
   set(LibTorch_VERSION "")
   foreach(_libtorch_header torch/headeronly/version.h torch/csrc/api/include/torch/version.h)
@@ -41,6 +43,10 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   target_include_directories(LibTorch::cpu INTERFACE
     ${_libtorch_include} ${_libtorch_include}/torch/csrc/api/include)
   target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+  if(LibTorch_PYTHON_LIBRARY AND EXISTS ${LibTorch_ROOT_DIR}/version.py)
+    add_library(LibTorch::python INTERFACE IMPORTED)
+    target_link_libraries(LibTorch::python INTERFACE ${LibTorch_PYTHON_LIBRARY} LibTorch::cpu)
+  endif()
   if(LibTorch_CUDA_LIBRARY AND LibTorch_C10_CUDA_LIBRARY)
     add_library(LibTorch::c10_cuda INTERFACE IMPORTED)
     target_link_libraries(LibTorch::c10_cuda INTERFACE ${LibTorch_C10_CUDA_LIBRARY} LibTorch::cpu)

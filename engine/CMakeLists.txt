@@ -10,4 +10,5 @@ spillway_together(spillway_engine updates
   depth_tuner.cc gradients.cc pipeline.cc prefetcher.cc step.cc sweep.cc update.cc use_order.cc)
 spillway_together(spillway_engine device device_access.cc downloader.cc replicas.cc uploader.cc)
 spillway_together(spillway_engine checkpoints
-  checkpoint.cc checkpoint_load.cc checkpoint_parts.cc checkpoint_save.cc restore.cc)
+  checkpoint.cc checkpoint_load.cc checkpoint_parts.cc checkpoint_save.cc restore.cc
+  state_access.cc)

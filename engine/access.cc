@@ -7,6 +7,7 @@
 
 #include "core/status.h"
 #include "engine/gradients.h"
+#include "engine/step.h"
 #include "optim/compact_reference.h"
 #include "tier/refusal.h"
 
@@ -216,6 +217,32 @@ absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* mast
       out[i] = piece.data[1] == nullptr ? optim::load_element(tensor.dtype, piece.data[0], i)
                : exact                  ? optim::reference::load_master(wide, i)
                                         : optim::reference::load_master(narrow, i);
+    }
+  });
+}
+
+absl::Status write_masters(Core& core, Tensor& tensor, Segment range, const float* masters) {
+  const MutexLock lock(tensor.mutex);
+  if (!tensor.master) return absl::OkStatus();
+  SPILLWAY_RETURN_IF_ERROR(check_unleased(tensor));
+  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
+  tensor.trained = true;
+  const bool exact = core.state_format() == StateFormat::kExact;
+  const Streams streams = {core.stream_of(tensor, Access::kRead), master_of(core, tensor)};
+  return core.sweep(tensor, streams, range, [&](const Piece& piece) {
+    const float* const given = masters + (piece.first - range.begin);
+    if (tensor.dtype == DType::kFloat16) {
+      std::copy_n(given, piece.elements, piece.as<float>(1));
+      return;
+    }
+    for (size_t i = 0; i < piece.elements; ++i) {
+      const auto [weight, remainder] = optim::split_master(given[i]);
+      const uint16_t low = weight == piece.as<uint16_t>(0)[i] ? remainder : 0;
+      if (exact) {
+        piece.as<uint16_t>(1)[i] = low;
+      } else {
+        piece.as<uint8_t>(1)[i] = static_cast<uint8_t>(low >> 8);
+      }
     }
   });
 }

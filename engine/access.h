@@ -76,5 +76,6 @@ absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source sour
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes);
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes);
 absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* masters);
+absl::Status write_masters(Core& core, Tensor& tensor, Segment range, const float* masters);
 
 }  // namespace spillway::engine

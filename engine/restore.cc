@@ -72,6 +72,15 @@ absl::Status load_array(Core& core, const BufferPtr& buffer, Tap tap) {
   return fill(core, for_next_step(core, buffer, 1), {0, buffer->bytes()}, tap);
 }
 
+absl::Status read_array(Core& core, const BufferPtr& buffer, uint64_t offset_bytes,
+                        std::span<std::byte> bytes) {
+  return charged_sweep(core, {Stream{buffer, 1, Access::kRead, core.prefetcher.next_step()}},
+                       {offset_bytes, offset_bytes + bytes.size()}, [&](const Piece& piece) {
+                         std::copy_n(piece.data[0], piece.elements,
+                                     &bytes[piece.first - offset_bytes]);
+                       });
+}
+
 absl::Status Converter::take(size_t array, Tap tap) {
   Stream& stream = saved_[array];
   stream.buffer = core_.store->make_buffer(Role::kOptimizerState, stream.bytes_of(state_.elements),

@@ -14,6 +14,8 @@ absl::Status load_values(Core& core, const PartTensor& each, bool has_masters, c
 absl::Status load_masters(Core& core, const PartTensor& each, bool converts, checkpoint::Tap tap);
 // One of a state's, as it is.
 absl::Status load_array(Core& core, const BufferPtr& buffer, checkpoint::Tap tap);
+absl::Status read_array(Core& core, const BufferPtr& buffer, uint64_t offset_bytes,
+                        std::span<std::byte> bytes);
 
 // A state's two arrays lie apart in the file, so those of the other format wait in the store.
 class Converter {

@@ -1,9 +1,10 @@
 spillway_library(libtorch PUBLIC spillway LibTorch::cpu)
 spillway_together(spillway_libtorch surface
   checkpoint.cc dry_run.cc load_safetensors.cc named_tensors.cc offload.cc optimizer.cc
-  placement.cc save_safetensors.cc saved_form.cc)
+  placement.cc save_safetensors.cc saved_form.cc state_tensors.cc)
 spillway_together(spillway_libtorch storage
-  adoption.cc building.cc cpu_allocator.cc devices.cc internals.cc managed_storage.cc runtime.cc)
+  adoption.cc building.cc cpu_allocator.cc devices.cc internals.cc managed_storage.cc ordinary.cc
+  runtime.cc)
 spillway_together(spillway_libtorch dispatch intercept.cc op_rules.cc)
 spillway_together(spillway_libtorch autograd
   activations.cc gradients.cc graph_watch.cc journal.cc recompute.cc saved_tensors.cc trainer.cc)

@@ -64,6 +64,8 @@ void Building::move_oldest() {
   made_bytes_ -= made.bytes;
   const auto storage = made.storage.lock();
   if (!storage || storage->nbytes() == 0 || ManagedStorage::of(storage.get()) != nullptr) return;
+  // It has lent its memory for good, as to NumPy.
+  if (!storage->resizable()) return;
   ManagedStorage::enrol(runtime_, *storage, made.type, made.name).take_over();
 }
 

@@ -132,7 +132,7 @@ class Collection {
   }
 
   void add(CheckpointPart& part, Optimizer* optimizer) {
-    Trainer& trainer = *optimizer->trainer_;
+    Trainer& trainer = trainer_of(*optimizer);
     const std::vector<TensorGroup> groups = translate(optimizer->param_groups());
     std::vector<GroupRecord> own;
     own.reserve(groups.size());

@@ -84,6 +84,14 @@ void install_cpu_allocator() {
 
 void watch_cpu_allocator(void (*make_way)(size_t)) { watcher = make_way; }
 
+void page_out(const void* data, size_t bytes) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  void* first = const_cast<void*>(data);
+  if (std::align(page, page, first, bytes) != nullptr) {
+    madvise(first, bytes / page * page, MADV_PAGEOUT);
+  }
+}
+
 void release(at::DataPtr memory, size_t bytes) {
   if (memory.get_deleter() != c10::GetDefaultCPUAllocator()->raw_deleter()) return;
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));

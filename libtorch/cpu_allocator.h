@@ -20,4 +20,7 @@ void watch_cpu_allocator(void (*make_way)(size_t coming_bytes));
 // Frees a block so that its pages leave the process, even if it came from malloc.
 void release(at::DataPtr memory, size_t bytes);
 
+// Asks the kernel to take those pages out of the process. No value changes.
+void page_out(const void* data, size_t bytes);
+
 }  // namespace spillway::libtorch

@@ -9,6 +9,7 @@
 #include "libtorch/gradients.h"
 #include "libtorch/journal.h"
 #include "libtorch/op_rules.h"
+#include "libtorch/ordinary.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -251,10 +252,15 @@ class Call {
   void run_kernel() {
     Building* const building = Building::current();
     const Storages given = building != nullptr ? storages() : Storages();
+    std::vector<at::Tensor> read;
+    if (building != nullptr && rule_.kind == OpKind::kLease) {
+      each_value([&](const at::Tensor& value) { read.push_back(value); });
+    }
     {
       const c10::impl::ExcludeDispatchKeyGuard below(kKey);
       op_.redispatchBoxed(keys_, &stack_);
     }
+    for (const at::Tensor& value : read) page_out_if_borrowed(value);
     // `set_` makes an alias without inheriting the tag.
     each_value([](const at::Tensor& result) {
       if (!is_tagged(result) && ManagedStorage::of(result) != nullptr) tag(result);

@@ -110,7 +110,9 @@ bool ManagedStorage::has_strangers() const {
     const auto tensor = admitted.second.lock();
     return tensor && tensor->unsafe_storage().unsafeGetStorageImpl() == &storage_;
   });
-  return c10::raw::intrusive_ptr::use_count(&storage_) > sharing;
+  // Python's object for a storage stays once it has been asked for, and has no tensor of its own.
+  const size_t wrapped = storage_.pyobj_slot()->load_pyobj() != nullptr ? 1 : 0;
+  return c10::raw::intrusive_ptr::use_count(&storage_) > sharing + wrapped;
 }
 
 void ManagedStorage::take_over() {
@@ -128,7 +130,8 @@ void ManagedStorage::become_absent() {
   storage_.set_resizable(false);
   storage_.release_data_and_set_meta_custom_data_ptr_error_msg_(
       "spillway: this tensor is offloaded, so it has no data pointer. Hold offload.lease(tensor) "
-      "while you use raw memory or torch::save, or work on tensor.clone()");
+      "while you use raw memory, torch::save or code from torch.compile, or work on "
+      "tensor.clone()");
   point_at(nullptr);
   release(std::move(own_memory_), storage_.nbytes());
   admitted_.clear();

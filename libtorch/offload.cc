@@ -25,9 +25,11 @@ void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
 Offload::Offload(const Config& config) : runtime_(libtorch::Runtime::create(config)) {
   libtorch::install_interceptor();
   libtorch::install_cpu_allocator();
-  if (!libtorch::install_saved_tensor_hooks() && runtime_->activations.may_spill()) {
-    notice("activations stay with LibTorch, because the program has an autograd engine of its own");
-  }
+  libtorch::install_saved_tensor_hooks();
+}
+
+const std::shared_ptr<libtorch::Runtime>& libtorch::runtime_of(const Offload& offload) {
+  return offload.runtime_;
 }
 
 Offload Offload::process_default() {

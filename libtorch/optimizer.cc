@@ -42,11 +42,13 @@ std::vector<libtorch::TensorGroup> libtorch::translate(
   return result;
 }
 
+libtorch::Trainer& libtorch::trainer_of(Optimizer& optimizer) { return *optimizer.trainer_; }
+
 Optimizer::Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      const Offload& offload)
     : torch::optim::Optimizer(groups, std::move(defaults)),
-      trainer_(std::make_unique<libtorch::Trainer>(offload.runtime_,
+      trainer_(std::make_unique<libtorch::Trainer>(libtorch::runtime_of(offload),
                                                    libtorch::translate(param_groups_))) {}
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;

@@ -168,10 +168,7 @@ class Recomputed final : public autograd::SavedVariableHooks {
 void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<void()>& first,
                     Again again) {
   if (!c10::GradMode::is_enabled()) return first();
-  TORCH_CHECK(install_saved_tensor_hooks(),
-              "spillway: recompute cannot reach the tensors that autograd saves, because ",
-              "the program has an autograd engine of its own, as Python does; use "
-              "torch.utils.checkpoint there");
+  install_saved_tensor_hooks();
   const auto frame = std::make_shared<Frame>(inputs, std::move(again));
   const HookScope dropping([&] { return std::make_unique<Recomputed>(frame); });
   first();

@@ -48,31 +48,49 @@ class Spilling final : public autograd::SavedVariableHooks {
   c10::ScalarType type_ = c10::kByte;
 };
 
+// It runs nothing itself. Behind it is LibTorch's own, or Python's.
 struct HookedEngine final : autograd::Engine {
-  // It ends as LibTorch's own does, which stops its threads.
+  explicit HookedEngine(autograd::Engine& first) : behind(first) {}
+  // Never destroyed, since a graph may be made until the process ends.
   static autograd::Engine& instance() {
-    static HookedEngine engine;
-    return engine;
+    static auto* const engine = new HookedEngine(get_default_engine());
+    return *engine;
   }
+
+  autograd::variable_list execute(const autograd::edge_list& roots,
+                                  const autograd::variable_list& inputs, bool keep_graph,
+                                  bool create_graph, bool accumulate_grad,
+                                  const autograd::edge_list& outputs) override {
+    return behind.execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+  }
+  std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return behind.make_anomaly_metadata();
+  }
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+  std::vector<std::unique_ptr<autograd::NodeCreationHook>> get_node_creation_hooks() override {
+    return behind.get_node_creation_hooks();
+  }
+#endif
 
   Hooks get_default_saved_variable_hooks() override {
     if (scope != nullptr) return scope->make();
+    if (Hooks own = behind.get_default_saved_variable_hooks()) return own;
     std::shared_ptr<Runtime> runtime = Runtime::last_used();
     if (!runtime || !(runtime->activations.may_spill() || is_in_autocast())) return nullptr;
     return std::make_unique<Spilling>(std::move(runtime));
   }
+
+  autograd::Engine& behind;
 };
 
 }  // namespace
 
-bool install_saved_tensor_hooks() {
-  static const bool installed = [] {
-    if (&autograd::Engine::get_default_engine() != &autograd::Engine::get_base_engine())
-      return false;
+void install_saved_tensor_hooks() {
+  [[maybe_unused]] static const bool installed = [] {
+    HookedEngine::instance();
     autograd::set_default_engine_stub(&HookedEngine::instance);
     return true;
   }();
-  return installed;
 }
 
 HookScope::HookScope(std::function<Hooks()> make)

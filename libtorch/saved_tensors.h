@@ -9,9 +9,9 @@ namespace spillway::libtorch {
 
 using Hooks = std::unique_ptr<torch::autograd::SavedVariableHooks>;
 
-// C++ has no other way to them than an autograd engine of one's own. False if the program has
-// installed one already. It does nothing after the first time.
-bool install_saved_tensor_hooks();
+// C++ has no other way to them than an autograd engine of one's own. It stands in front of the one
+// that the program has, whose hooks come first. It does nothing after the first time.
+void install_saved_tensor_hooks();
 
 // While one exists, `make` gives the hooks for each tensor that this thread saves. That
 // leaves out a backward pass begun meanwhile, which runs on this thread only for some devices.

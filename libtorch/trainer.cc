@@ -196,7 +196,12 @@ void Trainer::keep_only(std::span<const SavedState> loaded) {
   for (const SavedState& each : loaded) kept.insert(each.state);
   for (auto& [impl, slot] : slots_) {
     slot.stepped = kept.contains(slot.state);
-    if (!slot.stepped) slot.engine.remove(std::exchange(slot.state, StateId::kNone));
+    // One that is still new keeps its disk and its seed.
+    if (slot.stepped || slot.state == StateId::kNone ||
+        check(slot.engine.summarize(slot.state)).steps == 0) {
+      continue;
+    }
+    slot.engine.remove(std::exchange(slot.state, StateId::kNone));
   }
 }
 

@@ -46,7 +46,7 @@ need_apt_packages() {
 }
 
 need_build_tools() {
-  need_apt_packages g++ cmake ninja-build pkg-config python3-venv ca-certificates \
+  need_apt_packages g++ cmake ninja-build pkg-config python3-venv python3-dev ca-certificates \
     libabsl-dev libhwy-dev liburing-dev libxxhash-dev nlohmann-json3-dev \
     libcli11-dev libgtest-dev libgmock-dev libbenchmark-dev
 }

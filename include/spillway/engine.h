@@ -32,6 +32,15 @@ struct ParameterGroup {
 // Names the first hyperparameter that is out of range. `step` checks this too.
 absl::Status validate(const AdamOptions& options);
 
+// A state apart from its arrays, which are those that a checkpoint has of it: m and v, or the codes
+// and the scales of compact state, and then amsgrad's maximum if there is one.
+struct StateSummary {
+  StateFormat format = StateFormat::kExact;
+  uint64_t steps = 0;
+  uint64_t seed = 0;  // of compact state's rounding
+  bool amsgrad = false;
+};
+
 struct Clipping {
   double norm = 0;  // before clipping
   float scale = 1;
@@ -88,6 +97,19 @@ class Engine : public Store {
   // As `read`, but gives the master weights, which have the low bits that 16-bit weights lack.
   absl::Status read_masters(TensorId weights, std::span<float> masters,
                             uint64_t offset_elements = 0);
+  // Gives the weights those low bits. No weight changes: one that differs from its master gets
+  // none.
+  absl::Status write_masters(TensorId weights, std::span<const float> masters,
+                             uint64_t offset_elements = 0);
+
+  // These are for file formats of one's own. They wait for the updates in flight, and no step may
+  // start meanwhile.
+  absl::StatusOr<StateSummary> summarize(StateId state);
+  absl::Status read_state(StateId state, size_t array, std::span<std::byte> bytes,
+                          uint64_t offset_bytes = 0);
+  // The arrays are whole, and are converted if their format is not the engine's.
+  absl::Status write_state(StateId state, const StateSummary& summary,
+                           std::span<const std::span<const std::byte>> arrays);
 
   // Waits for every update and download in flight.
   absl::Status synchronize();

@@ -22,10 +22,15 @@
 
 namespace spillway {
 
+class Offload;
+class Optimizer;
+
 namespace libtorch {
 class Collection;
 struct Runtime;
 class Trainer;
+const std::shared_ptr<Runtime>& runtime_of(const Offload& offload);
+Trainer& trainer_of(Optimizer& optimizer);
 }  // namespace libtorch
 
 // Holds managed tensors in place, so that their data pointers are valid, until it is destroyed.
@@ -129,7 +134,7 @@ class Offload {
   Config config() const;
 
  private:
-  friend class Optimizer;
+  friend const std::shared_ptr<libtorch::Runtime>& libtorch::runtime_of(const Offload& offload);
   void run_building(const std::function<void()>& make, const BuildOptions& options) const;
   void place(torch::nn::Module& module, const BuildOptions& options) const;
   std::shared_ptr<libtorch::Runtime> runtime_;
@@ -165,7 +170,7 @@ class Optimizer : public torch::optim::Optimizer {
   Optimizer& operator=(Optimizer&&) noexcept;
 
  private:
-  friend class libtorch::Collection;
+  friend libtorch::Trainer& libtorch::trainer_of(Optimizer& optimizer);
   std::unique_ptr<libtorch::Trainer> trainer_;
 };
 

@@ -45,7 +45,9 @@ class Checkpoint(CommandTest):
         self.call("checkpoint", "export", self.exact, "-o", "out", status=FAILED)
         self.assertFalse((self.folder / "out").exists())
         file.write_bytes(data[:-1])
-        self.assertIn("cut off", self.call("checkpoint", "verify", self.exact, status=FAILED).stderr)
+        self.assertIn(
+            "cut off", self.call("checkpoint", "verify", self.exact, status=FAILED).stderr
+        )
 
     def test_an_export_has_the_weights_or_their_masters(self) -> None:
         for name, low_format, shift in (("exact", "h", 0), ("compact", "b", 8)):
@@ -64,7 +66,9 @@ class Checkpoint(CommandTest):
                 struct.iter_unpack(low_format, masters["w0"][1]),
                 strict=True,
             )
-            joined = b"".join(struct.pack("I", (hi << 16) + (lo << shift)) for (hi,), (lo,) in halves)
+            joined = b"".join(
+                struct.pack("I", (hi << 16) + (lo << shift)) for (hi,), (lo,) in halves
+            )
             self.assertEqual(wide["w0"], ("F32", joined))
             self.assertEqual([wide["w1"], wide["w2"]], [masters["w1"], weights["w2"]])
 

@@ -49,7 +49,9 @@ class Doctor(CommandTest):
         (self.folder / name).write_text(text)
 
     def test_a_folder_in_ram_or_nowhere_is_an_error(self) -> None:
-        self.assertIn("in RAM", self.checks("--dir", "/dev/shm", status=FAILED)["folder"]["finding"])
+        self.assertIn(
+            "in RAM", self.checks("--dir", "/dev/shm", status=FAILED)["folder"]["finding"]
+        )
         absent = self.checks("--dir", self.folder / "absent", status=FAILED)["folder"]
         self.assertIn("create it", absent["remedy"])
 

@@ -27,7 +27,9 @@ class Plan(CommandTest):
 
     def test_what_does_not_fit_gets_status_1_and_budgets_that_do(self) -> None:
         small = ("plan", "--params=7B", "--set=chunk_size=4MiB")
-        problem = self.json(*small, "--host-budget=1G", "--disk-budget=9G", status=FAILED)["problem"]
+        problem = self.json(*small, "--host-budget=1G", "--disk-budget=9G", status=FAILED)[
+            "problem"
+        ]
         disk, host = re.findall(r"_budget to (\d+) MiB", problem)
         self.call(*small, "--host-budget=1G", f"--disk-budget={disk}MiB")
         self.call(*small, "--host-budget=1G", f"--disk-budget={int(disk) - 4}MiB", status=FAILED)

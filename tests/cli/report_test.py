@@ -40,10 +40,18 @@ class Report(CommandTest):
         """For a made-up second of those activities, each from and to a millisecond."""
         run = {"spillway_trace": 1, "dropped_events": 0, "state": "exact", "prefetch_depth": 1}
         events = [
-            {"ph": "X", "cat": kind, "name": str(i), "ts": begin * 1000, "dur": (end - begin) * 1000}
+            {
+                "ph": "X",
+                "cat": kind,
+                "name": str(i),
+                "ts": begin * 1000,
+                "dur": (end - begin) * 1000,
+            }
             for i, (kind, begin, end) in enumerate([("compute", 0, 1000), *spans])
         ]
-        (self.folder / "made.json").write_text(json.dumps({"otherData": run, "traceEvents": events}))
+        (self.folder / "made.json").write_text(
+            json.dumps({"otherData": run, "traceEvents": events})
+        )
         return str(self.json("report", "made.json")["advice"]["setting"])
 
     def test_each_cause_has_its_setting(self) -> None:
@@ -68,7 +76,9 @@ class Report(CommandTest):
             self.assertTrue(row != next_row or end <= begin)
         named = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
         self.assertEqual(named.keys(), {row for row, _, _ in spans})
-        self.assertLessEqual({"step", "compute", "update", "write", "read ahead"}, {*named.values()})
+        self.assertLessEqual(
+            {"step", "compute", "update", "write", "read ahead"}, {*named.values()}
+        )
 
     @unittest.skipUnless(BROWSER, "there is no Chromium")
     def test_the_page_shows_the_planted_tensor_and_its_name_stays_text(self) -> None:

@@ -1,0 +1,93 @@
+// The Engine's functions that move optimizer state to and from the caller's memory.
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include <cstring>
+
+#include "core/status.h"
+#include "engine/access.h"
+#include "engine/restore.h"
+#include "engine/step.h"
+#include "engine/update.h"
+
+namespace spillway {
+namespace {
+
+absl::StatusOr<std::shared_ptr<engine::State>> settled(Engine& owner, StateId id) {
+  SPILLWAY_RETURN_IF_ERROR(owner.synchronize());
+  return engine::core_of(owner).find(id);
+}
+
+absl::Status check_arrays(const engine::State& state, const StateSummary& summary,
+                          std::span<const std::span<const std::byte>> arrays) {
+  std::vector<uint64_t> wanted;
+  for (const engine::Stream& stream : engine::moment_streams(summary.format)) {
+    wanted.push_back(stream.bytes_of(state.elements));
+  }
+  if (summary.amsgrad) wanted.push_back(state.elements * sizeof(float));
+  if (std::ranges::equal(wanted, arrays, {}, {}, &std::span<const std::byte>::size)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat("the state of ", state.label->get(),
+                                                 " takes arrays of ", absl::StrJoin(wanted, ", "),
+                                                 " bytes, and was given others"));
+}
+
+}  // namespace
+
+absl::StatusOr<StateSummary> Engine::summarize(StateId state) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
+  return StateSummary{core_->state_format(), found->steps, found->seed, found->v_max != nullptr};
+}
+
+absl::Status Engine::read_state(StateId state, size_t array, std::span<std::byte> bytes,
+                                uint64_t offset_bytes) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
+  const std::array buffers = {found->moments[0].buffer, found->moments[1].buffer, found->v_max};
+  if (array >= buffers.size() || !buffers[array] || offset_bytes > buffers[array]->bytes() ||
+      bytes.size() > buffers[array]->bytes() - offset_bytes) {
+    return absl::OutOfRangeError(absl::StrCat("the state of ", found->label->get(), " has no ",
+                                              bytes.size(), " bytes at ", offset_bytes,
+                                              " of an array ", array));
+  }
+  return core_->with_report(engine::read_array(*core_, buffers[array], offset_bytes, bytes));
+}
+
+absl::Status Engine::write_state(StateId state, const StateSummary& summary,
+                                 std::span<const std::span<const std::byte>> arrays) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
+  SPILLWAY_RETURN_IF_ERROR(check_arrays(*found, summary, arrays));
+  if (summary.amsgrad || found->v_max) engine::make_v_max(*core_, *found);
+  SPILLWAY_RETURN_IF_ERROR(reserve());
+
+  found->steps = summary.steps;
+  core_->retire_seed(found->seed = summary.seed);
+  engine::Converter converter(*core_, *found);
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    std::span<const std::byte> rest = arrays[i];
+    const auto take = [&](std::span<std::byte> piece) {
+      std::memcpy(piece.data(), rest.data(), piece.size());
+      rest = rest.subspan(piece.size());
+    };
+    const absl::Status status = i == 2 ? engine::load_array(*core_, found->v_max, take)
+                                : summary.format != core_->state_format()
+                                    ? converter.take(i, take)
+                                    : engine::load_array(*core_, found->moments[i].buffer, take);
+    // Half of one state beside half of another must never train.
+    core_->pipeline.fail(annotate(status, "a state was only partly written"));
+    SPILLWAY_RETURN_IF_ERROR(core_->with_report(status));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Engine::write_masters(TensorId weights, std::span<const float> masters,
+                                   uint64_t offset_elements) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(weights));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
+                            engine::check_range(*found, offset_elements, masters.size()));
+  SPILLWAY_RETURN_IF_ERROR(engine::make_trainable(*core_, *found));
+  return core_->with_report(engine::write_masters(*core_, *found, range, masters.data()));
+}
+
+}  // namespace spillway

@@ -1,0 +1,121 @@
+// The Offload, its settings, and the scopes that Python enters and leaves.
+
+#include "libtorch/building.h"
+#include "libtorch/placement.h"
+#include "python/binding.h"
+#include "spillway/config_file.h"
+
+namespace spillway::python {
+namespace {
+
+void require_valid(const absl::Status& status) {
+  TORCH_CHECK_VALUE(status.ok(), "spillway: ", std::string(status.message()));
+}
+
+Config with_settings(Config config, const SettingTexts& settings) {
+  for (const auto& [name, value] : settings) require_valid(set_setting(config, name, value));
+  return config;
+}
+
+Offload make_offload(const std::optional<std::string>& file,
+                     const std::optional<std::vector<std::string>>& spill_dirs,
+                     const SettingTexts& settings) {
+  absl::StatusOr<Config> config = file ? load_config(*file) : Config();
+  require_valid(config.status());
+  // As text they would be split at colons.
+  if (spill_dirs) config->spill_dirs.assign(spill_dirs->begin(), spill_dirs->end());
+  return Offload(with_settings(*std::move(config), settings));
+}
+
+void change_budgets(const Offload& offload, const SettingTexts& settings) {
+  const Config given = with_settings({.spill_dirs = offload.config().spill_dirs}, settings);
+  offload.set_budgets({given.device_budget, given.host_budget, given.disk_budget});
+}
+
+// Python has turned the error of a budget into its own, and the plan has to recognise it.
+void run_step(const py::function& step) {
+  const py::gil_scoped_acquire gil;
+  try {
+    step();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(THPException_OutOfMemoryError)) throw;
+    TORCH_CHECK_WITH(OutOfMemoryError, false, py::str(error.value()).cast<std::string>());
+  }
+}
+
+Plan make_plan(const Offload& offload, const std::vector<py::function>& steps) {
+  std::vector<std::function<void()>> calls;
+  calls.reserve(steps.size());
+  for (const py::function& step : steps) calls.emplace_back([&step] { run_step(step); });
+  return offload.plan(calls);
+}
+
+// Asks without the GIL, and converts the answer with it.
+template <typename... Arguments, typename Ask>
+auto reporting(Ask ask) {
+  return [waiting = unlocked([ask](const Offload& offload, const Arguments&... arguments) {
+            return std::invoke(ask, offload, arguments...);
+          })](const Offload& offload, const Arguments&... arguments) {
+    return to_python(waiting(offload, arguments...));
+  };
+}
+
+// What a `with` block holds, since Python does not say when an object is destroyed.
+struct LeaseScope {
+  std::optional<TensorLease> lease;
+};
+struct BuildScope {
+  std::unique_ptr<libtorch::Building> building;
+};
+
+void bind_scopes(py::module_& module) {
+  py::class_<LeaseScope>(module, "Lease")
+      .def(py::init(
+          unlocked([](const Offload& offload, const std::vector<at::Tensor>& tensors, int access) {
+            return LeaseScope{offload.lease(tensors, static_cast<Access>(access))};
+          })))
+      .def("end", unlocked([](LeaseScope& scope) { scope.lease.reset(); }));
+
+  py::class_<BuildScope>(module, "Building")
+      .def(py::init([](const Offload& offload, bool initializes) {
+        return BuildScope{
+            std::make_unique<libtorch::Building>(libtorch::runtime_of(offload), initializes)};
+      }))
+      .def("end", unlocked([](BuildScope& scope, bool succeeded) {
+             const auto building = std::move(scope.building);
+             if (succeeded) building->finish();
+           }));
+}
+
+}  // namespace
+
+void bind_offload(py::module_& module) {
+  using Tensors = std::vector<at::Tensor>;
+  py::class_<Offload>(module, "Offload")
+      .def(py::init(unlocked(&make_offload)))
+      .def_static("process_default", unlocked(&Offload::process_default))
+      .def("device", unlocked([](const Offload& self, int index) { return self.device(index); }))
+      .def("manage", unlocked([](const Offload& self, const Tensors& all) { self.manage(all); }))
+      .def("manage_module",
+           unlocked([](const Offload& self, ModuleView& view, std::optional<c10::Device> device,
+                       std::optional<c10::ScalarType> dtype) {
+             libtorch::move_module(libtorch::runtime_of(self), view, device, dtype);
+             self.manage(view);
+           }))
+      .def("synchronize", unlocked([](const Offload& self) { self.synchronize(); }))
+      .def("plan", reporting<std::vector<py::function>>(&make_plan))
+      .def("stats", reporting(&Offload::stats))
+      .def("memory_report", reporting(&Offload::memory_report))
+      .def("thresholds", reporting(&Offload::thresholds))
+      .def("set_thresholds", unlocked([](const Offload& self, const SettingTexts& settings) {
+             self.set_thresholds(with_settings(self.config(), settings).thresholds);
+           }))
+      .def("set_budgets", unlocked(&change_budgets))
+      .def("set_lowest_tier", unlocked([](const Offload& self, const at::Tensor& tensor, int tier) {
+             self.set_lowest_tier(tensor, static_cast<Tier>(tier));
+           }))
+      .def("config", unlocked([](const Offload& self) { return to_json(self.config()); }));
+  bind_scopes(module);
+}
+
+}  // namespace spillway::python

@@ -1,0 +1,40 @@
+"""Trains PyTorch models whose weights, gradients and Adam state do not fit in memory.
+
+    offload = spillway.Offload(host_budget="4GiB", spill_dirs=["/mnt/nvme"])
+    with offload.build():
+        model = Net()
+    optimizer = spillway.AdamW(model.parameters(), lr=1e-4, offload=offload)
+
+A budget that is too small raises torch.OutOfMemoryError, a wrong argument ValueError or TypeError,
+and any other failure RuntimeError.
+"""
+
+from spillway import _torch_check  # noqa: F401
+from spillway._build import VERSION as __version__  # noqa: N811
+from spillway._checkpoints import (
+    keep_last_checkpoints,
+    load_checkpoint,
+    newest_checkpoint,
+    save_checkpoint,
+)
+from spillway._offload import Offload
+from spillway._optimizers import Adam, AdamW
+from spillway._weights import LoadReport, load_safetensors, save_safetensors
+from spillway.reports import MemoryReport, Plan, Stats
+
+__all__ = [
+    "Adam",
+    "AdamW",
+    "LoadReport",
+    "MemoryReport",
+    "Offload",
+    "Plan",
+    "Stats",
+    "__version__",
+    "keep_last_checkpoints",
+    "load_checkpoint",
+    "load_safetensors",
+    "newest_checkpoint",
+    "save_checkpoint",
+    "save_safetensors",
+]

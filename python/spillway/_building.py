@@ -1,0 +1,68 @@
+"""What `Offload.build` adds to the LibTorch layer's: it learns of modules as they are filled."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch.nn.modules import module as hooks
+
+from spillway import _C
+
+# With threads, transformers reads every weight before it assigns the first.
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is one that the store can take."""
+    return (
+        type(tensor) in {torch.Tensor, torch.nn.Parameter}
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+class ModuleWatch:
+    """Notes the modules that this thread gives a parameter, a buffer or a child."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
+            weakref.WeakValueDictionary()
+        )
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(hooks.register_module_parameter_registration_hook(self._note))
+            stack.enter_context(hooks.register_module_buffer_registration_hook(self._note))
+            stack.enter_context(hooks.register_module_module_registration_hook(self._note))
+            if _ONE_AT_A_TIME not in os.environ:
+                os.environ[_ONE_AT_A_TIME] = "1"
+                stack.callback(os.environ.pop, _ONE_AT_A_TIME, None)
+            yield
+
+    def outermost(self) -> list[torch.nn.Module]:
+        modules = list(self._modules.values())
+        children = {id(child) for module in modules for child in module.children()}
+        return [module for module in modules if id(module) not in children]
+
+    def _note(self, module: torch.nn.Module, _name: str, value: object) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        self._modules[id(module)] = module
+        if isinstance(value, torch.nn.Parameter) and _is_in_mapped_file(value):
+            # No operation made it, so nothing has caught it. A copy is caught as it is made.
+            value.data = torch.empty_like(value).copy_(value.detach())
+
+
+def _is_in_mapped_file(tensor: torch.Tensor) -> bool:
+    """Memory that NumPy or a buffer lends looks the same, and is copied as well."""
+    return (
+        is_plain(tensor)
+        and tensor.is_cpu
+        and not _C.is_tagged(tensor)
+        and not tensor.untyped_storage().resizable()
+    )

@@ -1,0 +1,206 @@
+"""The handle to one set of budgets."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NoReturn, Self, TypeAlias
+
+import torch
+
+from spillway import _C, _raw_readers
+from spillway._building import ModuleWatch, is_plain
+from spillway._modules import named_tensors, view_of
+from spillway.reports import MemoryReport, Plan, Stats
+
+Path: TypeAlias = str | os.PathLike[str]
+# Bytes, or text such as "8GiB", "1.5 gb" or "80%".
+Size: TypeAlias = int | float | str
+Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
+
+# In the order of their enumerations in spillway/types.h.
+_TIERS = ("device", "host", "disk")
+_ACCESSES = ("read", "write", "overwrite")
+
+
+def _texts(settings: Mapping[str, object], prefix: str = "") -> list[tuple[str, str]]:
+    """Nested settings as paths and values, in the form that variables have."""
+    texts = []
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            texts += _texts(value, f"{prefix}{name}.")
+        elif isinstance(value, bool):
+            texts.append((prefix + name, str(value).lower()))
+        else:
+            texts.append((prefix + name, "auto" if value is None else str(value)))
+    return texts
+
+
+def _choice(kind: str, value: str, choices: Sequence[str]) -> int:
+    if value not in choices:
+        raise ValueError(
+            f"spillway: there is no {kind} {value!r}; choose from {', '.join(choices)}"
+        )
+    return choices.index(value)
+
+
+def _listed(tensors: Tensors) -> list[torch.Tensor]:
+    listed = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    for each in listed:
+        if not isinstance(each, torch.Tensor):
+            raise TypeError(f"spillway: tensors are needed, and one is a {type(each).__name__}")
+    return listed
+
+
+class Offload:
+    """One set of budgets. The tensors that it manages keep it alive. Safe from several threads.
+
+    A managed tensor works in every operation, and its bytes are brought to its device for just that
+    operation. It has a `data_ptr` only within a `lease`.
+    """
+
+    def __init__(
+        self,
+        config: Path | None = None,
+        *,
+        spill_dirs: Path | Iterable[Path] | None = None,
+        **settings: object,
+    ) -> None:
+        """Takes the settings of the JSON file `config`, and then the keywords.
+
+        Those have the names and values of that file, as in `host_budget="768MiB"`,
+        `state="compact"` or `thresholds={"host": {"low": 0.9}}`. None is the default.
+        SPILLWAY_* variables override both.
+        """
+        if isinstance(spill_dirs, str | os.PathLike):
+            spill_dirs = [spill_dirs]
+        self._handle = _C.Offload(
+            None if config is None else os.fsencode(config),
+            None if spill_dirs is None else [os.fsencode(folder) for folder in spill_dirs],
+            _texts(settings),
+        )
+        _raw_readers.install()
+
+    @classmethod
+    def process_default(cls) -> Self:
+        """The one that optimizers use when given none. Only SPILLWAY_* variables configure it."""
+        offload = cls.__new__(cls)
+        offload._handle = _C.Offload.process_default()
+        _raw_readers.install()
+        return offload
+
+    def device(self, index: int = 0) -> torch.device:
+        """That GPU, which it uses from now on. Without one it is the CPU, and a notice says why."""
+        return self._handle.device(index)
+
+    @contextmanager
+    def build(
+        self,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        initialize: bool = True,
+    ) -> Iterator[None]:
+        """Moves what this thread makes or loads into the store, so that no model is whole in RAM.
+
+        At the end, the modules that were made are managed, with `device` and `dtype`.
+        `initialize=False` skips random initial values, for weights that will be loaded.
+        """
+        watch = ModuleWatch()
+        succeeded = False
+        building = _C.Building(self._handle, initialize)
+        try:
+            with watch.watching():
+                yield
+            succeeded = True
+        finally:
+            building.end(succeeded)
+        for module in watch.outermost():
+            named = named_tensors(module, only_persistent=False)
+            self._place(view_of(each for each in named if is_plain(each.tensor)), device, dtype)
+
+    def manage(
+        self,
+        what: torch.nn.Module | Tensors,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Moves what no optimizer owns into the store: a frozen base, a teacher, an EMA copy.
+
+        Of a module it also takes the names, for messages and statistics. `device` and `dtype` do
+        what its `to` would, one tensor at a time.
+        """
+        if isinstance(what, torch.nn.Module):
+            self._place(view_of(named_tensors(what, only_persistent=False)), device, dtype)
+        elif device is None and dtype is None:
+            self._handle.manage(_listed(what))
+        else:
+            raise ValueError("spillway: manage can move or convert only a module")
+
+    def _place(
+        self, view: _C.ModuleView, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        self._handle.manage_module(view, None if device is None else torch.device(device), dtype)
+
+    @contextmanager
+    def lease(
+        self, tensors: Tensors, access: Literal["read", "write", "overwrite"] = "write"
+    ) -> Iterator[None]:
+        """Holds tensors in place, for kernels that use raw pointers. These end with the block."""
+        lease = _C.Lease(self._handle, _listed(tensors), _choice("access", access, _ACCESSES))
+        try:
+            yield
+        finally:
+            lease.end()
+
+    def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
+        """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.
+
+        It is called up to four times. Afterwards the tensors that it wrote, the optimizers and
+        torch's generators are as they were. Other state, such as a scheduler's, is its own to keep.
+        """
+        return self._handle.plan([step, *other_steps])
+
+    def synchronize(self) -> None:
+        """Waits for the updates in flight, and raises if one failed."""
+        self._handle.synchronize()
+
+    def stats(self) -> Stats:
+        return self._handle.stats()
+
+    def memory_report(self) -> MemoryReport:
+        return self._handle.memory_report()
+
+    def config(self) -> dict[str, Any]:
+        """The settings that differ from their defaults now, as the constructor takes them."""
+        settings: dict[str, Any] = json.loads(self._handle.config())
+        return settings
+
+    def thresholds(self) -> dict[str, Any]:
+        """All of them, as `set_thresholds` takes them."""
+        return self._handle.thresholds()
+
+    def set_thresholds(self, **thresholds: object) -> None:
+        """Changes those that are given, at once. If it raises, none has changed."""
+        self._handle.set_thresholds(_texts(thresholds, "thresholds."))
+
+    def set_budgets(
+        self, *, device: Size | None = None, host: Size | None = None, disk: Size | None = None
+    ) -> None:
+        """Changes those that are given. If it raises, none has changed."""
+        budgets = {"device_budget": device, "host_budget": host, "disk_budget": disk}
+        self._handle.set_budgets(_texts(budgets))
+
+    def set_lowest_tier(
+        self, tensor: torch.Tensor, tier: Literal["device", "host", "disk"]
+    ) -> None:
+        """Keeps a managed tensor in that tier or above."""
+        self._handle.set_lowest_tier(tensor, _choice("tier", tier, _TIERS))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of something that refers to an Offload shares it."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("spillway: an Offload cannot be pickled; make one from its config()")

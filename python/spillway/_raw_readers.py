@@ -1,0 +1,188 @@
+"""Makes the functions that go around the dispatcher work on offloaded tensors.
+
+PyTorch has no hook for them, so they are wrapped when the first Offload is made. For any other
+tensor each wrapper just calls what was there.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from spillway import _C
+from spillway._modules import NamedTensor, view_of
+
+Function: TypeAlias = Callable[..., Any]
+
+# These ask for addresses only to find out which tensors share memory: whole modules, or the
+# functions that are named. Any other caller might read from one, and gets the error.
+_COMPARE_ADDRESSES: dict[str, set[str] | None] = {
+    "accelerate.utils.modeling": None,
+    "huggingface_hub.serialization._torch": None,
+    "peft.tuners.tuners_utils": None,
+    "safetensors.torch": {"storage_ptr", "_end_ptr", "_filter_shared_not_shared", "_is_complete"},
+    "torch._tensor": {"__deepcopy__", "_reduce_ex_internal"},
+    "torch.serialization": None,
+    "transformers.modeling_utils": None,
+    "transformers.trainer": None,
+}
+
+_STREAMED = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+}
+
+
+def _wrap(owner: object, name: str, wrapper: Function) -> Function:
+    """`wrapper` gets what was there as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+    return wrapped
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    return _C.ordinary_copy(tensor) if _C.is_offloaded(tensor) else tensor
+
+
+def _readable_storage(storage: Any) -> Any:
+    contents = _C.contents_of(storage) if isinstance(storage, torch.UntypedStorage) else None
+    return storage if contents is None else _C.ordinary_copy(contents).untyped_storage()
+
+
+def _tolist(original: Function, tensor: torch.Tensor) -> Any:
+    return original(_readable(tensor))
+
+
+def _numpy(original: Function, tensor: torch.Tensor, *, force: bool = False) -> Any:
+    refused = not force and (
+        not tensor.is_cpu or (tensor.requires_grad and torch.is_grad_enabled())
+    )
+    if refused or not _C.is_offloaded(tensor):
+        return original(tensor, force=force)
+    # An array that shared the bytes would dangle, and writes to a copy would be lost.
+    array = original(_C.ordinary_copy(tensor))
+    array.flags.writeable = False
+    return array
+
+
+def _like_untagged(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For functions that take only the dtype and the device, and refuse an unknown dispatch key."""
+    if _C.is_tagged(tensor):
+        tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return original(tensor, *args, **kwargs)
+
+
+def _data_ptr(original: Function, owner: torch.Tensor | torch.UntypedStorage) -> int:
+    try:
+        address: int = original(owner)
+    except RuntimeError:
+        caller = sys._getframe(2)
+        functions = _COMPARE_ADDRESSES.get(caller.f_globals.get("__name__", ""), set())
+        storage = owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner
+        if _C.contents_of(storage) is None or not (
+            functions is None or caller.f_code.co_name in functions
+        ):
+            raise
+        # Beyond every real address, with room for each storage's offsets.
+        address = storage._cdata << 64
+        if isinstance(owner, torch.Tensor):
+            address += int(owner.storage_offset()) * owner.element_size()
+    return address
+
+
+def _copy_storage(
+    original: Function, target: torch.UntypedStorage, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    contents = _C.contents_of(source) if isinstance(source, torch.UntypedStorage) else None
+    if contents is None or target.nbytes() != source.nbytes():
+        return original(target, source, *args, **kwargs)
+    with torch.no_grad():
+        torch.empty(0, dtype=contents.dtype, device=target.device).set_(target).copy_(contents)
+    return target
+
+
+def _write_file(original: Function, storage: torch.UntypedStorage, *args: Any) -> Any:
+    return original(_readable_storage(storage), *args)
+
+
+def _write_record(original: Function, writer: object, name: str, data: Any, size: int) -> Any:
+    return original(writer, name, _readable_storage(data), size)
+
+
+def _is_offloaded(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _C.is_offloaded(value)
+
+
+def _all_readable(tensors: Any) -> Any:
+    if not isinstance(tensors, dict):
+        return tensors
+    return {
+        name: _readable(each) if _is_offloaded(each) else each for name, each in tensors.items()
+    }
+
+
+def _save(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(_all_readable(tensors), *args, **kwargs)
+
+
+def _can_stream(tensors: Any, filename: Any, metadata: Any) -> bool:
+    """Whether Spillway's writer makes the file that the safetensors package would."""
+    return (
+        isinstance(tensors, dict)
+        and any(map(_is_offloaded, tensors.values()))
+        and os.fsdecode(filename).endswith(".safetensors")
+        and metadata in (None, {"format": "pt"})
+        and all(isinstance(each, torch.Tensor) for each in tensors.values())
+        and all(isinstance(name, str) and all(name.split(".")) for name in tensors)
+        and all(
+            each.dtype in _STREAMED and each.layout == torch.strided for each in tensors.values()
+        )
+        and len({each.untyped_storage()._cdata for each in tensors.values()}) == len(tensors)
+    )
+
+
+def _save_file(original: Function, tensors: Any, filename: Any, metadata: Any = None) -> Any:
+    if not _can_stream(tensors, filename, metadata):
+        return original(_all_readable(tensors), filename, metadata)
+    view = view_of(NamedTensor(name, each, is_parameter=False) for name, each in tensors.items())
+    return _C.save_safetensors(os.fsencode(filename), view, None, "4GiB")
+
+
+def _wrap_safetensors() -> None:
+    package = importlib.import_module("safetensors.torch")
+    replacements = {}
+    for name, wrapper in (("save", _save), ("save_file", _save_file)):
+        original = getattr(package, name)
+        replacements[id(original)] = _wrap(package, name, wrapper)
+    # Those who have imported them by name, as transformers and peft do.
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", None)
+        for name, value in list(names.items()) if isinstance(names, dict) else ():
+            if id(value) in replacements:
+                setattr(module, name, replacements[id(value)])
+
+
+@functools.cache
+def install() -> None:
+    """Does nothing after the first time."""
+    _wrap(torch.Tensor, "tolist", _tolist)
+    _wrap(torch.Tensor, "numpy", _numpy)
+    _wrap(torch.Tensor, "new", _like_untagged)
+    _wrap(torch.Tensor, "new_tensor", _like_untagged)
+    _wrap(torch.Tensor, "data_ptr", _data_ptr)
+    _wrap(torch.UntypedStorage, "data_ptr", _data_ptr)
+    _wrap(torch.UntypedStorage, "copy_", _copy_storage)
+    _wrap(torch.UntypedStorage, "_write_file", _write_file)
+    _wrap(torch._C.PyTorchFileWriter, "write_record", _write_record)
+    if importlib.util.find_spec("safetensors") is not None:
+        _wrap_safetensors()

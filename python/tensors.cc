@@ -1,0 +1,54 @@
+// Modules and single tensors.
+
+#include "libtorch/managed_storage.h"
+#include "libtorch/ordinary.h"
+#include "python/binding.h"
+
+namespace spillway::python {
+namespace {
+
+// All of an offloaded storage as one tensor, or nothing for any other.
+std::optional<at::Tensor> contents_of(const c10::Storage& storage) {
+  const auto* const managed = libtorch::ManagedStorage::of(storage.unsafeGetStorageImpl());
+  if (managed == nullptr || managed->mirrored()) return std::nullopt;
+  const DType dtype = managed->dtype();
+  const c10::ScalarType type = dtype == DType::kFloat32    ? c10::kFloat
+                               : dtype == DType::kBFloat16 ? c10::kBFloat16
+                               : dtype == DType::kFloat16  ? c10::kHalf
+                                                           : c10::kByte;
+  at::Tensor whole = libtorch::tensor_on(
+      storage, type, {static_cast<int64_t>(storage.nbytes() / size_of(dtype)), 1});
+  libtorch::tag(whole);
+  return whole;
+}
+
+}  // namespace
+
+void ModuleView::add(const std::string& name, const at::Tensor& tensor, bool is_parameter) {
+  const size_t dot = name.find('.');
+  if (dot == std::string::npos) {
+    is_parameter ? register_parameter(name, tensor, tensor.requires_grad())
+                 : register_buffer(name, tensor);
+    return;
+  }
+  const std::string first = name.substr(0, dot);
+  std::shared_ptr<ModuleView>& child = children_by_name_[first];
+  if (!child) child = register_module(first, std::make_shared<ModuleView>());
+  child->add(name.substr(dot + 1), tensor, is_parameter);
+}
+
+void bind_tensors(py::module_& module) {
+  py::class_<ModuleView, std::shared_ptr<ModuleView>>(module, "ModuleView")
+      .def(py::init<>())
+      .def("add", unlocked([](ModuleView& view, const std::string& name, const at::Tensor& tensor,
+                              bool is_parameter) { view.add(name, tensor, is_parameter); }));
+
+  module.def("is_tagged", [](const at::Tensor& tensor) { return libtorch::is_tagged(tensor); });
+  module.def("is_offloaded", [](const at::Tensor& tensor) {
+    return libtorch::is_tagged(tensor) && libtorch::stored(tensor) != nullptr;
+  });
+  module.def("contents_of", &contents_of);
+  module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
+}
+
+}  // namespace spillway::python
