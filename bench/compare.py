@@ -79,6 +79,15 @@ def peers(setup: Setup) -> Iterator[Target]:
         yield Target(what, race.median(side, RSS) / least_rss, at_most=limit)
 
 
+def python(setup: Setup) -> Iterator[Target]:
+    native = spillway(setup.budget_mib)
+    bound = Side(f"{native.name}, from Python", peer="spillway", budget_mib=setup.budget_mib)
+    race = Race(setup, [native, bound])
+    race.print("256 tokens a step.")
+    ratio = race.seconds(bound) / race.seconds(native)
+    yield Target("Step time from Python ÷ from C++", ratio, at_most=1.05)
+
+
 def batches(setup: Setup) -> Iterator[Target]:
     side = spillway(setup.budget_mib)
     for batch, tokens, count, share in (
@@ -167,7 +176,8 @@ def many(setup: Setup) -> Iterator[Target]:
 
 
 SUITES: dict[str, Callable[[Setup], Iterator[Target]]] = {
-    suite.__name__: suite for suite in (peers, batches, budgets, kernels, drive, large, many)
+    suite.__name__: suite
+    for suite in (peers, python, batches, budgets, kernels, drive, large, many)
 }
 
 

@@ -1,6 +1,6 @@
-"""Times one of Spillway's peers on the reference workload and prints one JSON line.
+"""Times a peer, or Spillway's Python package, on the reference workload.
 
-The line has the same meaning as that of reference_step.cc.
+It prints one JSON line, which has the same meaning as that of reference_step.cc.
 """
 
 import argparse
@@ -45,6 +45,28 @@ class InMemory:
             loss = self.model(batch)
             (loss / self.micro_batches).backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        self.optimizer.step()
+        return float(loss.detach())
+
+
+class Spillway:
+    """The twin of reference_step.cc."""
+
+    def __init__(self, model: Model, spill_dir: str, budget_mib: int) -> None:
+        import spillway  # noqa: PLC0415 - the peers do without it
+
+        offload = spillway.Offload(host_budget=f"{budget_mib}MiB", spill_dirs=spill_dir)
+        self.model = model.bfloat16()
+        offload.manage(model)
+        self.optimizer = spillway.AdamW(
+            model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, offload=offload
+        )
+
+    def step(self, batch: Tensor) -> float:
+        self.optimizer.zero_grad()
+        loss = self.model(batch)
+        loss.backward()
+        self.optimizer.clip_grad_norm(MAX_GRADIENT_NORM)
         self.optimizer.step()
         return float(loss.detach())
 
@@ -157,12 +179,15 @@ def measure(trainer: Trainer, batch: Tensor, steps: int, parameters: int) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=["in-memory", "zero-infinity", "zero-infinity-pipelined"])
+    parser.add_argument(
+        "side", choices=["in-memory", "zero-infinity", "zero-infinity-pipelined", "spillway"]
+    )
     for name in ("--layers", "--width", "--tokens", "--steps"):
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--spill-dir", required=True)
     parser.add_argument("--wide-matmul", metavar="LIBRARY", help="the path of libwide_matmul.so")
     parser.add_argument("--micro-batches", type=int, default=1, help="for in-memory alone")
+    parser.add_argument("--budget-mib", type=int, default=768, help="for spillway alone")
     args = parser.parse_args()
     if args.micro_batches != 1 and args.side != "in-memory":
         parser.error("only in-memory takes --micro-batches")
@@ -181,6 +206,8 @@ def main() -> None:
         trainer: Trainer
         if args.side == "in-memory":
             trainer = InMemory(model, args.micro_batches)
+        elif args.side == "spillway":
+            trainer = Spillway(model, spill_dir, args.budget_mib)
         else:
             trainer = ZeroInfinity(model, spill_dir, pipelined=args.side.endswith("-pipelined"))
         figures = measure(trainer, batch, args.steps, parameters)

@@ -48,6 +48,7 @@ def run_side(setup: Setup, side: Side, batch: list[str]) -> Run:
     options += [f"--steps={setup.steps}", f"--spill-dir={setup.spill_dir}"]
     if side.peer:
         command = [sys.executable, str(HERE / "peers.py"), side.peer]
+        options += [f"--budget-mib={side.budget_mib}"] * (side.budget_mib > 0)
         if not setup.no_wide_matmul:
             options.append(f"--wide-matmul={setup.bin_dir / 'libwide_matmul.so'}")
     else:

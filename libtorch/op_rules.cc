@@ -39,8 +39,8 @@ bool returns_only_views(const c10::FunctionSchema& schema) {
 OpKind classify(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string_view name = name_of(op);
-  // These composites read their integer arguments themselves.
-  if (name == "tensor_split" || name == "ctc_loss") return OpKind::kLease;
+  // These composites read some of their arguments themselves.
+  if (among(name, {"tensor_split", "ctc_loss", "quantile", "nanquantile"})) return OpKind::kLease;
   // It touches no bytes, but asks for both data pointers to see if the storages are one.
   if (name == "set_") return OpKind::kLease;
   if (among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return OpKind::kRecurrent;

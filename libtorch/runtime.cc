@@ -104,6 +104,7 @@ void Runtime::complete(MemoryReport& report) const {
 }
 
 void throw_error(const absl::Status& status) {
+  TORCH_CHECK_VALUE(!absl::IsInvalidArgument(status), kPrefix, std::string(status.message()));
   TORCH_CHECK(absl::IsResourceExhausted(status), kPrefix, std::string(status.message()));
   MemoryReport rest;
   if (const auto runtime = Runtime::last_used()) runtime->complete(rest);

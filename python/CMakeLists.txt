@@ -8,8 +8,8 @@ set_target_properties(spillway_python PROPERTIES
   OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
 target_include_directories(spillway_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(spillway_python PRIVATE spillway_libtorch LibTorch::python)
-# It only passes calls on.
-target_compile_options(spillway_python PRIVATE -O0)
+# It only passes calls on, but the linker prefers its copies of LibTorch's inline functions.
+target_compile_options(spillway_python PRIVATE -O1)
 # Another module of the process may have its own Abseil or Highway.
 target_link_options(spillway_python PRIVATE LINKER:--exclude-libs,ALL)
 

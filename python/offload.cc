@@ -8,23 +8,20 @@
 namespace spillway::python {
 namespace {
 
-void require_valid(const absl::Status& status) {
-  TORCH_CHECK_VALUE(status.ok(), "spillway: ", std::string(status.message()));
-}
+using libtorch::check;
 
 Config with_settings(Config config, const SettingTexts& settings) {
-  for (const auto& [name, value] : settings) require_valid(set_setting(config, name, value));
+  for (const auto& [name, value] : settings) check(set_setting(config, name, value));
   return config;
 }
 
 Offload make_offload(const std::optional<std::string>& file,
                      const std::optional<std::vector<std::string>>& spill_dirs,
                      const SettingTexts& settings) {
-  absl::StatusOr<Config> config = file ? load_config(*file) : Config();
-  require_valid(config.status());
+  Config config = file ? check(load_config(*file)) : Config();
   // As text they would be split at colons.
-  if (spill_dirs) config->spill_dirs.assign(spill_dirs->begin(), spill_dirs->end());
-  return Offload(with_settings(*std::move(config), settings));
+  if (spill_dirs) config.spill_dirs.assign(spill_dirs->begin(), spill_dirs->end());
+  return Offload(with_settings(std::move(config), settings));
 }
 
 void change_budgets(const Offload& offload, const SettingTexts& settings) {
@@ -38,7 +35,7 @@ void run_step(const py::function& step) {
   try {
     step();
   } catch (const py::error_already_set& error) {
-    if (!error.matches(THPException_OutOfMemoryError)) throw;
+    if (!error.matches(py::module_::import("torch").attr("OutOfMemoryError"))) throw;
     TORCH_CHECK_WITH(OutOfMemoryError, false, py::str(error.value()).cast<std::string>());
   }
 }

@@ -71,6 +71,12 @@ need_python_packages() {
     --constraint "$root/scripts/requirements.txt" "${missing[@]}"
 }
 
+need_python_test_packages() {
+  need_python_packages expecttest huggingface_hub psutil tokenizers transformers
+  # All that these would bring besides is a torch, and the user may have one.
+  PIP_NO_DEPS=1 need_python_packages accelerate peft
+}
+
 venv_site_packages() { "$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 
 # Succeeds if the folder holds a LibTorch that is new enough.

@@ -53,16 +53,17 @@ class ModuleWatch:
         if threading.get_ident() != self._thread:
             return
         self._modules[id(module)] = module
-        if isinstance(value, torch.nn.Parameter) and _is_in_mapped_file(value):
+        if isinstance(value, torch.nn.Parameter):
             # No operation made it, so nothing has caught it. A copy is caught as it is made.
-            value.data = torch.empty_like(value).copy_(value.detach())
+            copy_if_in_mapped_file(value)
 
 
-def _is_in_mapped_file(tensor: torch.Tensor) -> bool:
+def copy_if_in_mapped_file(tensor: torch.Tensor) -> None:
     """Memory that NumPy or a buffer lends looks the same, and is copied as well."""
-    return (
+    if (
         is_plain(tensor)
         and tensor.is_cpu
         and not _C.is_tagged(tensor)
         and not tensor.untyped_storage().resizable()
-    )
+    ):
+        tensor.data = torch.empty_like(tensor).copy_(tensor.detach())

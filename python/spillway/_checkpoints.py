@@ -53,7 +53,8 @@ def _encode(name: str, value: object) -> bytes:
     except pickle.UnpicklingError as error:
         raise TypeError(
             f"spillway: part {name!r} could not be loaded again, since loading runs no code; keep "
-            "to tensors, numbers, strings and containers, or use torch.serialization.add_safe_globals"
+            "to tensors, numbers, strings and containers, or allow its classes with "
+            "torch.serialization.add_safe_globals"
         ) from error
     return stream.getvalue()
 
@@ -205,7 +206,7 @@ def _prepare(
         data = reader.read(name)
         if not isinstance(part, LRScheduler) or len(data) != _COUNT_BYTES:
             raise RuntimeError(
-                f"spillway: cannot load the checkpoint: part {name!r} is not a {type(part).__name__}"
+                f"spillway: the checkpoint's part {name!r} is not a {type(part).__name__}"
             )
         count = int.from_bytes(data, "little")
         lrs = part.optimizer.param_groups

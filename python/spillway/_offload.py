@@ -9,8 +9,8 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 import torch
 
 from spillway import _C, _raw_readers
-from spillway._building import ModuleWatch, is_plain
-from spillway._modules import named_tensors, view_of
+from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
+from spillway._modules import NamedTensor, named_tensors, view_of
 from spillway.reports import MemoryReport, Plan, Stats
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -117,7 +117,7 @@ class Offload:
             building.end(succeeded)
         for module in watch.outermost():
             named = named_tensors(module, only_persistent=False)
-            self._place(view_of(each for each in named if is_plain(each.tensor)), device, dtype)
+            self._place([each for each in named if is_plain(each.tensor)], device, dtype)
 
     def manage(
         self,
@@ -132,15 +132,20 @@ class Offload:
         what its `to` would, one tensor at a time.
         """
         if isinstance(what, torch.nn.Module):
-            self._place(view_of(named_tensors(what, only_persistent=False)), device, dtype)
+            self._place(list(named_tensors(what, only_persistent=False)), device, dtype)
         elif device is None and dtype is None:
             self._handle.manage(_listed(what))
         else:
             raise ValueError("spillway: manage can move or convert only a module")
 
     def _place(
-        self, view: _C.ModuleView, device: torch.device | str | None, dtype: torch.dtype | None
+        self, named: list[NamedTensor], device: torch.device | str | None, dtype: torch.dtype | None
     ) -> None:
+        view = view_of(named)
+        for each in named:
+            # A loader leaves buffers as views, whose bases would keep them out of the store.
+            if each.tensor._is_view():
+                copy_if_in_mapped_file(each.tensor)
         self._handle.manage_module(view, None if device is None else torch.device(device), dtype)
 
     @contextmanager

@@ -66,6 +66,8 @@ class Adam(torch.optim.Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
+        if not isinstance(offload, Offload | None):
+            raise TypeError(f"spillway: offload is a {type(offload).__name__}, not an Offload")
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -176,7 +178,7 @@ class Adam(torch.optim.Optimizer):
         )
         if given != own:
             raise ValueError(
-                f"spillway: the state_dict has groups of {given} parameters, and the optimizer {own}"
+                f"spillway: the state_dict has groups of {given} parameters, not of {own}"
             )
         self._groups(groups)
         saved: Mapping[Any, Mapping[str, Any]] = state_dict["state"]

@@ -100,6 +100,11 @@ def _data_ptr(original: Function, owner: torch.Tensor | torch.UntypedStorage) ->
     return address
 
 
+def _is_shared(original: Function, storage: torch.UntypedStorage) -> Any:
+    """The original lets the error escape from C++, which ends the process."""
+    return _C.contents_of(storage) is None and original(storage)
+
+
 def _copy_storage(
     original: Function, target: torch.UntypedStorage, source: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -181,6 +186,7 @@ def install() -> None:
     _wrap(torch.Tensor, "new_tensor", _like_untagged)
     _wrap(torch.Tensor, "data_ptr", _data_ptr)
     _wrap(torch.UntypedStorage, "data_ptr", _data_ptr)
+    _wrap(torch.UntypedStorage, "is_shared", _is_shared)
     _wrap(torch.UntypedStorage, "copy_", _copy_storage)
     _wrap(torch.UntypedStorage, "_write_file", _write_file)
     _wrap(torch._C.PyTorchFileWriter, "write_record", _write_record)
