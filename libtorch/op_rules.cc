@@ -40,7 +40,8 @@ OpKind classify(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string_view name = name_of(op);
   // These composites read some of their arguments themselves.
-  if (among(name, {"tensor_split", "ctc_loss", "quantile", "nanquantile"})) return OpKind::kLease;
+  if (among(name, {"tensor_split", "ctc_loss", "max_pool1d", "quantile", "nanquantile"}))
+    return OpKind::kLease;
   // It touches no bytes, but asks for both data pointers to see if the storages are one.
   if (name == "set_") return OpKind::kLease;
   if (among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return OpKind::kRecurrent;

@@ -175,7 +175,8 @@ void Trainer::step(std::span<const TensorGroup> groups) {
 std::vector<SavedState> Trainer::states(std::span<const TensorGroup> groups,
                                         const std::vector<std::string>* saved) {
   const c10::NoGradGuard no_grad;
-  adopt(groups);
+  // An engine whose drive has failed adopts nothing, and a save is what rescues it.
+  if (saved != nullptr || runtime_->engine.reserve().ok()) adopt(groups);
   std::vector<SavedState> found;
   size_t index = 0;
   for (const auto& [parameters, options] : groups) {

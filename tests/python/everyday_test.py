@@ -42,7 +42,7 @@ class Everyday(OffloadTest):
             lambda w: w.new_tensor([1, 2]).tolist(),
             lambda w: w.detach().cpu().numpy().tolist(),
             lambda w: np.asarray(w.detach().t()).tolist(),
-            lambda w: torch.tensor([w.data[0, 0], w.data[1, 1]]).tolist(),
+            lambda w: torch.stack([w[0, 0], w[1, 1]]).tolist(),
             lambda w: (w.type(), w.is_pinned(), w.is_shared(), w.nbytes),
         ]
         for index, read in enumerate(readers):
@@ -65,6 +65,7 @@ class Everyday(OffloadTest):
             weight.share_memory_,
             lambda: torch.from_dlpack(weight),  # type: ignore[attr-defined]
             lambda: weight.apply_(abs),
+            lambda: torch.tensor([weight[0, 0], weight[1, 1]]),
         ]
         for index, call in enumerate(calls):
             with self.subTest(index), self.assertRaisesRegex(RuntimeError, "lease"):

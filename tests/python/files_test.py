@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import resource
 import subprocess
 import unittest
 from pathlib import Path
@@ -72,6 +73,23 @@ class Checkpoints(OffloadTest):
         self.assert_same(run["model"], before)
         self.assertEqual((run["progress"]["steps"], run["scheduler"].last_epoch), (4, 4))
         self.assertEqual(spillway.newest_checkpoint(self.folder), self.folder / "b")
+
+    def test_one_rescues_a_run_whose_drive_takes_no_writes(self) -> None:
+        undisturbed = make_net()
+        train(undisturbed, self.adamw(undisturbed, offload=self.make_offload()), range(6))
+        model = make_net()
+        optimizer = self.adamw(model)
+        train(model, optimizer, range(2))
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        try:
+            with self.assertRaisesRegex(RuntimeError, "cannot spill"):
+                train(model, optimizer, range(2, 6))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        spillway.save_checkpoint(self.folder / "other/rescued", model, optimizer)
+        train(model, optimizer, range(self.offload.stats().steps, 6))
+        self.assert_equal(list(model.parameters()), list(undisturbed.parameters()))
 
     def test_what_could_not_be_loaded_is_not_saved(self) -> None:
         wrong: list[tuple[Any, str]] = [

@@ -24,7 +24,8 @@ void continue_run(const std::vector<std::string>& arguments) {
   if (arguments.at(1) != "-") spillway::load_checkpoint(arguments[1], parts);
   for (int step = std::stoi(arguments.at(3)); step < std::stoi(arguments.at(4)); ++step) {
     optimizer.zero_grad();
-    second(first(torch::randn({4, 8}).to(torch::kBFloat16)).relu()).square().sum().backward();
+    const torch::Tensor x = torch::randn({4, 8}).to(torch::kBFloat16);
+    second->forward(first->forward(x).relu()).square().sum().backward();
     optimizer.step();
     torch::optim::OptimizerOptions& options = optimizer.param_groups()[0].options();
     options.set_lr(options.get_lr() / 2);

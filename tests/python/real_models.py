@@ -1,6 +1,7 @@
 """Fine-tunes unmodified models from huggingface.co, each in a process of its own.
 
 Four get a quarter of their training state as a budget, and must have torch.optim.AdamW's losses.
+That is to rounding, which a ResNet magnifies, so torch's own fused AdamW shows how far it goes.
 A fifth must stay under a cap on RSS, from loading to saving.
 """
 
@@ -19,7 +20,7 @@ import transformers
 import spillway
 
 STEPS = 10
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 STATE_BYTES = 16  # of a weight, its gradient and its moments
 GIB = 2**30
 COMPARED = {
@@ -29,7 +30,7 @@ COMPARED = {
     "microsoft/resnet-50": "AutoModelForImageClassification",
 }
 CAPPED = {"facebook/bart-large-cnn": "AutoModelForSeq2SeqLM"}
-CAPPED_BUDGET = GIB
+CAPPED_BUDGET = 3 * GIB // 4
 MAX_RSS = 2.5 * GIB
 
 
@@ -37,6 +38,10 @@ class Run(NamedTuple):
     parameters: int
     losses: list[float]
     peak_rss: int
+
+    def difference(self, other: "Run") -> float:
+        pairs = zip(self.losses, other.losses, strict=True)
+        return max(abs(own - others) / others for own, others in pairs)
 
 
 def make_inputs(name: str) -> dict[str, Any]:
@@ -46,7 +51,7 @@ def make_inputs(name: str) -> dict[str, Any]:
     return {"input_ids": tokens, "labels": tokens}
 
 
-def fine_tune(name: str, budget: int, folder: str) -> Run:
+def fine_tune(name: str, budget: int, fused: bool, folder: str) -> Run:
     """A budget of zero is plain PyTorch."""
     offload = spillway.Offload(host_budget=budget, spill_dirs=folder) if budget else None
     with offload.build() if offload else contextlib.nullcontext():
@@ -55,7 +60,7 @@ def fine_tune(name: str, budget: int, folder: str) -> Run:
     if offload:
         optimizer = spillway.AdamW(model.parameters(), lr=1e-5, offload=offload)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=fused)
     torch.manual_seed(0)
     inputs = make_inputs(name)
     losses = []
@@ -70,32 +75,31 @@ def fine_tune(name: str, budget: int, folder: str) -> Run:
     return Run(model.num_parameters(), losses, int(kib) * 1024)
 
 
-def run_apart(name: str, budget: int) -> Run:
+def run_apart(name: str, budget: int = 0, *, fused: bool = False) -> Run:
     with (
         tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
-        return process.submit(fine_tune, name, budget, folder).result()
+        return process.submit(fine_tune, name, budget, fused, folder).result()
 
 
 def main() -> None:
-    print(
-        "| Model | Budget | Peak RSS (in RAM) | Loss | Largest difference |\n|---|---|---|---|---|"
-    )
+    print("| Model | Budget | Peak RSS (in RAM) | Loss | Difference | That of fused AdamW |")
+    print("|---" * 6 + "|")
     failed = []
     for name in COMPARED | CAPPED:
-        plain = run_apart(name, 0)
+        plain = run_apart(name)
+        rounding = run_apart(name, fused=True).difference(plain)
         budget = CAPPED_BUDGET if name in CAPPED else plain.parameters * STATE_BYTES // 4
         run = run_apart(name, budget)
-        pairs = zip(run.losses, plain.losses, strict=True)
-        difference = max(abs(ours - theirs) / theirs for ours, theirs in pairs)
         print(
             f"| `{name}` | {budget / GIB:.2f} GiB | {run.peak_rss / GIB:.2f} GiB "
             f"({plain.peak_rss / GIB:.2f}) | {run.losses[0]:.3f} to {run.losses[-1]:.3f} "
-            f"| {difference:.1e} |",
+            f"| {run.difference(plain):.1e} | {rounding:.1e} |",
             flush=True,
         )
-        if not difference <= TOLERANCE or (name in CAPPED and run.peak_rss >= MAX_RSS):
+        matches = run.difference(plain) <= max(TOLERANCE, 3 * rounding)
+        if not matches or (name in CAPPED and run.peak_rss >= MAX_RSS):
             failed.append(name)
     if failed:
         sys.exit(f"error: these missed their bounds: {', '.join(failed)}")
