@@ -136,8 +136,11 @@ def kernels(setup: Setup) -> Iterator[Target]:
 def drive(setup: Setup) -> Iterator[Target]:
     rates = parts.drive(setup)
     both = {k.replace("_", " "): (rates[f"disk/{k}"], rates[f"fio/{k}"]) for k in parts.TRAFFIC}
-    rows = [[kind, *(f"{rate / 1e9:.2f}" for rate in pair)] for kind, pair in both.items()]
-    print_table(["Traffic", "The store, GB/s", "fio at its best, GB/s"], rows)
+    rows = [
+        [kind, *(f"{rates[f'{side}/{kind}'] / 1e9:.2f}" for side in ("default/disk", "disk", "fio"))]
+        for kind in parts.TRAFFIC
+    ]
+    print_table(["GB/s", "The store by default", "At its best", "fio at its best"], rows)
     print(f"fio writes and syncs at {rates['fio/synced'] / 1e9:.2f} GB/s.\n")
     for kind, (own, fio) in both.items():
         yield Target(f"The store ÷ fio: {kind}", own / fio, 0.95, at_floor=1)

@@ -96,11 +96,23 @@ def mixed_traffic(setup: Setup, gib: int) -> Figures:
         }
 
 
+def store(setup: Setup) -> Figures:
+    """As for fio, each kind of traffic gets the best of three settings. The first is the default."""
+    runs = [
+        benchmarks(
+            setup, "tiers_bench", f"^disk/.*/chunk_kib:{kib}/io_uring:1", "bytes_per_second"
+        )
+        for kib in (2048, 4096, 1024)
+    ]
+    best = {name: max(run[name] for run in runs) for name in runs[0]}
+    return best | {f"default/{name}": rate for name, rate in runs[0].items()}
+
+
 def drive(setup: Setup) -> Figures:
     """Bytes a second for each disk/KIND and checkpoint/KIND of the store, and each fio/KIND."""
-    pattern = "^disk/.*/chunk_kib:2048/io_uring:1|^checkpoint/"
     return medians(
         setup.rounds,
-        lambda: benchmarks(setup, "tiers_bench", pattern, "bytes_per_second"),
+        lambda: store(setup),
+        lambda: benchmarks(setup, "tiers_bench", "^checkpoint/", "bytes_per_second"),
         lambda: fio(setup, gib=3),
     )

@@ -62,10 +62,11 @@ BENCHMARK(host_write)->Unit(benchmark::kMillisecond);
 
 // Leases, in a cycle, four times as much as the budget holds.
 void disk(benchmark::State& state, Access access) {
-  Store store = must(Store::create(
-      {.host_budget = kBudget,
-       .chunk_size = Bytes::kib(state.range(0)),
-       .io_backend = state.range(1) != 0 ? IoBackend::kIoUring : IoBackend::kThreads}));
+  Store store = must(
+      Store::create({.host_budget = kBudget,
+                     .chunk_size = Bytes::kib(state.range(0)),
+                     .io_backend = state.range(1) != 0 ? IoBackend::kIoUring : IoBackend::kThreads,
+                     .queue_depth = state.range(2)}));
   const auto ids = add_tensors(store, kSpilledTensors, kSpilledTensor);
   lease_each(store, ids, access);  // shows the store the order
 
@@ -79,7 +80,8 @@ void long_cases(benchmark::internal::Benchmark* cases) {
 }
 
 void disk_cases(benchmark::internal::Benchmark* cases) {
-  cases->ArgNames({"chunk_kib", "io_uring"})->Args({256, 1})->Args({2048, 1})->Args({2048, 0});
+  cases->ArgNames({"chunk_kib", "io_uring", "depth"})->Args({256, 1, 16})->Args({2048, 0, 16});
+  cases->Args({2048, 1, 16})->Args({4096, 1, 32})->Args({1024, 1, 64});
   long_cases(cases);
 }
 BENCHMARK_CAPTURE(disk, read, Access::kRead)->Apply(disk_cases);
@@ -87,6 +89,7 @@ BENCHMARK_CAPTURE(disk, write, Access::kOverwrite)->Apply(disk_cases);
 BENCHMARK_CAPTURE(disk, read_and_write, Access::kWrite)->Apply(disk_cases);
 
 // Of four times as much as the budget holds, on the spill folder's drive. A load reads it twice.
+// A save replaces none, since what the file system takes to free a file moves no bytes.
 void checkpoint(benchmark::State& state, bool loads) {
   Engine engine = must(Engine::create({.host_budget = kBudget}));
   CheckpointPart part{"model", &engine};
@@ -97,6 +100,9 @@ void checkpoint(benchmark::State& state, bool loads) {
   must(save_checkpoint(folder / "last", {&part, 1}));
   const uint64_t before = process::disk_bytes();
   for ([[maybe_unused]] auto iteration : state) {
+    state.PauseTiming();
+    if (!loads) std::filesystem::remove_all(folder / "last");
+    state.ResumeTiming();
     must((loads ? load_checkpoint : save_checkpoint)(folder / "last", {&part, 1}));
   }
   state.SetBytesProcessed(static_cast<int64_t>(process::disk_bytes() - before));

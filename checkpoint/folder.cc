@@ -62,32 +62,62 @@ absl::StatusOr<bool> try_to_share(const OutgoingFile& file, const fs::path& from
   return same;
 }
 
-}  // namespace
+// A share is stored flat, and the manifest has the shape of the whole.
+absl::Status describe_shares(OutgoingFile& file, int rank, Manifest& manifest) {
+  for (auto& [tensor, produce, block_bytes] : file.tensors) {
+    if (block_bytes == 0) continue;
+    manifest.shared[file.name][tensor.name] = {tensor.shape, block_bytes};
+    const uint64_t bytes = Spread{tensor.bytes, block_bytes, manifest.ranks}.size_at(rank);
+    SPILLWAY_ASSIGN_OR_RETURN(tensor,
+                              describe_tensor(tensor.name, tensor.dtype,
+                                              {bytes * 8 / bits_of(tensor.dtype).value_or(8)}));
+  }
+  return absl::OkStatus();
+}
 
-absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
-                         std::span<const OutgoingFile> files, const io::Workspace& workspace) {
-  SPILLWAY_ASSIGN_OR_RETURN(const fs::path target, resolve(path));
-  SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
-  SPILLWAY_ASSIGN_OR_RETURN(Staging staging, Staging::create(target.parent_path()));
-
-  auto siblings = list_checkpoints(target.parent_path());
+// Returns the manifest of these files alone.
+absl::StatusOr<std::string> write_files(const fs::path& staging, std::span<OutgoingFile> files,
+                                        int rank, const io::Workspace& workspace,
+                                        Manifest& manifest) {
+  if (std::error_code ignored; !fs::exists(staging, ignored)) {
+    return absl::FailedPreconditionError(
+        "this rank does not see the folder that rank 0 writes to; save to a file system that all "
+        "ranks share, under the same path");
+  }
+  auto siblings = list_checkpoints(staging.parent_path());
   siblings.resize(1);
   const auto& [newest_path, newest] = siblings[0];
   // The clock may have been set back.
   const uint64_t now_ns =
       std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
-  Manifest manifest{std::max(now_ns, newest.saved_at_ns + 1), std::move(parts)};
-  for (const OutgoingFile& file : files) {
-    const fs::path to = staging.path() / file.name;
-    FileSums& sums = manifest.files[file.name];
-    if (file.shareable && newest.files.contains(file.name)) {
-      sums = newest.files.at(file.name);
+  manifest.saved_at_ns = std::max(now_ns, newest.saved_at_ns + 1);
+  for (OutgoingFile& file : files) {
+    SPILLWAY_RETURN_IF_ERROR(describe_shares(file, rank, manifest));
+    const std::string name = manifest.file_of(file.name, rank);
+    FileSums& sums = manifest.files[name];
+    if (file.shareable && newest.files.contains(name)) {
+      sums = newest.files.at(name);
       SPILLWAY_ASSIGN_OR_RETURN(
           const bool shared,
-          try_to_share(file, published_at(newest_path) / file.name, sums, to, workspace));
+          try_to_share(file, published_at(newest_path) / name, sums, staging / name, workspace));
       if (shared) continue;
     }
-    SPILLWAY_ASSIGN_OR_RETURN(sums, write_tensor_file(to, file.tensors, workspace));
+    SPILLWAY_ASSIGN_OR_RETURN(sums, write_tensor_file(staging / name, file.tensors, workspace));
+  }
+  // Another machine's sync of the folder need not cover the names that this one has made.
+  if (rank > 0) SPILLWAY_RETURN_IF_ERROR(sync_folder(staging));
+  return rank == 0 ? std::string() : to_text(manifest);
+}
+
+absl::Status publish(Staging& staging, const fs::path& target, Manifest manifest,
+                     std::span<const std::string> of_ranks) {
+  for (size_t rank = 1; rank < of_ranks.size(); ++rank) {
+    SPILLWAY_ASSIGN_OR_RETURN(Manifest other, parse_manifest(of_ranks[rank]));
+    if (other.parts != manifest.parts || other.shared != manifest.shared) {
+      return absl::InvalidArgumentError("ranks 0 and " + std::to_string(rank) +
+                                        " differ in their parts or shared tensors");
+    }
+    manifest.files.merge(other.files);
   }
   const std::string text = to_text(manifest);
   if (text.size() > kMaxJsonBytes) {
@@ -96,6 +126,32 @@ absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
   SPILLWAY_RETURN_IF_ERROR(write_text_file(staging.path() / kManifestName, text));
   SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
   return staging.publish_as(target);
+}
+
+}  // namespace
+
+absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
+                         std::vector<OutgoingFile> files, const io::Workspace& workspace,
+                         const Team& team) {
+  fs::path target;
+  std::optional<Staging> staging;
+  const auto stage = [&]() -> absl::StatusOr<std::string> {
+    SPILLWAY_ASSIGN_OR_RETURN(target, resolve(path));
+    if (team.rank > 0) return std::string();
+    SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
+    SPILLWAY_ASSIGN_OR_RETURN(Staging made, Staging::create(target.parent_path()));
+    return staging.emplace(std::move(made)).path().filename().string();
+  };
+  const std::string what = "save the checkpoint '" + path.string() + "'";
+  SPILLWAY_ASSIGN_OR_RETURN(const auto staged, team.agree(what, stage()));
+  Manifest manifest{.parts = std::move(parts), .ranks = team.ranks};
+  SPILLWAY_ASSIGN_OR_RETURN(const auto of_ranks,
+                            team.agree(what, write_files(target.parent_path() / staged[0], files,
+                                                         team.rank, workspace, manifest)));
+  const absl::Status published =
+      staging ? publish(*staging, target, std::move(manifest), of_ranks) : absl::OkStatus();
+  staging.reset();
+  return team.check(what, published);
 }
 
 absl::StatusOr<Folder> Folder::open(const fs::path& path) {

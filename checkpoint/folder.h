@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/manifest.h"
+#include "core/spread.h"
 
 namespace spillway::checkpoint {
 
@@ -12,8 +13,28 @@ struct OutgoingFile {
   bool shareable = false;
 };
 
+// The processes that save or load together.
+struct Team {
+  // Each rank's result, or the first error among them. `what` follows "waits to".
+  using Agree = std::function<absl::StatusOr<std::vector<std::string>>(
+      const std::string& what, const absl::StatusOr<std::string>& own)>;
+
+  absl::Status check(const std::string& what, const absl::Status& own) const {
+    return agree(what, own.ok() ? absl::StatusOr<std::string>(std::string()) : own).status();
+  }
+
+  int rank = 0;
+  int ranks = 1;
+  Agree agree = [](const std::string& /*what*/, const absl::StatusOr<std::string>& own) {
+    using All = absl::StatusOr<std::vector<std::string>>;
+    return own.ok() ? All(std::vector{*own}) : own.status();
+  };
+};
+
+// Each rank writes its own files, and the first publishes them together.
 absl::Status save_folder(const std::filesystem::path& path, std::set<std::string> parts,
-                         std::span<const OutgoingFile> files, const io::Workspace& workspace);
+                         std::vector<OutgoingFile> files, const io::Workspace& workspace,
+                         const Team& team);
 
 // Its files stay open, so it is unaffected when the checkpoint is replaced or removed.
 struct Folder {

@@ -15,6 +15,7 @@ namespace {
 using Kind = JsonValue::Kind;
 
 constexpr const char* kFormat = "spillway-checkpoint";
+constexpr uint64_t kMaxRanks = 1 << 20;
 constexpr std::string_view kLastKey = "\"checksum\"";
 
 std::string hex(uint64_t sum) { return absl::StrFormat("%016x", sum); }
@@ -46,6 +47,12 @@ absl::Status visit_file(Manifest& manifest, JsonPath path, const JsonValue& valu
   return absl::OkStatus();
 }
 
+void visit_shared(Manifest& manifest, JsonPath path, const JsonValue& value) {
+  SharedTensor& shared = manifest.shared[path[1]][path[2]];
+  if (path.size() == 4 && path[3] == "block_bytes") shared.block_bytes = value.count;
+  if (path.size() == 5 && path[3] == "shape") shared.shape.push_back(value.count);
+}
+
 // A newer version may mean anything else by the other keys, so this is read first.
 absl::Status check_version(std::string_view text) {
   bool known = false;
@@ -75,6 +82,11 @@ std::string to_text(const Manifest& manifest) {
     file = {{"header", hex(sums.header)}, {"tensors", nlohmann::json::object()}};
     for (const auto& [tensor, sum] : sums.tensors) file["tensors"][tensor] = hex(sum);
   }
+  if (manifest.ranks > 1) json["ranks"] = manifest.ranks;
+  for (const auto& [name, tensors] : manifest.shared) {
+    for (const auto& [tensor, shared] : tensors)
+      json["shared"][name][tensor] = {{"shape", shared.shape}, {"block_bytes", shared.block_bytes}};
+  }
   std::string text = json.dump(1);
   text.replace(text.size() - 2, 2, ",\n ");
   return text + ending_of(text);
@@ -92,6 +104,12 @@ absl::StatusOr<Manifest> parse_manifest(std::string_view text) {
     if (path.size() == 2 && path[0] == "parts" && value.kind == Kind::kString) {
       manifest.parts.emplace(value.text);
     }
+    if (path.size() == 1 && path[0] == "ranks") {
+      if (value.count == 0 || value.count > kMaxRanks)
+        return absl::DataLossError("its number of ranks makes no sense");
+      manifest.ranks = static_cast<int>(value.count);
+    }
+    if (path.size() >= 3 && path[0] == "shared") visit_shared(manifest, path, value);
     return path.size() >= 2 && path[0] == "files" ? visit_file(manifest, path, value)
                                                   : absl::OkStatus();
   }));

@@ -8,7 +8,6 @@
 
 #include "checkpoint/durable.h"
 #include "checkpoint/json_walk.h"
-#include "core/checksum.h"
 #include "core/sizes.h"
 #include "core/status.h"
 #include "io/transfer.h"
@@ -71,7 +70,8 @@ absl::StatusOr<std::string> make_header(std::span<const Outgoing> tensors) {
   // `transformers` refuses a file that does not say this.
   nlohmann::json entries = {{kMetadata, {{"format", "pt"}}}};
   uint64_t at = 0;
-  for (const auto& [tensor, unused] : tensors) {
+  for (const Outgoing& outgoing : tensors) {
+    const StoredTensor& tensor = outgoing.tensor;
     if (entries.contains(tensor.name)) return name_is_taken(tensor.name);
     entries[tensor.name] = {{"dtype", tensor.dtype},
                             {"shape", tensor.shape},
@@ -137,34 +137,56 @@ absl::StatusOr<Shard> open_tensor_file(const std::filesystem::path& path, const 
   return file;
 }
 
+TensorFileReader::TensorFileReader(const Shard& file, const FileSums& sums,
+                                   const io::Workspace& workspace)
+    : file_(file), sums_(sums), reader_(file.fd.get(), size_of_file(file), workspace) {
+  for (uint64_t left = file.data_start_bytes; left > 0;) left -= reader_.next(left).size();
+}
+
+std::span<const std::byte> TensorFileReader::take(uint64_t most) {
+  const std::span<const std::byte> bytes = reader_.next(most);
+  sum_.add(bytes);
+  offset_bytes_ += bytes.size();
+  return bytes;
+}
+
+void TensorFileReader::skip_to(uint64_t offset_bytes) {
+  while (offset_bytes_ < offset_bytes && reader_.status().ok()) take(offset_bytes - offset_bytes_);
+}
+
+void TensorFileReader::read(size_t entry, uint64_t offset_bytes, std::span<std::byte> out) {
+  if (!finish(entry).ok()) return;
+  skip_to(offset_bytes);
+  while (!out.empty() && reader_.status().ok()) {
+    const std::span<const std::byte> bytes = take(out.size());
+    std::memcpy(out.data(), bytes.data(), bytes.size());
+    out = out.subspan(bytes.size());
+  }
+}
+
+absl::Status TensorFileReader::finish(size_t entry) {
+  for (; entry_ < entry && status_.ok(); ++entry_, offset_bytes_ = 0) {
+    const StoredTensor& tensor = file_.entries[entry_].tensor;
+    skip_to(tensor.bytes);
+    status_ = annotate(reader_.status(), "tensor " + quote(tensor.name));
+    const auto expected = sums_.tensors.find(tensor.name);
+    if (expected == sums_.tensors.end() || expected->second != sum_.finish())
+      status_.Update(absl::DataLossError("tensor " + quote(tensor.name) + " fails its checksum"));
+  }
+  return status_;
+}
+
 absl::Status read_tensor_file(const Shard& file, const FileSums& sums,
                               const io::Workspace& workspace, Consume consume) {
-  io::FileReader reader(file.fd.get(), size_of_file(file), workspace);
-  for (uint64_t left = file.data_start_bytes; left > 0;) left -= reader.next(left).size();
-  Checksum sum;
-  for (const auto& [tensor, offset_bytes] : file.entries) {
-    uint64_t left = tensor.bytes;
-    const auto take = [&](uint64_t most) {
-      const std::span<const std::byte> bytes = reader.next(std::min(most, left));
-      sum.add(bytes);
-      left -= bytes.size();
-      return bytes;
-    };
-    SPILLWAY_RETURN_IF_ERROR(consume(tensor, [&](std::span<std::byte> out) {
-      while (!out.empty() && left > 0) {
-        const std::span<const std::byte> bytes = take(out.size());
-        std::memcpy(out.data(), bytes.data(), bytes.size());
-        out = out.subspan(bytes.size());
-      }
+  TensorFileReader reader(file, sums, workspace);
+  for (size_t i = 0; i < file.entries.size(); ++i) {
+    uint64_t taken = 0;
+    SPILLWAY_RETURN_IF_ERROR(consume(file.entries[i].tensor, [&](std::span<std::byte> out) {
+      reader.read(i, std::exchange(taken, taken + out.size()), out);
     }));
-    while (left > 0 && reader.status().ok()) take(left);
-    SPILLWAY_RETURN_IF_ERROR(annotate(reader.status(), "tensor " + quote(tensor.name)));
-    const auto expected = sums.tensors.find(tensor.name);
-    if (expected == sums.tensors.end() || expected->second != sum.finish()) {
-      return absl::DataLossError("tensor " + quote(tensor.name) + " fails its checksum");
-    }
+    SPILLWAY_RETURN_IF_ERROR(reader.finish(i + 1));
   }
-  return reader.status();
+  return absl::OkStatus();
 }
 
 absl::Status verify_tensor_file(const Shard& file, const FileSums& sums,

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "checkpoint/weights_files.h"
+#include "core/checksum.h"
 #include "io/file_stream.h"
 
 namespace spillway::checkpoint {
@@ -19,6 +20,8 @@ struct Outgoing {
   StoredTensor tensor;
   // Gives the sink all of its bytes. It may be called more than once.
   std::function<absl::Status(Sink)> produce;
+  // Unless it is zero, ranks share the tensor in such blocks, and `produce` gives this one's.
+  uint64_t block_bytes = 0;
 };
 
 // Adapt a function that copies the bytes at an offset, piece by piece.
@@ -45,6 +48,30 @@ absl::StatusOr<bool> would_give(std::span<const Outgoing> tensors, const FileSum
 
 // Checks the header alone. The entries are then in the order of their data.
 absl::StatusOr<Shard> open_tensor_file(const std::filesystem::path& path, const FileSums& sums);
+
+// Goes through a file once, and checks every tensor that it passes. It keeps its first error.
+class TensorFileReader {
+ public:
+  TensorFileReader(const Shard& file, const FileSums& sums, const io::Workspace& workspace);
+
+  // Skips to that place, which is not behind it. The entry has that many more bytes.
+  void read(size_t entry, uint64_t offset_bytes, std::span<std::byte> out);
+  // Skips to the start of that entry, or to the end.
+  absl::Status finish(size_t entry);
+
+ private:
+  std::span<const std::byte> take(uint64_t most);
+  void skip_to(uint64_t offset_bytes);
+
+  const Shard& file_;
+  const FileSums& sums_;
+  io::FileReader reader_;
+  Checksum sum_;
+  size_t entry_ = 0;
+  uint64_t offset_bytes_ = 0;
+  absl::Status status_;
+};
+
 // `consume` takes all of a tensor's bytes or none. They are checked when it has returned.
 using Consume = absl::FunctionRef<absl::Status(const StoredTensor&, Tap)>;
 absl::Status read_tensor_file(const Shard& file, const FileSums& sums,

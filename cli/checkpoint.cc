@@ -6,13 +6,13 @@
 #include <absl/strings/str_split.h>
 
 #include <cstring>
+#include <deque>
 #include <numeric>
 
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "core/status.h"
 #include "engine/checkpoint_load.h"
-#include "io/transfer.h"
 #include "optim/compact_reference.h"
 
 namespace spillway::cli {
@@ -57,13 +57,13 @@ absl::Status verify_file(const Folder& folder, const std::string& file, Progress
 }
 
 struct Place {
+  const StoredTensor& tensor() const { return file->tensors()[index]; }
   absl::Status read(uint64_t offset_bytes, std::span<std::byte> out) const {
-    return io::read_exactly(file->fd.get(),
-                            file->data_start_bytes + entry->offset_bytes + offset_bytes, out);
+    return file->read_at(index, offset_bytes, out);
   }
 
-  const Shard* file = nullptr;
-  const HeaderEntry* entry = nullptr;
+  const checkpoint::JoinedFile* file = nullptr;
+  size_t index = 0;
 };
 
 std::optional<DType> trainable_dtype(const std::string& spelling) {
@@ -76,13 +76,13 @@ std::optional<DType> trainable_dtype(const std::string& spelling) {
 // The values of one tensor in another dtype, from its masters if it has any.
 absl::Status read_converted(Place values, Place masters, DType to, uint64_t offset_bytes,
                             std::span<std::byte> out) {
-  const DType from = *trainable_dtype(values.entry->tensor.dtype);
+  const DType from = *trainable_dtype(values.tensor().dtype);
   const uint64_t first = offset_bytes / size_of(to);
   const size_t count = out.size() / size_of(to);
   std::vector<std::byte> weights(count * size_of(from));
   SPILLWAY_RETURN_IF_ERROR(values.read(first * size_of(from), weights));
   const size_t width =
-      masters.entry == nullptr ? 0 : masters.entry->tensor.bytes / masters.entry->tensor.elements;
+      masters.file == nullptr ? 0 : masters.tensor().bytes / masters.tensor().elements;
   std::vector<std::byte> rest(count * width);
   if (width > 0) SPILLWAY_RETURN_IF_ERROR(masters.read(first * width, rest));
   const optim::AdamArrays exact{
@@ -151,11 +151,11 @@ std::map<std::string, std::vector<uint64_t>> strides_in(const std::string& bytes
 
 absl::StatusOr<ExportedTensor> exported_form(Place values, Place masters,
                                              std::optional<DType> wanted, Progress& progress) {
-  const StoredTensor& stored = values.entry->tensor;
+  const StoredTensor& stored = values.tensor();
   const std::optional<DType> own = trainable_dtype(stored.dtype);
   const bool converts = own && wanted && own != wanted;
-  if (converts && masters.entry != nullptr) {
-    const StoredTensor& rest = masters.entry->tensor;
+  if (converts && masters.file != nullptr) {
+    const StoredTensor& rest = masters.tensor();
     const bool suits =
         own == DType::kBFloat16 ? rest.dtype == "I16" || rest.dtype == "I8" : rest.dtype == "F32";
     if (!suits || rest.elements != stored.elements)
@@ -182,6 +182,7 @@ absl::StatusOr<Result> inspect_checkpoint(const std::filesystem::path& path, boo
   strftime(saved_at.data(), saved_at.size(), "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&seconds, &parts));
   Result result{.json = {{"saved_at", saved_at.data()},
                          {"parts", folder.manifest.parts},
+                         {"ranks", folder.manifest.ranks},
                          {"files", Json::array()}}};
   Rows files = {{"File", "Tensors", "Size"}};
   Rows tensors = {{"File", "Tensor", "Dtype", "Shape"}};
@@ -242,16 +243,20 @@ absl::StatusOr<Result> export_checkpoint(const std::filesystem::path& path,
   }
   std::vector<Place> values;
   std::map<std::string, Place> masters;
+  std::deque<checkpoint::JoinedFile> joined;
   std::vector<std::string> files;
   uint64_t work_bytes = 0;
   for (const char* suffix : {engine::kTensorsFile, engine::kFrozenFile, engine::kMastersFile}) {
-    const Shard* const file = folder.find(options.part + suffix);
     const bool of_masters = std::string_view(suffix) == engine::kMastersFile;
-    if (file == nullptr || (of_masters && !options.dtype)) continue;
-    files.push_back(options.part + suffix);
-    work_bytes += (of_masters ? 1 : 2) * bytes_in(*file);
-    for (const HeaderEntry& entry : file->entries) {
-      (of_masters ? masters[entry.tensor.name] : values.emplace_back()) = {file, &entry};
+    if (of_masters && !options.dtype) continue;
+    SPILLWAY_ASSIGN_OR_RETURN(auto opened,
+                              checkpoint::JoinedFile::open(folder, options.part + suffix));
+    const checkpoint::JoinedFile& file = joined.emplace_back(std::move(opened));
+    for (const std::string& name : file.files_to_verify())
+      work_bytes += bytes_in(folder.files.at(files.emplace_back(name)));
+    for (size_t i = 0; i < file.tensors().size(); ++i) {
+      (of_masters ? masters[file.tensors()[i].name] : values.emplace_back()) = {&file, i};
+      work_bytes += of_masters ? 0 : file.tensors()[i].bytes;
     }
   }
   if (values.empty())
@@ -267,7 +272,7 @@ absl::StatusOr<Result> export_checkpoint(const std::filesystem::path& path,
     SPILLWAY_RETURN_IF_ERROR(verify_file(folder, file, progress));
   std::vector<ExportedTensor> tensors;
   for (const Place& place : values) {
-    const StoredTensor& stored = place.entry->tensor;
+    const StoredTensor& stored = place.tensor();
     SPILLWAY_ASSIGN_OR_RETURN(tensors.emplace_back(),
                               exported_form(place, masters[stored.name], options.dtype, progress));
     if (const auto found = strides.find(stored.name); found != strides.end()) {

@@ -40,12 +40,14 @@ struct PlanOptions {
   std::filesystem::path model;
   std::optional<DType> dtype;
   uint64_t micro_batches = 1;
+  uint64_t ranks = 1;
   // The rates: measured now, from a file of `bench --json`, or given one by one.
   bool measure = false;
   std::filesystem::path rates;
   std::optional<double> disk_bytes_per_second;
   std::optional<double> parameters_per_second;
   std::optional<double> link_bytes_per_second;
+  double network_bytes_per_second = 0;
   // The passes of one micro-batch: their time, or their tokens and the processor's speed.
   std::optional<double> pass_seconds;
   double tokens = 0;

@@ -247,6 +247,8 @@ class Program {
     add_parsed(command, "--dtype", plan_.dtype, parse_dtype, "DTYPE",
                "Of the weights. Default: the file's, or bf16");
     add("--accumulate", plan_.micro_batches, parse_count, "COUNT", "Micro-batches in a step");
+    add("--ranks", plan_.ranks, parse_count, "COUNT",
+        "That share the model. Budgets, folders, rates and tokens are then those of one");
     command.add_flag("--measure", plan_.measure, "Measure the rates, as bench does")
         ->excludes(add_path(command, "--rates", plan_.rates,
                             "Or take them from the output of bench --json"));
@@ -255,6 +257,8 @@ class Program {
     add("--adam-rate", plan_.parameters_per_second, parse_count, "COUNT",
         "Parameters a second: 1.5B");
     add("--link-rate", plan_.link_bytes_per_second, parse_rate, "RATE", "To the GPU: 25GB/s");
+    add("--network-rate", plan_.network_bytes_per_second, parse_rate, "RATE",
+        "Between a rank and the others, each way: 12GB/s");
     CLI::Option* const tokens =
         add("--tokens", plan_.tokens, parse_count, "COUNT", "In a micro-batch");
     CLI::Option* const speed = add("--tflops", plan_.teraflops, parse_positive, "NUMBER",

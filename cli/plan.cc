@@ -24,7 +24,12 @@ using engine::Workload;
 constexpr std::array kTrainedRoles = {Role::kParameter, Role::kGradient, Role::kOptimizerState};
 
 absl::StatusOr<Workload> workload_of(const PlanOptions& options) {
-  Workload workload{.micro_batches = options.micro_batches};
+  constexpr uint64_t kMaxRanks = 1 << 16;
+  if (options.ranks > kMaxRanks) {
+    return absl::InvalidArgumentError(absl::StrFormat("--ranks can be %d at most", kMaxRanks));
+  }
+  Workload workload{.micro_batches = options.micro_batches,
+                    .ranks = static_cast<int>(options.ranks)};
   if (options.model.empty()) {
     if (options.parameters == 0)
       return absl::InvalidArgumentError("give --params or --model; see --help");
@@ -82,6 +87,7 @@ absl::StatusOr<engine::Rates> rates_of(const Config& config, const PlanOptions& 
   rates.disk_bytes_per_second = options.disk_bytes_per_second.value_or(rates.disk_bytes_per_second);
   rates.parameters_per_second = options.parameters_per_second.value_or(rates.parameters_per_second);
   rates.link_bytes_per_second = options.link_bytes_per_second.value_or(rates.link_bytes_per_second);
+  rates.network_bytes_per_second = options.network_bytes_per_second;
   return rates;
 }
 
@@ -103,8 +109,8 @@ std::string problem_of(const Outlook& outlook) {
   const auto& [settings, workload, forecast, free_bytes] = outlook;
   if (forecast.least_host_bytes > settings.host_budget_bytes) {
     return absl::StrFormat("the host budget is %s; set host_budget to %s or more",
-                           format_bytes(settings.host_budget_bytes),
-                           format_at_least(forecast.least_host_bytes));
+                           format_bytes(settings.host_budget_bytes + settings.exchange_bytes),
+                           format_at_least(settings.with_exchange(forecast.least_host_bytes)));
   }
   const std::optional<Bytes> budget = settings.config.disk_budget;
   if (forecast.spill_bytes <= budget.value_or(Bytes(free_bytes)).count()) return "";
@@ -116,7 +122,7 @@ std::string problem_of(const Outlook& outlook) {
       budget ? "set disk_budget to " + format_at_least(forecast.spill_bytes) + " or more"
              : "add a --dir on another drive",
       settings.config.state == StateFormat::kExact ? ", try --state compact" : "",
-      format_at_least(forecast.roomy_host_bytes));
+      format_at_least(settings.with_exchange(forecast.roomy_host_bytes)));
 }
 
 void describe_space(const Outlook& outlook, Result& result) {
@@ -135,6 +141,7 @@ void describe_space(const Outlook& outlook, Result& result) {
     result.text +=
         "The device keeps a copy of " + format_bytes(forecast.device_bytes) + " of the weights.\n";
   }
+  const uint64_t roomy_bytes = settings.with_exchange(forecast.roomy_host_bytes);
   const uint64_t checkpoints =
       minus_or_zero(free_bytes, forecast.spill_bytes) / forecast.checkpoint_bytes;
   absl::StrAppendFormat(&result.text,
@@ -142,12 +149,12 @@ void describe_space(const Outlook& outlook, Result& result) {
                         "A checkpoint has %s. The spill drives have room for %d beside that; "
                         "saving over one takes 2.\n",
                         format_bytes(forecast.spill_bytes), format_bytes(free_bytes),
-                        format_bytes(forecast.roomy_host_bytes),
-                        format_bytes(forecast.checkpoint_bytes), checkpoints);
+                        format_bytes(roomy_bytes), format_bytes(forecast.checkpoint_bytes),
+                        checkpoints);
   result.json.update({{"device_bytes", forecast.device_bytes},
                       {"spill_bytes", forecast.spill_bytes},
                       {"free_disk_bytes", free_bytes},
-                      {"host_budget_for_no_spilling", forecast.roomy_host_bytes},
+                      {"host_budget_for_no_spilling", roomy_bytes},
                       {"checkpoint_bytes", forecast.checkpoint_bytes},
                       {"room_for_checkpoints", checkpoints}});
 }
@@ -160,8 +167,13 @@ void describe_step(const Outlook& outlook, const engine::Rates& rates, Result& r
       format_bytes(forecast.read_bytes), format_bytes(forecast.written_bytes), written / 1e9);
   result.json.update({{"read_bytes_per_step", forecast.read_bytes},
                       {"written_bytes_per_step", forecast.written_bytes},
+                      {"network_bytes_per_step", forecast.network_bytes},
                       {"step_seconds", nullptr},
                       {"terabytes_written_per_day", nullptr}});
+  if (forecast.network_bytes > 0) {
+    absl::StrAppendFormat(&result.text, "It sends %s to other ranks, and receives as much.\n",
+                          format_bytes(forecast.network_bytes));
+  }
   if (forecast.spill_bytes > 0 ? rates.disk_bytes_per_second <= 0
                                : rates.parameters_per_second <= 0 && rates.pass_seconds == 0) {
     result.text += "For its time, add --measure, --rates or --disk-rate.\n";
@@ -185,10 +197,11 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
   const Bytes budget = host_budget_of(config);
   // Settings would refuse a budget that is too small, which here is an answer.
   config.host_limit.reset();
-  config.host_budget = std::max(
-      budget, Bytes((kWorkingChunks + 1) * config.chunk_size.value_or(Bytes::kib(4)).count()));
-  SPILLWAY_ASSIGN_OR_RETURN(outlook.settings, Settings::resolve(config));
-  outlook.settings.host_budget_bytes = budget.count();
+  const Seat seat{.ranks = outlook.workload.ranks};
+  config.host_budget = std::max(budget, Bytes(Settings::least_host_budget(config, seat)));
+  SPILLWAY_ASSIGN_OR_RETURN(outlook.settings, Settings::resolve(config, seat));
+  outlook.settings.exchange_bytes = std::min(outlook.settings.exchange_bytes, budget.count());
+  outlook.settings.host_budget_bytes = budget.count() - outlook.settings.exchange_bytes;
   SPILLWAY_ASSIGN_OR_RETURN(const auto disk,
                             io::SpillSpace::open(config.spill_dirs, io::kAlignment, 0));
   outlook.free_bytes = disk->free_bytes();
@@ -201,19 +214,26 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
 
   const std::string problem = problem_of(outlook);
   Result result{.passed = problem.empty()};
-  result.text = absl::StrFormat("%s parameters %s a host budget of %s%s.\n",
-                                format_count(static_cast<double>(forecast.parameters)),
-                                result.passed ? "fit under" : "do not fit under", to_string(budget),
-                                result.passed ? "" : ": " + problem);
+  result.text =
+      absl::StrFormat("%s parameters %s a host budget of %s%s%s.\n",
+                      format_count(static_cast<double>(forecast.parameters)),
+                      result.passed ? "fit under" : "do not fit under", to_string(budget),
+                      seat.ranks > 1 ? absl::StrFormat(" on each of %d ranks", seat.ranks) : "",
+                      result.passed ? "" : ": " + problem);
   result.json = {{"fits", result.passed},
                  {"problem", problem},
                  {"parameters", forecast.parameters},
+                 {"ranks", seat.ranks},
                  {"host_budget", budget.count()}};
+  if (seat.ranks > 1) result.text += "All that follows is for one rank.\n";
   describe_space(outlook, result);
   describe_step(outlook, rates, result);
 
   std::vector<std::string> notes = {
       "Activations are not counted. Offload::plan measures them in a dry run."};
+  if (seat.ranks > 1 && rates.network_bytes_per_second == 0) {
+    notes.emplace_back("The network's time is not counted. Give --network-rate.");
+  }
   if (budget.count() > total_memory_bytes()) {
     notes.push_back("This machine has only " + format_bytes(total_memory_bytes()) + " of memory.");
   }

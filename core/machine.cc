@@ -186,6 +186,11 @@ uint64_t total_memory_bytes(const fs::path& root) {
   return bytes;
 }
 
+std::string machine_identity() {
+  const Words boot = read_lines("/proc/sys/kernel/random/boot_id");
+  return boot.empty() ? std::to_string(gethostid()) : boot[0];
+}
+
 uint64_t installed_memory_bytes() {
   return static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 namespace spillway {
@@ -24,6 +25,9 @@ uint64_t total_memory_bytes(const std::filesystem::path& root = "/");
 
 // The NUMA nodes that have a CPU of the calling thread's affinity mask, in order.
 std::vector<unsigned> usable_nodes(const std::filesystem::path& root = "/");
+
+// The same for all processes that share this kernel, whatever their containers.
+std::string machine_identity();
 
 // Whatever the limits.
 uint64_t installed_memory_bytes();

@@ -20,12 +20,23 @@ constexpr uint64_t usual_size_of(uint64_t budget_bytes, uint64_t limit_bytes) {
   return limit_bytes > 0 ? std::min(budget_bytes, limit_bytes / 3) : budget_bytes;
 }
 
+// A process's place among those that share a model.
+struct Seat {
+  int rank = 0;
+  int ranks = 1;
+  int ranks_here = 1;  // on its machine, which divide the defaults among them
+};
+
 struct Settings {
-  static absl::StatusOr<Settings> resolve(const Config& config);
+  static absl::StatusOr<Settings> resolve(const Config& config, const Seat& seat = {});
+  // One that `resolve` accepts.
+  static uint64_t least_host_budget(const Config& config, const Seat& seat);
 
   uint64_t frames() const { return host_budget_bytes / chunk_bytes; }
   // The chunk size that this Config would have under another host budget.
   uint64_t chunk_bytes_under(uint64_t budget_bytes) const;
+  // The `host_budget` that leaves the store that much.
+  uint64_t with_exchange(uint64_t store_bytes) const;
   // Whether the host budget shrinks and grows with the rest of the process.
   bool elastic() const { return host_limit_bytes > 0; }
 
@@ -33,6 +44,10 @@ struct Settings {
   uint64_t host_budget_bytes = 0;  // at the start; the most that an elastic one can be
   uint64_t host_limit_bytes = 0;   // zero for none
   uint64_t chunk_bytes = 0;
+  // The most that goes to another rank at a time, and what all the buffers for that take of
+  // `host_budget`. The store has the rest.
+  uint64_t lane_bytes = 0;
+  uint64_t exchange_bytes = 0;
   int queue_depth = 0;
   int threads = 0;
   int threads_while_spilling = 0;

@@ -35,6 +35,8 @@ CheckpointReader::CheckpointReader(CheckpointReader&&) noexcept = default;
 CheckpointReader& CheckpointReader::operator=(CheckpointReader&&) noexcept = default;
 CheckpointReader::~CheckpointReader() = default;
 
+int CheckpointReader::ranks() const { return impl_->folder.manifest.ranks; }
+
 std::vector<std::string> CheckpointReader::parts() const {
   const std::set<std::string>& names = impl_->folder.manifest.parts;
   return {names.begin(), names.end()};
@@ -44,11 +46,14 @@ std::vector<std::string> CheckpointReader::states(const std::string& part) const
   return engine::saved_states(impl_->folder, part);
 }
 
-absl::StatusOr<std::string> CheckpointReader::bytes(const std::string& part) const {
+absl::StatusOr<std::string> CheckpointReader::bytes(const std::string& part, int rank) const {
   const checkpoint::Folder& folder = impl_->folder;
   std::string bytes;
   absl::Status status = engine::check_has_part(folder, part);
-  if (const std::string file = part + engine::kBytesFile; status.ok() && folder.find(file)) {
+  if (rank < 0) status = absl::InvalidArgumentError(absl::StrCat("there is no rank ", rank));
+  const std::string file =
+      folder.manifest.file_of(part + engine::kBytesFile, rank % folder.manifest.ranks);
+  if (status.ok() && folder.find(file) != nullptr) {
     io::AlignedBuffer buffer(engine::kCopyBytes);
     status =
         folder.read(file, {buffer.bytes()}, [&](const StoredTensor& stored, checkpoint::Tap tap) {

@@ -7,6 +7,7 @@
 
 #include "checkpoint/json_walk.h"
 #include "core/status.h"
+#include "engine/ranks.h"
 
 namespace spillway::engine {
 namespace {
@@ -42,12 +43,18 @@ absl::StatusOr<PartTensor> resolve_tensor(Core* core, const SavedTensor& saved) 
     return refuse("holds " + spelling_of(tensor.dtype) + ", not " + quote(dtype));
   }
   const size_t width = size_of(tensor.dtype);
-  const uint64_t rest_bits = minus_or_zero(tensor.elements, saved.offset_elements) * width * 8;
+  const uint64_t elements = tensor.spread ? tensor.spread->size : tensor.elements;
+  const uint64_t rest_bits = minus_or_zero(elements, saved.offset_elements) * width * 8;
   const std::vector<uint64_t> flat = {rest_bits / checkpoint::bits_of(dtype).value_or(8)};
   SPILLWAY_ASSIGN_OR_RETURN(
       resolved.stored, checkpoint::describe_tensor(saved.name, dtype, saved.shape.value_or(flat)));
-  SPILLWAY_ASSIGN_OR_RETURN(
-      resolved.range, check_range(tensor, saved.offset_elements, resolved.stored.bytes / width));
+  SPILLWAY_ASSIGN_OR_RETURN(resolved.range, check_range(tensor, elements, saved.offset_elements,
+                                                        resolved.stored.bytes / width));
+  if (!tensor.spread) return resolved;
+  if (resolved.stored.bytes / width < elements) {
+    return refuse("is a part of one that ranks share; save that whole, or give this one `copy`");
+  }
+  resolved.range = {0, tensor.elements};
   return resolved;
 }
 
@@ -87,6 +94,21 @@ absl::StatusOr<Part> resolve_part(const CheckpointPart& given) {
 }
 
 }  // namespace
+
+absl::StatusOr<checkpoint::Team> team_of(std::span<const CheckpointPart> parts) {
+  checkpoint::Team team;
+  for (const CheckpointPart& part : parts) {
+    Ranks* const ranks = part.engine == nullptr ? nullptr : ranks_of(*part.engine);
+    if (ranks == nullptr) continue;
+    if (team.ranks == 1) {
+      team = {ranks->rank(), ranks->ranks(), std::bind_front(&Ranks::agree, ranks)};
+    } else if (team.rank != ranks->rank() || team.ranks != ranks->ranks()) {
+      return absl::InvalidArgumentError(
+          "its parts are shared by different groups of ranks; give each group a checkpoint");
+    }
+  }
+  return team;
+}
 
 absl::StatusOr<std::vector<Part>> resolve_parts(std::span<const CheckpointPart> parts) {
   std::vector<Part> resolved;

@@ -1,7 +1,7 @@
 // What saving and loading share: a part's ids resolved, and the names of its files and arrays.
 #pragma once
 
-#include "checkpoint/folder.h"
+#include "checkpoint/joined_file.h"
 #include "engine/core.h"
 #include "spillway/checkpoint.h"
 
@@ -31,7 +31,7 @@ struct PartTensor {
   const SavedTensor* saved = nullptr;
   StoredTensor stored;
   std::shared_ptr<Tensor> tensor;  // null if it has `copy`
-  Segment range;
+  Segment range;                   // of a shared tensor, this rank's share
 };
 
 struct Part {
@@ -40,6 +40,17 @@ struct Part {
   std::vector<PartTensor> tensors;
   std::vector<std::pair<std::string, std::shared_ptr<State>>> states;
 };
+
+// The ranks of the parts' engines, if there are several.
+absl::StatusOr<checkpoint::Team> team_of(std::span<const CheckpointPart> parts);
+// Of an array with that many bytes for each group of elements. Zero unless ranks share it.
+inline uint64_t block_bytes_of(const std::optional<Spread>& spread, uint64_t width,
+                               uint64_t group = 1) {
+  return spread ? spread->in_bytes(width, group).block : 0;
+}
+inline uint64_t whole_elements(const State& state) {
+  return state.spread ? state.spread->size : state.elements;
+}
 
 // Also waits for the engines' updates and downloads.
 absl::StatusOr<std::vector<Part>> resolve_parts(std::span<const CheckpointPart> parts);

@@ -17,12 +17,12 @@ using checkpoint::Sink;
 // from one into the next.
 class Arrays {
  public:
-  Outgoing add(Core& core, StoredTensor stored, const BufferPtr& buffer, uint64_t offset_bytes,
-               Tick next_use) {
-    const tier::Extent extent{buffer, offset_bytes, stored.bytes};
+  Outgoing add(Core& core, StoredTensor stored, const tier::Extent& extent, Tick next_use,
+               uint64_t block_bytes) {
     arrays_.push_back({&core, extent, next_use, stored.name});
     return {std::move(stored),
-            [this, index = arrays_.size() - 1](Sink sink) { return produce(index, sink); }};
+            [this, index = arrays_.size() - 1](Sink sink) { return produce(index, sink); },
+            block_bytes};
   }
 
  private:
@@ -90,8 +90,9 @@ absl::StatusOr<OutgoingFile> tensors_file(const Part& part, bool frozen, Arrays&
     const MutexLock lock(tensor.mutex);
     SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
     const Stream values = part.core->stream_of(tensor, Access::kRead);
-    file.tensors.push_back(arrays.add(*part.core, each.stored, values.buffer,
-                                      values.bytes_of(each.range.begin), values.next_use));
+    file.tensors.push_back(arrays.add(*part.core, each.stored, extent_of(values, each.range),
+                                      values.next_use,
+                                      block_bytes_of(tensor.spread, values.element_bytes)));
   }
   return file;
 }
@@ -104,9 +105,10 @@ OutgoingFile masters_file(const Part& part, Arrays& arrays) {
     const MutexLock lock(tensor.mutex);
     if (!tensor.trained || !tensor.master) continue;
     const StateFormat format = part.core->state_format();
-    file.tensors.push_back(arrays.add(*part.core, describe_masters(each, format), tensor.master,
-                                      each.range.begin * optim::master_bytes(tensor.dtype, format),
-                                      part.core->prefetcher.next_step()));
+    const Stream masters{tensor.master, optim::master_bytes(tensor.dtype, format)};
+    file.tensors.push_back(arrays.add(
+        *part.core, describe_masters(each, format), extent_of(masters, each.range),
+        part.core->prefetcher.next_step(), block_bytes_of(tensor.spread, masters.element_bytes)));
   }
   return file;
 }
@@ -114,29 +116,28 @@ OutgoingFile masters_file(const Part& part, Arrays& arrays) {
 OutgoingFile states_file(const Part& part, Arrays& arrays) {
   OutgoingFile file{part.given->name + kStatesFile};
   for (const auto& [name, state] : part.states) {
-    const auto add = [&](StoredTensor stored, const BufferPtr& buffer) {
+    const auto add = [&, &spread = state->spread](StoredTensor stored, const Stream& stream) {
       file.tensors.push_back(
-          arrays.add(*part.core, std::move(stored), buffer, 0, part.core->prefetcher.next_step()));
+          arrays.add(*part.core, std::move(stored), tier::whole(stream.buffer),
+                     part.core->prefetcher.next_step(),
+                     block_bytes_of(spread, stream.element_bytes, stream.group_elements)));
     };
     const std::array counters = {state->steps, state->seed};
     file.tensors.push_back({describe_counters(name), [counters](Sink sink) {
                               sink(std::as_bytes(std::span(counters)));
                               return absl::OkStatus();
                             }});
-    const auto moments = describe_moments(name, state->elements, part.core->state_format());
-    for (size_t i = 0; i < moments.size(); ++i) add(moments[i], state->moments[i].buffer);
-    if (state->v_max) add(describe_v_max(name, state->elements), state->v_max);
+    const auto moments = describe_moments(name, whole_elements(*state), part.core->state_format());
+    for (size_t i = 0; i < moments.size(); ++i) add(moments[i], state->moments[i]);
+    if (state->v_max)
+      add(describe_v_max(name, whole_elements(*state)), {state->v_max, sizeof(float)});
   }
   return file;
 }
 
-absl::Status save(const std::filesystem::path& path, std::span<const CheckpointPart> given) {
-  SPILLWAY_ASSIGN_OR_RETURN(const std::vector<Part> parts, resolve_parts(given));
-  Arrays arrays;
-  std::set<std::string> names;
+absl::StatusOr<std::vector<OutgoingFile>> files_of(std::span<const Part> parts, Arrays& arrays) {
   std::vector<OutgoingFile> files;
   for (const Part& part : parts) {
-    names.insert(part.given->name);
     for (const bool frozen : {false, true}) {
       SPILLWAY_ASSIGN_OR_RETURN(files.emplace_back(), tensors_file(part, frozen, arrays));
     }
@@ -148,8 +149,20 @@ absl::Status save(const std::filesystem::path& path, std::span<const CheckpointP
     }
   }
   std::erase_if(files, [](const OutgoingFile& file) { return file.tensors.empty(); });
-  const CheckpointBuffer buffer(parts);
-  return checkpoint::save_folder(path, std::move(names), files, buffer.workspace());
+  return files;
+}
+
+absl::Status save(const std::filesystem::path& path, std::span<const CheckpointPart> given,
+                  const checkpoint::Team& team) {
+  const auto parts = resolve_parts(given);
+  Arrays arrays;
+  auto files = parts.ok() ? files_of(*parts, arrays) : parts.status();
+  SPILLWAY_RETURN_IF_ERROR(team.check("save a checkpoint", files.status()));
+  std::set<std::string> names;
+  for (const CheckpointPart& part : given) names.insert(part.name);
+  const CheckpointBuffer buffer(*parts);
+  return checkpoint::save_folder(path, std::move(names), *std::move(files), buffer.workspace(),
+                                 team);
 }
 
 // A spill drive may take its last write before the save, or during it.
@@ -160,13 +173,16 @@ absl::Status rescue_and_save(const std::filesystem::path& path,
     const Core& core = core_of(*part.engine);
     return !core.health().ok() || core.store->cannot_write();
   };
+  SPILLWAY_ASSIGN_OR_RETURN(const checkpoint::Team team, team_of(parts));
+  // One rank's failure has stopped the others for good.
+  if (team.ranks > 1) return save(path, parts, team);
   SPILLWAY_ASSIGN_OR_RETURN(const std::filesystem::path target, checkpoint::resolve(path));
   for (bool last = false;; last = true) {
     for (const CheckpointPart& part : parts) {
       if (part.engine == nullptr) continue;
       SPILLWAY_RETURN_IF_ERROR(core_of(*part.engine).rescue(target.parent_path()));
     }
-    absl::Status status = save(path, parts);
+    absl::Status status = save(path, parts, team);
     if (status.ok() || last || std::ranges::none_of(parts, needs_rescue)) return status;
   }
 }

@@ -224,6 +224,7 @@ void Core::charge(const std::string& name, Role role, const Stalls& stall) {
   for (const auto& [activity, seconds] : {std::pair("wait for disk", stall.disk_seconds),
                                           std::pair("wait for host", stall.host_seconds),
                                           std::pair("wait for device", stall.device_seconds),
+                                          std::pair("wait for ranks", stall.rank_seconds),
                                           std::pair("wait for update", stall.update_seconds)}) {
     if (seconds == 0) continue;
     const auto begin = end - std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
@@ -257,25 +258,28 @@ absl::Status Core::with_report(const absl::Status& status) const {
   return {status.code(), absl::StrCat(status.message(), "\n", to_string(memory_report()))};
 }
 
-absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
+absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t size, uint64_t offset_elements,
                                     uint64_t elements) {
-  if (offset_elements <= tensor.elements) {
-    const uint64_t rest = tensor.elements - offset_elements;
+  if (offset_elements <= size) {
+    const uint64_t rest = size - offset_elements;
     if (elements == Range::kToEnd) elements = rest;
     if (elements <= rest) return Segment{offset_elements, offset_elements + elements};
   }
   return absl::OutOfRangeError(absl::StrCat(
-      tensor.name(), " has ", tensor.elements, " elements, and the range from ", offset_elements,
+      tensor.name(), " has ", size, " elements, and the range from ", offset_elements,
       elements == Range::kToEnd ? "" : absl::StrCat(" with ", elements), " goes beyond them"));
 }
 
+absl::StatusOr<uint64_t> elements_in(const Tensor& tensor, size_t bytes) {
+  if (bytes % size_of(tensor.dtype) == 0) return bytes / size_of(tensor.dtype);
+  return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " holds ", to_string(tensor.dtype),
+                                                 ", and ", bytes,
+                                                 " bytes are not a whole number of those"));
+}
+
 absl::StatusOr<Segment> range_of(const Tensor& tensor, uint64_t offset_elements, size_t bytes) {
-  if (bytes % size_of(tensor.dtype) != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " holds ",
-                                                   to_string(tensor.dtype), ", and ", bytes,
-                                                   " bytes are not a whole number of those"));
-  }
-  return check_range(tensor, offset_elements, bytes / size_of(tensor.dtype));
+  SPILLWAY_ASSIGN_OR_RETURN(const uint64_t elements, elements_in(tensor, bytes));
+  return check_range(tensor, offset_elements, elements);
 }
 
 }  // namespace spillway::engine

@@ -109,10 +109,14 @@ class Core {
   std::atomic<DeviceTier*> device_ = nullptr;
 };
 
-// The elements of `range`, or an error if they are not all in the tensor.
-absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
+// The elements of a range, or an error if they are not all among the tensor's `size`.
+absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t size, uint64_t offset_elements,
                                     uint64_t elements);
-// The same for a number of bytes.
+inline absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
+                                           uint64_t elements) {
+  return check_range(tensor, tensor.elements, offset_elements, elements);
+}
+absl::StatusOr<uint64_t> elements_in(const Tensor& tensor, size_t bytes);
 absl::StatusOr<Segment> range_of(const Tensor& tensor, uint64_t offset_elements, size_t bytes);
 
 }  // namespace spillway::engine

@@ -9,7 +9,7 @@
 #include "engine/device_access.h"
 #include "engine/gradients.h"
 #include "engine/planner.h"
-#include "engine/step.h"
+#include "engine/ranks.h"
 
 namespace spillway {
 namespace {
@@ -40,11 +40,7 @@ absl::StatusOr<std::shared_ptr<engine::Tensor>> find_sum(const engine::Core& cor
                                                          size_t bytes) {
   SPILLWAY_ASSIGN_OR_RETURN(auto found, engine::find_gradient(core, id));
   engine::Tensor& gradient = *found;
-  if (bytes != gradient.bytes()) {
-    return absl::InvalidArgumentError(absl::StrCat(gradient.name(), " takes ", gradient.bytes(),
-                                                   " bytes of ", to_string(gradient.dtype),
-                                                   ", and was given ", bytes));
-  }
+  SPILLWAY_RETURN_IF_ERROR(engine::check_whole(gradient, gradient.elements, bytes));
   const MutexLock lock(gradient.mutex);
   SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(gradient));
   return found;
@@ -70,9 +66,30 @@ absl::StatusOr<Engine> Engine::create(const Config& config) {
   return Engine(std::move(store));
 }
 
+absl::StatusOr<Engine> Engine::create(const Config& config,
+                                      const std::shared_ptr<Collectives>& collectives) {
+  if (!collectives) return absl::InvalidArgumentError("the collectives are null");
+  if (collectives->ranks() == 1) return create(config);
+  SPILLWAY_ASSIGN_OR_RETURN(const auto ranks, engine::Ranks::join(config, collectives));
+  return engine::engine_on(ranks->core(), ranks);
+}
+
+int Engine::rank() const { return ranks_ ? ranks_->rank() : 0; }
+
+int Engine::ranks() const { return ranks_ ? ranks_->ranks() : 1; }
+
+absl::StatusOr<std::vector<std::string>> Engine::all_gather(const std::string& own) {
+  return ranks_ ? ranks_->agree("call all_gather", own) : std::vector{own};
+}
+
+void Engine::leave() {
+  if (ranks_) ranks_->leave();
+}
+
 absl::StatusOr<Parameter> Engine::add_parameter(const TensorSpec& spec, bool amsgrad) {
   Parameter parameter;
-  SPILLWAY_ASSIGN_OR_RETURN(parameter.weights, add(spec));
+  SPILLWAY_ASSIGN_OR_RETURN(
+      parameter.weights, add({spec.name, spec.dtype, spec.elements, spec.role, /*shared=*/true}));
   const absl::StatusOr<TensorId> gradient = add_gradient(parameter.weights, spec.elements);
   if (!gradient.ok()) {
     remove(parameter.weights);
@@ -84,11 +101,13 @@ absl::StatusOr<Parameter> Engine::add_parameter(const TensorSpec& spec, bool ams
 }
 
 absl::StatusOr<TensorId> Engine::add_gradient(TensorId weights, uint64_t elements) {
+  if (is_shared(weights)) return ranks_->add_gradient(weights, elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
   return core_->add({owner->name() + ".grad", owner->dtype, elements, Role::kGradient}, weights);
 }
 
 absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, bool amsgrad) {
+  if (ranks_) return ranks_->add_state(weights, elements, amsgrad);
   SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
   tier::TensorStore& store = *core_->store;
   auto state = std::make_shared<engine::State>();
@@ -109,6 +128,7 @@ absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, b
 }
 
 void Engine::remove(StateId state) {
+  if (ranks_) return ranks_->remove(state);
   const auto removed = core_->remove(state);
   if (!removed) return;
   for (const uint64_t bytes : removed->announced_bytes) {
@@ -117,6 +137,7 @@ void Engine::remove(StateId state) {
 }
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values) {
+  if (is_shared(gradient)) return ranks_->accumulate(gradient, values, std::nullopt);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
   engine::Tensor& tensor = *found;
   SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
@@ -127,6 +148,7 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
                                 uint64_t offset_elements) {
+  if (is_shared(gradient)) return ranks_->accumulate(gradient, values, offset_elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(*core_, gradient));
   engine::Tensor& tensor = *found;
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
@@ -139,25 +161,33 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
                                 DeviceStream stream) {
+  if (is_shared(gradient)) return ranks_->accumulate(gradient, values, stream);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
   return core_->with_report(engine::hand_in(*core_, found, values.data(), stream));
 }
 
-absl::Status Engine::clear(TensorId gradient) { return reset(*core_, gradient, false); }
+absl::Status Engine::clear(TensorId gradient) {
+  return is_shared(gradient) ? ranks_->reset(gradient, false) : reset(*core_, gradient, false);
+}
 
-absl::Status Engine::zero(TensorId gradient) { return reset(*core_, gradient, true); }
+absl::Status Engine::zero(TensorId gradient) {
+  return is_shared(gradient) ? ranks_->reset(gradient, true) : reset(*core_, gradient, true);
+}
 
 absl::Status Engine::scale_gradients(std::span<const Parameter> parameters, double factor) {
+  if (ranks_) return ranks_->scale_gradients(parameters, factor);
   return engine::scale_gradients(*core_, parameters, factor);
 }
 
 absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> parameters,
                                                 double max_norm) {
-  return engine::clip_grad_norm(*core_, parameters, max_norm);
+  if (ranks_) return ranks_->clip_grad_norm(parameters, max_norm);
+  return engine::clip_grad_norm(*core_, parameters, max_norm, engine::alone);
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const ParameterGroup> groups) {
-  return core_->with_report(engine::step(*core_, groups));
+  return core_->with_report(ranks_ ? ranks_->step(groups)
+                                   : engine::step(*core_, groups, engine::alone));
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
@@ -168,6 +198,7 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
 
 absl::Status Engine::read_masters(TensorId weights, std::span<float> masters,
                                   uint64_t offset_elements) {
+  if (is_shared(weights)) return ranks_->read_masters(weights, masters, offset_elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(weights));
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
                             engine::check_range(*found, offset_elements, masters.size()));
@@ -175,6 +206,12 @@ absl::Status Engine::read_masters(TensorId weights, std::span<float> masters,
 }
 
 engine::Core& engine::core_of(const Engine& engine) { return *engine.core_; }
+
+engine::Ranks* engine::ranks_of(const Engine& engine) { return engine.ranks_.get(); }
+
+Engine engine::engine_on(std::shared_ptr<Core> core, std::shared_ptr<Ranks> ranks) {
+  return {std::move(core), std::move(ranks)};
+}
 
 absl::Status Engine::synchronize() {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
@@ -193,7 +230,9 @@ absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>>
         "a plan is being made already; a step cannot make another");
   }
   const absl::Cleanup done = [&] { core_->rehearsing = false; };
-  return engine::make_plan(*core_, steps);
+  return engine::make_plan(*core_, steps, [this](const absl::StatusOr<double>& own) {
+    return ranks_ ? ranks_->add_up("go on with a plan", own) : own;
+  });
 }
 
 }  // namespace spillway

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/spread.h"
 #include "engine/update.h"
 #include "tier/ledger.h"
 
@@ -18,12 +19,15 @@ tier::Ledger count_buffers(const Settings& settings, const Workload& workload, F
         tallies[role].add(bytes, static_cast<int64_t>(count), settings.chunk_bytes);
   };
   uint64_t copy_bytes = 0;
-  for (const auto& [dtype, elements, count] : workload.trained) {
+  for (const auto& [dtype, whole, count] : workload.trained) {
+    const uint64_t elements = Spread::of_elements(whole, workload.ranks).size_at(0);
     const auto add = [&, times = count](Role role, uint64_t bytes) {
       announce(role, bytes, times);
       forecast.bytes[role] += bytes * times;
     };
-    forecast.parameters += elements * count;
+    forecast.parameters += whole * count;
+    forecast.own_parameters += elements * count;
+    forecast.weight_bytes += whole * count * size_of(dtype);
     add(Role::kParameter, elements * size_of(dtype));
     add(Role::kOptimizerState, elements * optim::master_bytes(dtype, config.state));
     for (const Stream& moment : moment_streams(config.state)) {
@@ -81,6 +85,12 @@ Forecast forecast(const Settings& settings, const Workload& workload) {
   made.device_bytes = std::min(weights, settings.config.device_budget.value_or(Bytes()).count());
   made.link_bytes =
       std::max(made.device_bytes + 2 * passes * (weights - made.device_bytes), passes * weights);
+  if (workload.ranks > 1) {
+    // Each pass gathers the weights anew, and backward also scatters their gradients.
+    made.device_bytes = 0;
+    made.link_bytes = 2 * passes * made.weight_bytes;
+    made.network_bytes = 3 * passes * weights * (workload.ranks - 1);
+  }
   made.host_bytes = made.bytes;
   if (made.spill_bytes == 0) return made;
 
@@ -106,11 +116,12 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
     return rate > 0 ? static_cast<double>(amount) / rate : 0;
   };
   const double update = std::max(seconds(forecast.update_bytes, rates.disk_bytes_per_second),
-                                 seconds(forecast.parameters, rates.parameters_per_second));
+                                 seconds(forecast.own_parameters, rates.parameters_per_second));
   const double overlap = rates.link_bytes_per_second > 0 ? 1 : std::max(0.0, 1 - 2.0 / rates.cpus);
   const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
   const double rest =
       std::max({passes, seconds(forecast.link_bytes, rates.link_bytes_per_second),
+                seconds(forecast.network_bytes, rates.network_bytes_per_second),
                 seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
                         rates.disk_bytes_per_second)});
   return rest + update - overlap * std::min(update, rates.pass_seconds * kForwardShare);

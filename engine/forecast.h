@@ -15,11 +15,14 @@ struct Workload {
   };
   std::vector<Tensors> trained;
   uint64_t micro_batches = 1;
+  int ranks = 1;
 };
 
-// Of a step in a steady run. Activations are no part of it.
+// Of a step in a steady run, on the rank that has the most. Activations are no part of it.
 struct Forecast {
-  uint64_t parameters = 0;
+  uint64_t parameters = 0;  // of the whole model
+  uint64_t own_parameters = 0;
+  uint64_t weight_bytes = 0;  // of the whole model
   PerRole<uint64_t> bytes;
   // What stays in host memory from one use to the next, and on the device.
   PerRole<uint64_t> host_bytes;
@@ -32,8 +35,9 @@ struct Forecast {
 
   uint64_t read_bytes = 0;
   uint64_t written_bytes = 0;
-  uint64_t update_bytes = 0;  // those of the two that the first micro-batch waits for
-  uint64_t link_bytes = 0;    // in the busier direction
+  uint64_t update_bytes = 0;   // those of the two that the first micro-batch waits for
+  uint64_t link_bytes = 0;     // in the busier direction
+  uint64_t network_bytes = 0;  // sent, and as many received
 };
 
 Forecast forecast(const Settings& settings, const Workload& workload);
@@ -43,6 +47,7 @@ struct Rates {
   double parameters_per_second = 0;  // of Adam, on state in memory
   double link_bytes_per_second = 0;  // zero for no GPU
   int cpus = 1;
+  double network_bytes_per_second = 0;  // each way; zero if it is not known
   double pass_seconds = 0;  // forward and backward of one micro-batch, with everything in memory
 };
 

@@ -91,17 +91,21 @@ absl::StatusOr<Pass> run_pass(const Core& core, const std::function<absl::Status
 
 // The second pass has no moments to read, and the third reads what was evicted before the order of
 // use was known. So traffic is steady only in the fourth.
-absl::StatusOr<Pass> rehearse(Core& core, Steps steps) {
+absl::StatusOr<Pass> rehearse(Core& core, Steps steps, AddUp add_up) {
   const std::function<absl::Status()>* slowest = nullptr;
   double most_seconds = -1;
   for (const auto& step : steps) {
     Stalls unseen;
     SPILLWAY_RETURN_IF_ERROR(core.pipeline.wait_for_all(unseen));
     SPILLWAY_ASSIGN_OR_RETURN(const Pass pass, run_pass(core, step));
-    if (pass.seconds > most_seconds) slowest = &step, most_seconds = pass.seconds;
+    SPILLWAY_ASSIGN_OR_RETURN(const double seconds, add_up(pass.seconds));
+    if (seconds > most_seconds) slowest = &step, most_seconds = seconds;
   }
   SPILLWAY_ASSIGN_OR_RETURN(Pass pass, run_pass(core, *slowest));
-  for (int more = 0; more < 2 && pass.read_bytes + pass.written_bytes > 0; ++more) {
+  for (int more = 0; more < 2; ++more) {
+    SPILLWAY_ASSIGN_OR_RETURN(const double moved_bytes,
+                              add_up(static_cast<double>(pass.read_bytes + pass.written_bytes)));
+    if (moved_bytes == 0) break;
     SPILLWAY_ASSIGN_OR_RETURN(pass, run_pass(core, *slowest));
   }
   SPILLWAY_RETURN_IF_ERROR(core.store->reserve_for_activations());
@@ -116,6 +120,7 @@ void add_needs(Core& core, Plan& plan) {
   host.min_budget = Bytes(std::max(demand.frames, kWorkingChunks + 1) * chunk_bytes);
   host.min_limit = Bytes(tier::HostLimit::limit_for(
       host.outside_bytes + host.outside_bytes / kDriftShare + host.min_budget.count()));
+  host.min_budget = Bytes(core.store->settings().with_exchange(host.min_budget.count()));
   plan.disk.min_budget = Bytes(demand.slots * chunk_bytes);
   plan.disk.total_bytes = plan.disk.peak_bytes = core.store->stats().disk.used_bytes;
 
@@ -149,7 +154,7 @@ std::string check_limits(const Config& config, const Plan& plan, bool pinned) {
 
 }  // namespace
 
-absl::StatusOr<Plan> make_plan(Core& core, Steps steps) {
+absl::StatusOr<Plan> make_plan(Core& core, Steps steps, AddUp add_up) {
   core.store->take_demand();
   core.store->limit().take_peak();
   if (DeviceTier* const tier = core.device()) tier->replicas.take_demand();
@@ -158,7 +163,7 @@ absl::StatusOr<Plan> make_plan(Core& core, Steps steps) {
   absl::StatusOr<Pass> pass;
   {
     const Sampler sampler(core, plan);
-    pass = rehearse(core, steps);
+    pass = rehearse(core, steps, add_up);
     Stalls unseen;
     SPILLWAY_RETURN_IF_ERROR(core.pipeline.wait_for_all(unseen));
   }

@@ -35,6 +35,7 @@ class StallLog {
       sum->host_seconds += stall.host_seconds;
       sum->update_seconds += stall.update_seconds;
       sum->device_seconds += stall.device_seconds;
+      sum->rank_seconds += stall.rank_seconds;
     }
   }
 

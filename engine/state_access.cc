@@ -6,9 +6,8 @@
 #include <cstring>
 
 #include "core/status.h"
-#include "engine/access.h"
+#include "engine/ranks.h"
 #include "engine/restore.h"
-#include "engine/step.h"
 #include "engine/update.h"
 
 namespace spillway {
@@ -19,22 +18,29 @@ absl::StatusOr<std::shared_ptr<engine::State>> settled(Engine& owner, StateId id
   return engine::core_of(owner).find(id);
 }
 
-absl::Status check_arrays(const engine::State& state, const StateSummary& summary,
-                          std::span<const std::span<const std::byte>> arrays) {
+}  // namespace
+
+absl::Status engine::check_arrays(const std::string& name, uint64_t elements,
+                                  const StateSummary& summary,
+                                  std::span<const std::span<const std::byte>> arrays) {
   std::vector<uint64_t> wanted;
   for (const engine::Stream& stream : engine::moment_streams(summary.format)) {
-    wanted.push_back(stream.bytes_of(state.elements));
+    wanted.push_back(stream.bytes_of(elements));
   }
-  if (summary.amsgrad) wanted.push_back(state.elements * sizeof(float));
+  if (summary.amsgrad) wanted.push_back(elements * sizeof(float));
   if (std::ranges::equal(wanted, arrays, {}, {}, &std::span<const std::byte>::size)) {
     return absl::OkStatus();
   }
-  return absl::InvalidArgumentError(absl::StrCat("the state of ", state.label->get(),
-                                                 " takes arrays of ", absl::StrJoin(wanted, ", "),
+  return absl::InvalidArgumentError(absl::StrCat("the state of ", name, " takes arrays of ",
+                                                 absl::StrJoin(wanted, ", "),
                                                  " bytes, and was given others"));
 }
 
-}  // namespace
+absl::Status engine::no_such_array(const std::string& name, size_t array, uint64_t offset_bytes,
+                                   size_t bytes) {
+  return absl::OutOfRangeError(absl::StrCat("the state of ", name, " has no ", bytes, " bytes at ",
+                                            offset_bytes, " of an array ", array));
+}
 
 absl::StatusOr<StateSummary> Engine::summarize(StateId state) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
@@ -43,21 +49,22 @@ absl::StatusOr<StateSummary> Engine::summarize(StateId state) {
 
 absl::Status Engine::read_state(StateId state, size_t array, std::span<std::byte> bytes,
                                 uint64_t offset_bytes) {
+  if (ranks_) return ranks_->read_state(state, array, bytes, offset_bytes);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
   const std::array buffers = {found->moments[0].buffer, found->moments[1].buffer, found->v_max};
   if (array >= buffers.size() || !buffers[array] || offset_bytes > buffers[array]->bytes() ||
       bytes.size() > buffers[array]->bytes() - offset_bytes) {
-    return absl::OutOfRangeError(absl::StrCat("the state of ", found->label->get(), " has no ",
-                                              bytes.size(), " bytes at ", offset_bytes,
-                                              " of an array ", array));
+    return engine::no_such_array(found->label->get(), array, offset_bytes, bytes.size());
   }
   return core_->with_report(engine::read_array(*core_, buffers[array], offset_bytes, bytes));
 }
 
 absl::Status Engine::write_state(StateId state, const StateSummary& summary,
                                  std::span<const std::span<const std::byte>> arrays) {
+  if (ranks_) return ranks_->write_state(state, summary, arrays);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
-  SPILLWAY_RETURN_IF_ERROR(check_arrays(*found, summary, arrays));
+  SPILLWAY_RETURN_IF_ERROR(
+      engine::check_arrays(found->label->get(), found->elements, summary, arrays));
   if (summary.amsgrad || found->v_max) engine::make_v_max(*core_, *found);
   SPILLWAY_RETURN_IF_ERROR(reserve());
 
@@ -83,6 +90,7 @@ absl::Status Engine::write_state(StateId state, const StateSummary& summary,
 
 absl::Status Engine::write_masters(TensorId weights, std::span<const float> masters,
                                    uint64_t offset_elements) {
+  if (is_shared(weights)) return ranks_->write_masters(weights, masters, offset_elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(weights));
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
                             engine::check_range(*found, offset_elements, masters.size()));

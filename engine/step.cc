@@ -212,6 +212,40 @@ void note_scale(std::span<const std::shared_ptr<Tensor>> gradients, float scale)
   }
 }
 
+absl::StatusOr<double> squares_of(Core& core, std::span<const std::shared_ptr<Tensor>> gradients) {
+  double total = 0;
+  for (const auto& found : gradients) {
+    Tensor& gradient = *found;
+    const MutexLock lock(gradient.mutex);
+    SPILLWAY_ASSIGN_OR_RETURN(const double squares, sum_of_squares(core, gradient));
+    total += squares * gradient.gradient.scale * gradient.gradient.scale;
+  }
+  return total;
+}
+
+// Returns how many of the gradients are not finite.
+absl::StatusOr<double> prepare(Core& core, std::span<const ParameterGroup> groups,
+                               std::vector<Participant>& participants) {
+  double non_finite = 0;
+  for (const auto& [parameters, options] : groups) {
+    SPILLWAY_RETURN_IF_ERROR(validate(options));
+    for (const Parameter& parameter : parameters) {
+      SPILLWAY_ASSIGN_OR_RETURN(auto gradient, present_gradient(core, parameter));
+      if (!gradient) continue;
+      SPILLWAY_ASSIGN_OR_RETURN(const bool finite, is_finite(core, *gradient));
+      non_finite += finite ? 0 : 1;
+      SPILLWAY_ASSIGN_OR_RETURN(participants.emplace_back(),
+                                enlist(core, parameter, std::move(gradient), options));
+    }
+  }
+  if (DeviceTier* const tier = core.device(); tier != nullptr && !participants.empty()) {
+    SPILLWAY_RETURN_IF_ERROR(core.fail_device(*participants[0].weights, tier->replicas.settle()));
+  }
+  SPILLWAY_RETURN_IF_ERROR(core.pipeline.start_workers());
+  SPILLWAY_RETURN_IF_ERROR(core.store->reserve());
+  return non_finite;
+}
+
 }  // namespace
 
 absl::Status scale_gradients(Core& core, std::span<const Parameter> parameters, double factor) {
@@ -228,55 +262,33 @@ absl::Status scale_gradients(Core& core, std::span<const Parameter> parameters, 
 }
 
 absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
-                                        double max_norm) {
+                                        double max_norm, AddUp add_up) {
   if (!(max_norm >= 0)) {
     return absl::InvalidArgumentError(
         absl::StrCat("max_norm is ", max_norm, "; it must be at least 0"));
   }
-  SPILLWAY_ASSIGN_OR_RETURN(const auto gradients, gradients_to_scale(core, parameters));
-  double total = 0;
-  for (const auto& found : gradients) {
-    Tensor& gradient = *found;
-    const MutexLock lock(gradient.mutex);
-    SPILLWAY_ASSIGN_OR_RETURN(const double squares, sum_of_squares(core, gradient));
-    total += squares * gradient.gradient.scale * gradient.gradient.scale;
-  }
+  const auto gradients = gradients_to_scale(core, parameters);
+  SPILLWAY_ASSIGN_OR_RETURN(const double total, add_up(gradients.ok() ? squares_of(core, *gradients)
+                                                                      : gradients.status()));
 
   // LibTorch's formula.
   const double norm = std::sqrt(total);
   const double scale = max_norm / (norm + 1e-6);
   const Clipping clipping{norm, scale >= 1 ? 1.0F : static_cast<float>(scale)};
-  note_scale(gradients, clipping.scale);
+  note_scale(*gradients, clipping.scale);
   return clipping;
 }
 
-absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
+absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups, AddUp add_up) {
   SPILLWAY_RETURN_IF_ERROR(core.health());
   const MutexLock lock(core.step_mutex);
   std::vector<Participant> participants;
-  TensorId optimizer = TensorId::kNone;  // known by its first weights
-  bool finite = true;
-  for (const auto& [parameters, options] : groups) {
-    SPILLWAY_RETURN_IF_ERROR(validate(options));
-    for (const Parameter& parameter : parameters) {
-      if (optimizer == TensorId::kNone) optimizer = parameter.weights;
-      SPILLWAY_ASSIGN_OR_RETURN(auto gradient, present_gradient(core, parameter));
-      if (!gradient) continue;
-      SPILLWAY_ASSIGN_OR_RETURN(const bool this_finite, is_finite(core, *gradient));
-      finite &= this_finite || core.rehearsing;
-      SPILLWAY_ASSIGN_OR_RETURN(participants.emplace_back(),
-                                enlist(core, parameter, std::move(gradient), options));
-    }
-  }
-  if (DeviceTier* const tier = core.device(); tier != nullptr && !participants.empty()) {
-    SPILLWAY_RETURN_IF_ERROR(core.fail_device(*participants[0].weights, tier->replicas.settle()));
-  }
-  SPILLWAY_RETURN_IF_ERROR(core.pipeline.start_workers());
-  // Every refusal comes before this line, while nothing has changed.
-  SPILLWAY_RETURN_IF_ERROR(core.store->reserve());
+  // Every refusal comes here, while nothing has changed.
+  SPILLWAY_ASSIGN_OR_RETURN(const double non_finite, add_up(prepare(core, groups, participants)));
+  const bool finite = non_finite == 0 || core.rehearsing;
 
   core.store->limit().end_step();
-  core.prefetcher.end_phase(optimizer);
+  core.prefetcher.end_phase(optimizer_of(groups));
   std::vector<tier::Extent> first_reads;
   for (std::span<Participant> rest = participants; finite && !rest.empty();) {
     const size_t count = count_independent(rest);
@@ -292,12 +304,30 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups) {
   return finite;
 }
 
-absl::Status make_trainable(Core& core, Tensor& weights) {
-  if (weights.dtype == DType::kByte || weights.is_gradient()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        weights.name(), " is a ", to_string(weights.role), " of dtype ", to_string(weights.dtype),
-        "; only weights of fp32, bf16 or fp16 can be trained"));
+TensorId optimizer_of(std::span<const ParameterGroup> groups) {
+  for (const ParameterGroup& group : groups) {
+    if (!group.parameters.empty()) return group.parameters[0].weights;
   }
+  return TensorId::kNone;
+}
+
+absl::Status check_trainable(const Tensor& weights) {
+  if (weights.dtype != DType::kByte && !weights.is_gradient()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      weights.name(), " is a ", to_string(weights.role), " of dtype ", to_string(weights.dtype),
+      "; only weights of fp32, bf16 or fp16 can be trained"));
+}
+
+absl::Status check_whole(const Tensor& gradient, uint64_t elements, size_t bytes) {
+  const uint64_t wanted = elements * size_of(gradient.dtype);
+  if (bytes == wanted) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(gradient.name(), " takes ", wanted, " bytes of ",
+                                                 to_string(gradient.dtype), ", and was given ",
+                                                 bytes));
+}
+
+absl::Status make_trainable(Core& core, Tensor& weights) {
+  SPILLWAY_RETURN_IF_ERROR(check_trainable(weights));
   const MutexLock lock(weights.mutex);
   if (const size_t width = optim::master_bytes(weights.dtype, core.state_format());
       width > 0 && !weights.master) {

@@ -2,6 +2,7 @@
 
 #include "core/status.h"
 #include "engine/device_access.h"
+#include "engine/ranks.h"
 #include "optim/adam.h"
 #include "spillway/config_file.h"
 
@@ -29,9 +30,15 @@ absl::StatusOr<Store> Store::create(const Config& config) {
   return Store(std::move(core));
 }
 
-absl::StatusOr<TensorId> Store::add(const TensorSpec& spec) { return core_->add(spec); }
+bool Store::is_shared(TensorId tensor) const { return ranks_ && ranks_->shares(tensor); }
 
-void Store::remove(TensorId tensor) { core_->remove(tensor); }
+absl::StatusOr<TensorId> Store::add(const TensorSpec& spec) {
+  return ranks_ && spec.shared ? ranks_->add(spec) : core_->add(spec);
+}
+
+void Store::remove(TensorId tensor) {
+  if (!ranks_ || !ranks_->remove(tensor)) core_->remove(tensor);
+}
 
 void Store::rename(TensorId tensor, const std::string& name) {
   if (const auto found = core_->find(tensor); found.ok()) (*found)->label->set(name);
@@ -48,6 +55,8 @@ absl::Status Store::check_fits(std::span<const TensorId> tensors, Tier tier) con
   for (const TensorId tensor : tensors) {
     SPILLWAY_ASSIGN_OR_RETURN(found.emplace_back(), core_->find(tensor));
     bytes.push_back(found.back()->bytes());
+    if (!is_shared(tensor)) continue;
+    SPILLWAY_ASSIGN_OR_RETURN(bytes.back(), ranks_->bytes_of(tensor));
   }
   absl::Status status;
   if (tier == Tier::kDevice) {
@@ -62,7 +71,9 @@ absl::Status Store::check_fits(std::span<const TensorId> tensors, Tier tier) con
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges) {
   SPILLWAY_ASSIGN_OR_RETURN(auto borrowing,
-                            core_->with_report(engine::HostBorrowing::begin(core_, ranges)));
+                            core_->with_report(ranks_ && ranks_->shares_any(ranges)
+                                                   ? ranks_->lease(ranges, std::nullopt)
+                                                   : engine::HostBorrowing::begin(core_, ranges)));
   return Lease(std::move(borrowing));
 }
 
@@ -74,8 +85,10 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
 absl::Status Store::use_device(int index) { return core_->use_device(index); }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges, DeviceStream stream) {
-  SPILLWAY_ASSIGN_OR_RETURN(
-      auto borrowing, core_->with_report(engine::DeviceBorrowing::begin(core_, ranges, stream)));
+  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, core_->with_report(ranks_ && ranks_->shares_any(ranges)
+                                                                   ? ranks_->lease(ranges, stream)
+                                                                   : engine::DeviceBorrowing::begin(
+                                                                         core_, ranges, stream)));
   return Lease(std::move(borrowing));
 }
 
@@ -95,6 +108,7 @@ absl::Status Store::release_host_memory(Bytes coming) {
 
 absl::Status Store::write(TensorId tensor, std::span<const std::byte> bytes,
                           uint64_t offset_elements) {
+  if (is_shared(tensor)) return ranks_->write(tensor, bytes, offset_elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
                             engine::range_of(*found, offset_elements, bytes.size()));
@@ -102,6 +116,7 @@ absl::Status Store::write(TensorId tensor, std::span<const std::byte> bytes,
 }
 
 absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements) {
+  if (is_shared(tensor)) return ranks_->read(tensor, bytes, offset_elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
                             engine::range_of(*found, offset_elements, bytes.size()));
@@ -109,6 +124,7 @@ absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t o
 }
 
 void Store::prefetch(const Range& range, Tier tier) {
+  if (tier != Tier::kDisk && is_shared(range.tensor)) return ranks_->prefetch(range);
   const auto found = core_->find(range.tensor);
   if (!found.ok()) return;
   engine::Tensor& wanted = **found;
@@ -138,6 +154,7 @@ Stats Store::stats() const {
   if (core_->forked()) return {};
   Stats stats = core_->store->stats();
   core_->stall_log.report(stats);
+  if (ranks_) ranks_->report(stats);
   if (const engine::DeviceTier* const tier = core_->device()) {
     tier->replicas.report(stats);
     stats.device_name = tier->device.name();

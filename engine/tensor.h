@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/mutex.h"
+#include "core/spread.h"
 #include "engine/pipeline.h"
 #include "spillway/store.h"
 
@@ -55,6 +56,8 @@ class Tensor {
   const Role role;
   const Subject subject;
   const NamePtr label;
+  // If it is this rank's share of a larger one. It is set before its id is given out.
+  std::optional<Spread> spread;
 
   // Held across waits and sweeps. Nothing else is locked before it, and never two at once.
   Mutex mutex;
@@ -74,7 +77,8 @@ class Tensor {
 struct State {
   NamePtr label;
   uint64_t elements = 0;
-  uint64_t seed = 0;  // its number among the engine's states, which no placement changes
+  std::optional<Spread> spread;  // as for a tensor
+  uint64_t seed = 0;             // its number among the engine's states, which no placement changes
   std::array<Stream, 2> moments;
   BufferPtr v_max;
   uint64_t steps = 0;

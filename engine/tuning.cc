@@ -18,11 +18,14 @@ absl::Status set_host_and_disk(tier::TensorStore& store, const Budgets& budgets,
   const auto set_disk = [&] {
     return budgets.disk ? store.set_disk_budget(budgets.disk->count()) : absl::OkStatus();
   };
-  if (!budgets.host || budgets.host->count() == old_host) return set_disk();
+  const uint64_t host = budgets.host
+                            ? minus_or_zero(budgets.host->count(), store.settings().exchange_bytes)
+                            : old_host;
+  if (host == old_host) return set_disk();
 
-  const bool grows = budgets.host->count() > old_host;
+  const bool grows = host > old_host;
   if (!grows) SPILLWAY_RETURN_IF_ERROR(set_disk());
-  absl::Status status = store.set_host_budget(budgets.host->count());
+  absl::Status status = store.set_host_budget(host);
   if (!status.ok()) {
     if (!grows) store.set_disk_budget(count_of(old_disk)).IgnoreError();
   } else if (grows && !(status = set_disk()).ok()) {
@@ -60,6 +63,9 @@ absl::Status Core::set_lowest_tier(Tensor& tensor, Tier tier) {
   if (tensor.is_gradient()) {
     return absl::InvalidArgumentError(
         "a gradient's bytes come and go; set thresholds.lowest_tier.gradient instead");
+  }
+  if (tensor.spread && tier == Tier::kDevice) {
+    return absl::InvalidArgumentError("ranks share it, and gather it anew for each use");
   }
   const MutexLock lock(tensor.mutex);
   if (tier == Tier::kDevice) {

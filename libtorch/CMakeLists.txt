@@ -11,6 +11,14 @@ spillway_together(spillway_libtorch autograd
 spillway_together(spillway_libtorch tiling
   tiled_autograd.cc tiled_copies.cc tiled_elementwise.cc tiled_operands.cc tiled_products.cc
   tiled_recurrent.cc tiled_reductions.cc tiles.cc)
+spillway_together(spillway_libtorch ranks gloo.cc group_collectives.cc)
+target_compile_definitions(spillway_libtorch PRIVATE USE_C10D_GLOO)
+if(NOT EXISTS ${LibTorch_ROOT_DIR}/include/gloo/context.h)
+  foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
+    file(CONFIGURE OUTPUT stand_ins/gloo/${header} CONTENT "#include \"libtorch/gloo_names.h\"\n")
+  endforeach()
+  target_include_directories(spillway_libtorch SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
+endif()
 # Its time goes into LibTorch's kernels and the engine, and optimising further only slows the build.
 target_compile_options(spillway_libtorch PRIVATE $<$<CONFIG:Release>:-O1>)
 add_library(spillway::libtorch ALIAS spillway_libtorch)

@@ -14,7 +14,7 @@ Adoption::~Adoption() {
   for (ManagedStorage* storage : enrolled_) storage->detach();
 }
 
-ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name) {
+ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name, bool shared) {
   TORCH_CHECK(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
               "spillway: ", name, " is sparse, nested or quantized; only dense tensors can be ",
               "offloaded, so convert it or leave it out");
@@ -25,7 +25,7 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
   ManagedStorage* storage = ManagedStorage::of(tensor);
   if (storage == nullptr) {
     storage = &ManagedStorage::enrol(runtime_, *tensor.storage().unsafeGetStorageImpl(),
-                                     tensor.scalar_type(), name);
+                                     tensor.scalar_type(), name, {Role::kParameter, shared});
     enrolled_.push_back(storage);
   }
   TORCH_CHECK(storage->runtime() == runtime_, "spillway: ", storage->name(),
@@ -37,12 +37,17 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name)
 
 std::vector<ManagedStorage*> Adoption::commit() {
   check(runtime_->engine.reserve());
-  enrolled_.clear();
+  const std::vector<ManagedStorage*> enrolled = std::exchange(enrolled_, {});
   std::optional<c10::Device> vacated;
   for (ManagedStorage* storage : mirrored_) {
     if (storage->has_strangers()) continue;
     storage->take_over();
     if (!storage->device().is_cpu()) vacated = storage->device();
+  }
+  for (const ManagedStorage* storage : enrolled) {
+    if (!storage->mirrored() || !storage->shared()) continue;
+    storage->copy_to_engine();
+    storage->copy_from_engine();  // rank 0's values
   }
   if (vacated) empty_cache(*vacated);
   std::erase_if(mirrored_, [](const ManagedStorage* storage) { return !storage->mirrored(); });

@@ -19,7 +19,7 @@ class Adoption {
   ~Adoption();
 
   // Null for a tensor with no bytes. The caller keeps the tensor until this object is gone.
-  ManagedStorage* add(const at::Tensor& tensor, const std::string& name);
+  ManagedStorage* add(const at::Tensor& tensor, const std::string& name, bool shared);
   // Reserves the disk for all that the engine knows of, then moves what can be moved. Returns the
   // storages that stay mirrored.
   std::vector<ManagedStorage*> commit();

@@ -9,6 +9,9 @@ namespace {
 
 // Smaller results are scalars and the like. Those that end up in the module are managed with it.
 constexpr size_t kMinMovedBytes = Bytes::kib(1).count();
+// What is moved is shared by the ranks, and small buffers, such as running statistics, must not be.
+constexpr size_t kMinSharedBytes = Bytes::kib(64).count();
+constexpr Purpose kBuilt{Role::kParameter, /*shared=*/true};
 // How much may stay in ordinary memory besides the newest tensor.
 constexpr size_t kKeepBytes = Bytes::mib(1).count();
 
@@ -26,10 +29,14 @@ Building::~Building() { innermost = outer_; }
 
 Building* Building::current() { return innermost; }
 
+Purpose Building::purpose_of(Role role) {
+  return innermost != nullptr && role == Role::kParameter ? kBuilt : Purpose{role};
+}
+
 void Building::note_made(const at::Tensor& tensor) {
   const size_t bytes = tensor.storage().nbytes();
   if (!is_supported(tensor.device()) || dtype_of(tensor.scalar_type()) == DType::kByte ||
-      bytes < kMinMovedBytes) {
+      bytes < (runtime_->engine.ranks() > 1 ? kMinSharedBytes : kMinMovedBytes)) {
     return;
   }
   tag(tensor);
@@ -44,7 +51,7 @@ void Building::leave_blank(const at::Tensor& tensor) {
   const auto made = std::ranges::find(
       made_, &storage, [](const Made& each) { return each.storage._unsafe_get_target(); });
   if (made != made_.end() && covers_storage(tensor)) {
-    ManagedStorage::enrol(runtime_, storage, made->type, made->name).become_absent();
+    ManagedStorage::enrol(runtime_, storage, made->type, made->name, kBuilt).become_absent();
   } else {
     tensor.zero_();
   }
@@ -66,7 +73,7 @@ void Building::move_oldest() {
   if (!storage || storage->nbytes() == 0 || ManagedStorage::of(storage.get()) != nullptr) return;
   // It has lent its memory for good, as to NumPy.
   if (!storage->resizable()) return;
-  ManagedStorage::enrol(runtime_, *storage, made.type, made.name).take_over();
+  ManagedStorage::enrol(runtime_, *storage, made.type, made.name, kBuilt).take_over();
 }
 
 }  // namespace spillway::libtorch

@@ -22,6 +22,8 @@ class Building {
 
   // Null unless this thread is building.
   static Building* current();
+  // For a tensor that this thread makes in the store now.
+  static Purpose purpose_of(Role role);
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   bool initializes() const { return initializes_; }

@@ -70,16 +70,35 @@ void restore_tiles(std::istream& text, TileSizes& tiles) {
 class Collection {
  public:
   // `reader` is null for a save.
-  Collection(const Checkpoint& checkpoint, const CheckpointReader* reader) : reader_(reader) {
+  Collection(const Checkpoint& checkpoint, const CheckpointReader* reader)
+      : reader_(reader), rank_(rank_in(checkpoint)) {
     // An optimizer may move its parameters into the store as it looks at them.
     for (const bool optimizers : {true, false}) {
       for (const auto& [name, item] : checkpoint.items_) {
         if (std::holds_alternative<Optimizer*>(item) != optimizers) continue;
         CheckpointPart& part = parts_.emplace_back(CheckpointPart{name});
-        if (reader != nullptr) part.bytes = check(reader->bytes(name));
+        if (reader != nullptr) part.bytes = check(reader->bytes(name, rank_));
         std::visit([&](const auto& each) { add(part, each); }, item);
       }
     }
+  }
+
+  static int rank_in(const Checkpoint& checkpoint) {
+    int rank = 0;
+    const auto look_at = [&](const at::Tensor& tensor) {
+      if (const ManagedStorage* const managed = ManagedStorage::of(tensor))
+        rank = std::max(rank, managed->engine().rank());
+    };
+    for (const auto& [name, item] : checkpoint.items_) {
+      if (const auto* const optimizer = std::get_if<Optimizer*>(&item)) {
+        rank = std::max(rank, trainer_of(**optimizer).engine().rank());
+      } else if (const auto* const module = std::get_if<torch::nn::Module*>(&item)) {
+        for (const NamedTensor& named : named_tensors(**module)) look_at(named.tensor);
+      } else if (const auto* const tensor = std::get_if<at::Tensor>(&item)) {
+        look_at(*tensor);
+      }
+    }
+    return rank;
   }
 
   std::span<const CheckpointPart> parts() const { return parts_; }
@@ -128,7 +147,9 @@ class Collection {
         at += saved.size();
       }
     }
-    afterwards_.emplace_back([random] { random.restore(); });
+    // A rank that is new would repeat another's numbers.
+    if (reader_ != nullptr && rank_ < reader_->ranks())
+      afterwards_.emplace_back([random] { random.restore(); });
   }
 
   void add(CheckpointPart& part, Optimizer* optimizer) {
@@ -220,9 +241,12 @@ class Collection {
   }
 
   const CheckpointReader* const reader_;
+  const int rank_;
   std::vector<CheckpointPart> parts_;
   std::vector<std::function<void()>> afterwards_;
 };
+
+int rank_in(const Checkpoint& checkpoint) { return Collection::rank_in(checkpoint); }
 
 namespace {
 

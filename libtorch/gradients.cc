@@ -56,7 +56,7 @@ class CatchHook final : public autograd::FunctionPostHook {
                                      const autograd::variable_list& inputs) override {
     at::Tensor& gradient = parameter_.mutable_grad();
     const ManagedStorage* const weights = ManagedStorage::of(parameter_);
-    if (weights != nullptr && gradient.defined() && replaceable(gradient, inputs.at(0)) &&
+    if (weights != nullptr && gradient.defined() && replaceable(gradient, inputs.at(0), *weights) &&
         weights->dtype() == dtype_of(parameter_.scalar_type())) {
       gradient = managed_gradient(gradient, parameter_, *weights);
     }
@@ -65,9 +65,12 @@ class CatchHook final : public autograd::FunctionPostHook {
 
  private:
   // A gradient that the user set and still refers to has to stay the tensor that it is.
-  bool replaceable(const at::Tensor& gradient, const at::Tensor& incoming) const {
+  bool replaceable(const at::Tensor& gradient, const at::Tensor& incoming,
+                   const ManagedStorage& weights) const {
+    const ManagedStorage* const managed = ManagedStorage::of(gradient);
     if (gradient.layout() != c10::kStrided || gradient.requires_grad() ||
-        !parameter_.is_non_overlapping_and_dense() || ManagedStorage::of(gradient) != nullptr) {
+        !parameter_.is_non_overlapping_and_dense() ||
+        (managed != nullptr && managed->shared() == weights.shared())) {
       return false;
     }
     // Autograd keeps the incoming tensor's bytes only if nobody else has that tensor.
@@ -94,16 +97,17 @@ TensorId gradient_id(const at::Tensor& gradient, const at::Tensor& parameter,
                      const ManagedStorage& weights) {
   const ManagedStorage* const storage = whole_gradient(gradient);
   const bool fits = storage != nullptr && storage->runtime() == weights.runtime() &&
-                    storage->dtype() == weights.dtype() &&
+                    storage->dtype() == weights.dtype() && storage->shared() == weights.shared() &&
                     same_layout(parameter.sizes(), parameter.strides(), gradient);
   return fits ? storage->id() : TensorId::kNone;
 }
 
 at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& parameter,
                             const ManagedStorage& weights) {
-  at::Tensor gradient = ManagedStorage::zeros(
-      weights.runtime(), {parameter.sizes(), parameter.strides()}, parameter.scalar_type(),
-      weights.device(), weights.name() + ".grad", Role::kGradient, weights.id());
+  at::Tensor gradient =
+      ManagedStorage::zeros(weights.runtime(), {parameter.sizes(), parameter.strides()},
+                            parameter.scalar_type(), weights.device(), weights.name() + ".grad",
+                            {Role::kGradient, weights.shared(), weights.id()});
   accumulate(gradient, values);
   return gradient;
 }

@@ -184,7 +184,7 @@ class Call {
     if (cast.nbytes() < kMinCastBytes || ManagedStorage::of(cast) != nullptr) return;
     tag(cast);
     ManagedStorage::enrol(weights_, *cast.storage().unsafeGetStorageImpl(), cast.scalar_type(),
-                          name, Role::kActivation)
+                          name, {Role::kActivation})
         .take_over();
   }
 

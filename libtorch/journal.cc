@@ -82,7 +82,7 @@ void Journal::before_write(const at::Tensor& tensor) {
       managed == nullptr
           ? at::empty_like(original)
           : ManagedStorage::zeros(managed->runtime(), all, tensor.scalar_type(), tensor.device(),
-                                  "a copy of " + managed->name(), Role::kActivation);
+                                  "a copy of " + managed->name(), {Role::kActivation});
   duplicate(kept, original);
   originals_and_copies_.emplace_back(original, kept);
   ignored_.insert(tensor.storage().unsafeGetStorageImpl());

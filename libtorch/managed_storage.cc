@@ -35,12 +35,12 @@ ManagedStorage* ManagedStorage::of(const c10::StorageImpl* storage) {
 }
 
 ManagedStorage::ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime,
-                               TensorId id, DType dtype, Role role, std::string name)
+                               TensorId id, DType dtype, Purpose purpose, std::string name)
     : storage_(storage),
       runtime_(std::move(runtime)),
       id_(id),
       dtype_(dtype),
-      role_(role),
+      purpose_(purpose),
       device_(storage.device()),
       name_(std::move(name)) {}
 
@@ -56,30 +56,30 @@ ManagedStorage& ManagedStorage::attach(std::unique_ptr<ManagedStorage> made) {
 
 ManagedStorage& ManagedStorage::enrol(const std::shared_ptr<Runtime>& runtime,
                                       c10::StorageImpl& storage, c10::ScalarType type,
-                                      const std::string& name, Role role) {
+                                      const std::string& name, Purpose purpose) {
+  purpose.shared &= runtime->engine.ranks() > 1;
   check(use_device(runtime, storage.device()));
   DType dtype = dtype_of(type);
   if (storage.nbytes() % size_of(dtype) != 0) dtype = DType::kByte;
-  const TensorId id =
-      check(runtime->engine.add({name, dtype, storage.nbytes() / size_of(dtype), role}));
-  return attach(
-      std::unique_ptr<ManagedStorage>(new ManagedStorage(storage, runtime, id, dtype, role, name)));
+  const TensorId id = check(runtime->engine.add(
+      {name, dtype, storage.nbytes() / size_of(dtype), purpose.role, purpose.shared}));
+  return attach(std::unique_ptr<ManagedStorage>(
+      new ManagedStorage(storage, runtime, id, dtype, purpose, name)));
 }
 
 at::Tensor ManagedStorage::zeros(const std::shared_ptr<Runtime>& runtime, const Layout& layout,
                                  c10::ScalarType type, c10::Device device, const std::string& name,
-                                 Role role, TensorId weights) {
+                                 Purpose purpose) {
   const c10::Storage storage(c10::Storage::use_byte_size_t{},
                              layout.span() * c10::elementSize(type), at::DataPtr(nullptr, device));
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  if (weights == TensorId::kNone) {
-    enrol(runtime, impl, type, name, role).become_absent();
+  if (purpose.weights == TensorId::kNone) {
+    enrol(runtime, impl, type, name, purpose).become_absent();
   } else {
-    const TensorId id = check(runtime->engine.add_gradient(weights, layout.span()));
-    ManagedStorage& gradient = attach(std::unique_ptr<ManagedStorage>(
-        new ManagedStorage(impl, runtime, id, dtype_of(type), role, name)));
-    gradient.of_weights_ = true;
-    gradient.become_absent();
+    const TensorId id = check(runtime->engine.add_gradient(purpose.weights, layout.span()));
+    attach(std::unique_ptr<ManagedStorage>(
+               new ManagedStorage(impl, runtime, id, dtype_of(type), purpose, name)))
+        .become_absent();
   }
   at::Tensor tensor = tensor_on(storage, type, layout);
   tag(tensor);
@@ -117,7 +117,7 @@ bool ManagedStorage::has_strangers() const {
 
 void ManagedStorage::take_over() {
   // An activation is used again at once, and the stream should not wait for it.
-  if (role_ == Role::kActivation && !device_.is_cpu()) {
+  if (role() == Role::kActivation && !device_.is_cpu()) {
     copy_within(device_, engine(), id_, Access::kOverwrite,
                 static_cast<std::byte*>(own_memory_.get()));
   } else {

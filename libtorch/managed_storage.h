@@ -12,6 +12,13 @@
 
 namespace spillway::libtorch {
 
+// What a storage is to the engine.
+struct Purpose {
+  Role role = Role::kParameter;
+  bool shared = false;                 // by all ranks, if there are several
+  TensorId weights = TensorId::kNone;  // of a gradient
+};
+
 // Storages are tracked, not tensors, because tied and flattened weights share one. The storage's
 // data pointer owns this object, so it is valid for as long as someone holds the storage.
 //
@@ -26,12 +33,11 @@ class ManagedStorage {
 
   // Adds an engine tensor for a storage that is not managed yet, and leaves the storage mirrored.
   static ManagedStorage& enrol(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
-                               c10::ScalarType type, const std::string& name,
-                               Role role = Role::kParameter);
-  // A managed tensor of zeros that never had memory of its own. A gradient may name its `weights`.
+                               c10::ScalarType type, const std::string& name, Purpose purpose);
+  // A managed tensor of zeros that never had memory of its own.
   static at::Tensor zeros(const std::shared_ptr<Runtime>& runtime, const Layout& layout,
                           c10::ScalarType type, c10::Device device, const std::string& name,
-                          Role role, TensorId weights = TensorId::kNone);
+                          Purpose purpose);
   // Makes a mirrored storage ordinary again, and destroys this object.
   void detach();
 
@@ -50,9 +56,10 @@ class ManagedStorage {
   void warn_still_mirrored();
 
   bool mirrored() const { return mirrored_; }
-  Role role() const { return role_; }
+  Role role() const { return purpose_.role; }
+  bool shared() const { return purpose_.shared; }
   // Results that are computed from one have its role too.
-  bool is_gradient_of_weights() const { return of_weights_; }
+  bool is_gradient_of_weights() const { return purpose_.weights != TensorId::kNone; }
   // Whether it is too large to be leased whole as a matter of course.
   bool tiled() const { return !mirrored_ && storage_.nbytes() > tiles().tiled_above_bytes; }
   const TileSizes& tiles() const { return runtime_->tiles(device_); }
@@ -68,7 +75,7 @@ class ManagedStorage {
  private:
   friend class StorageLease;
   ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtime> runtime, TensorId id,
-                 DType dtype, Role role, std::string name);
+                 DType dtype, Purpose purpose, std::string name);
   static ManagedStorage& attach(std::unique_ptr<ManagedStorage> made);
   static void destroy(void* self);
   void point_at(void* data);
@@ -80,10 +87,9 @@ class ManagedStorage {
   const std::shared_ptr<Runtime> runtime_;
   const TensorId id_;
   const DType dtype_;
-  const Role role_;
+  const Purpose purpose_;
   const c10::Device device_;
   std::string name_;
-  bool of_weights_ = false;
   bool mirrored_ = true;
   bool warned_ = false;
   at::DataPtr own_memory_;

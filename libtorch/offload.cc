@@ -7,6 +7,7 @@
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
 #include "libtorch/dry_run.h"
+#include "libtorch/group_collectives.h"
 #include "libtorch/intercept.h"
 #include "libtorch/placement.h"
 #include "libtorch/saved_tensors.h"
@@ -22,11 +23,26 @@ struct TensorLease::Impl {
 
 void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
 
-Offload::Offload(const Config& config) : runtime_(libtorch::Runtime::create(config)) {
+namespace {
+
+std::shared_ptr<libtorch::Runtime> start(absl::StatusOr<Engine> engine) {
+  auto runtime = libtorch::Runtime::create(check(std::move(engine)));
   libtorch::install_interceptor();
   libtorch::install_cpu_allocator();
   libtorch::install_saved_tensor_hooks();
+  return runtime;
 }
+
+}  // namespace
+
+Offload::Offload(const Config& config) : runtime_(start(Engine::create(config))) {}
+
+Offload::Offload(const Config& config, c10d::ProcessGroup& group)
+    : runtime_(start(Engine::create(config, libtorch::collectives_on(group)))) {}
+
+int Offload::rank() const { return runtime_->engine.rank(); }
+
+int Offload::ranks() const { return runtime_->engine.ranks(); }
 
 const std::shared_ptr<libtorch::Runtime>& libtorch::runtime_of(const Offload& offload) {
   return offload.runtime_;
@@ -64,10 +80,11 @@ void Offload::place(torch::nn::Module& module, const BuildOptions& options) cons
 void Offload::manage(const torch::nn::Module& module) const {
   libtorch::Adoption adoption(runtime_);
   absl::flat_hash_set<const libtorch::ManagedStorage*> named;
-  for (const auto& tensors : {module.named_parameters(), module.named_buffers()}) {
-    for (const auto& item : tensors) {
+  for (const bool parameters : {true, false}) {
+    for (const auto& item : parameters ? module.named_parameters() : module.named_buffers()) {
       if (!item.value().defined()) continue;
-      libtorch::ManagedStorage* const storage = adoption.add(item.value(), item.key());
+      libtorch::ManagedStorage* const storage =
+          adoption.add(item.value(), item.key(), /*shared=*/parameters);
       if (storage != nullptr && named.insert(storage).second) storage->rename(item.key());
     }
   }
@@ -77,7 +94,8 @@ void Offload::manage(const torch::nn::Module& module) const {
 void Offload::manage(const std::vector<torch::Tensor>& tensors) const {
   libtorch::Adoption adoption(runtime_);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].defined()) adoption.add(tensors[i], libtorch::describe("tensor", i, tensors[i]));
+    if (tensors[i].defined())
+      adoption.add(tensors[i], libtorch::describe("tensor", i, tensors[i]), /*shared=*/true);
   }
   for (libtorch::ManagedStorage* storage : adoption.commit()) storage->warn_still_mirrored();
 }

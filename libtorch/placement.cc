@@ -9,7 +9,12 @@
 namespace spillway::libtorch {
 namespace {
 
-using Named = std::vector<std::pair<std::string, at::Tensor>>;
+struct Moving {
+  std::string name;
+  at::Tensor tensor;
+  bool is_parameter;
+};
+using Named = std::vector<Moving>;
 
 bool is_recurrent(const torch::nn::Module& module) {
   return module.as<torch::nn::LSTM>() != nullptr || module.as<torch::nn::GRU>() != nullptr ||
@@ -18,7 +23,7 @@ bool is_recurrent(const torch::nn::Module& module) {
 
 void adopt(const std::shared_ptr<Runtime>& runtime, const Named& tensors) {
   Adoption adoption(runtime);
-  for (const auto& [name, tensor] : tensors) adoption.add(tensor, name);
+  for (const auto& [name, tensor, is_parameter] : tensors) adoption.add(tensor, name, is_parameter);
   adoption.commit();
 }
 
@@ -46,30 +51,32 @@ void move(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& module,
   }
   Named moving;
   bool any_too_large = false;
-  for (const auto& tensors : {module.named_parameters(false), module.named_buffers(false)}) {
-    for (const auto& item : tensors) {
+  for (const bool parameters : {true, false}) {
+    for (const auto& item :
+         parameters ? module.named_parameters(false) : module.named_buffers(false)) {
       if (!item->defined()) continue;
       const at::TensorOptions options = destination.of(*item);
       if (item->device() == options.device() && item->dtype() == options.dtype()) continue;
-      moving.emplace_back(prefix + item.key(), *item);
+      moving.push_back({prefix + item.key(), *item, parameters});
       any_too_large |= destination.is_too_large(*runtime, *item);
     }
   }
-  // Its own `to` lays all its weights out in one block, as cuDNN wants them.
-  if (is_recurrent(module) && !moving.empty() && !any_too_large) {
-    const at::TensorOptions options = destination.of(moving.front().second);
+  // Its own `to` lays all its weights out in one block, as cuDNN wants them. Ranks share only
+  // whole tensors.
+  if (is_recurrent(module) && !moving.empty() && !any_too_large && runtime->engine.ranks() == 1) {
+    const at::TensorOptions options = destination.of(moving.front().tensor);
     module.to(options.device(), options.dtype().toScalarType());
     return adopt(runtime, moving);
   }
-  for (const auto& [name, tensor] : moving) {
+  for (const auto& [name, tensor, is_parameter] : moving) {
     const at::TensorOptions options = destination.of(tensor);
     tensor.set_data(destination.is_too_large(*runtime, tensor)
                         ? ManagedStorage::zeros(runtime, dense_like(tensor),
                                                 options.dtype().toScalarType(), options.device(),
-                                                name, Role::kParameter)
+                                                name, {Role::kParameter, is_parameter})
                               .copy_(tensor)
                         : tensor.to(options));
-    adopt(runtime, {{name, tensor}});
+    adopt(runtime, {{name, tensor, is_parameter}});
   }
 }
 

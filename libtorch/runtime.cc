@@ -7,6 +7,7 @@
 #include "core/settings.h"
 #include "core/sizes.h"
 #include "core/threads.h"
+#include "core/wire.h"
 #include "libtorch/cpu_allocator.h"
 
 namespace spillway::libtorch {
@@ -35,12 +36,18 @@ struct LastUse {
 thread_local LastUse last_use;
 
 // `room_bytes` is what leases may hold. An element-wise operation holds up to five tiles.
-TileSizes tiles_for(const Config& config, uint64_t room_bytes) {
+TileSizes tiles_for(Runtime& runtime, uint64_t room_bytes) {
   const uint64_t large = room_bytes / 4 * 3;
-  if (config.tile_size) {
-    return {config.tile_size->count(), std::min(config.tile_size->count(), large), large};
-  }
-  return {std::clamp<uint64_t>(std::bit_floor(room_bytes / 8), 256, kMaxTileBytes), large, large};
+  const uint64_t usual = std::clamp<uint64_t>(std::bit_floor(room_bytes / 8), 256, kMaxTileBytes);
+  const std::optional<Bytes>& given = runtime.config.tile_size;
+  return {runtime.least_of_ranks(given ? given->count() : usual),
+          runtime.least_of_ranks(given ? std::min(given->count(), large) : large),
+          runtime.least_of_ranks(large)};
+}
+
+// Tensors that are never freed would keep a rank's thread running into the libraries' end.
+void leave_other_ranks() {
+  for (const auto& runtime : Runtime::all()) runtime->engine.leave();
 }
 
 void make_way_on_host(size_t coming_bytes) {
@@ -54,21 +61,30 @@ void make_way_on_host(size_t coming_bytes) {
 Runtime::Runtime(Engine made) : engine(std::move(made)) {
   const uint64_t limit = engine.memory_report().host.limit_bytes;
   const uint64_t budget = config.host_budget.value_or(Bytes(UINT64_MAX)).count();
-  host_tiles =
-      tiles_for(config, usual_size_of(minus_or_zero(budget, kWorkingChunks * chunk_bytes), limit));
+  const uint64_t room = usual_size_of(minus_or_zero(budget, kWorkingChunks * chunk_bytes), limit);
+  host_tiles = tiles_for(*this, room);
   if (limit > 0) watch_cpu_allocator(&make_way_on_host);
+}
+
+uint64_t Runtime::least_of_ranks(uint64_t own) {
+  for (const std::string& other : check(engine.all_gather(wire::packed(own))))
+    own = std::min(own, wire::unpacked<uint64_t>(other));
+  return own;
 }
 
 void Runtime::size_device_tiles() {
   // Under a limit, a weight that is used whole shares the card with two copies of its gradient.
   const std::optional<Bytes> budget = engine.config().device_budget;
   const uint64_t room = budget ? budget->count() : engine.memory_report().device.limit_bytes / 6;
-  device_tiles = tiles_for(config, room);
+  device_tiles = tiles_for(*this, room);
   device_tiles.tile_bytes = std::min(device_tiles.tile_bytes, host_tiles.tile_bytes);
 }
 
-std::shared_ptr<Runtime> Runtime::create(const Config& config) {
-  auto runtime = std::make_shared<Runtime>(check(Engine::create(config)));
+std::shared_ptr<Runtime> Runtime::create(Engine engine) {
+  if (engine.ranks() > 1) {
+    [[maybe_unused]] static const int registered = std::atexit(&leave_other_ranks);
+  }
+  auto runtime = std::make_shared<Runtime>(std::move(engine));
   runtime->note_use("the start");
   Runtimes& known = runtimes();
   const UnwindableLock lock(known.mutex);

@@ -24,7 +24,7 @@ struct TileSizes {
 };
 
 struct Runtime : std::enable_shared_from_this<Runtime> {
-  static std::shared_ptr<Runtime> create(const Config& config);
+  static std::shared_ptr<Runtime> create(Engine engine);
   // Those that are alive.
   static std::vector<std::shared_ptr<Runtime>> all();
   // The one that this thread made, or whose tensor it used, last. Null if that is gone.
@@ -38,12 +38,14 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   }
   // Once the engine has its device.
   void size_device_tiles();
+  uint64_t least_of_ranks(uint64_t own);
   // Adds what only LibTorch's side knows.
   void complete(MemoryReport& report) const;
 
   Engine engine;
   const Config config = engine.config();  // as it was at the start
-  const uint64_t chunk_bytes = engine.stats().chunk_bytes;
+  // Ranks write shared tensors together, so these sizes are the least of any.
+  const uint64_t chunk_bytes = least_of_ranks(engine.stats().chunk_bytes);
   TileSizes host_tiles;
   TileSizes device_tiles;                           // set before `device_index`
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device

@@ -57,7 +57,8 @@ ManagedStorage* saved_in_place(const at::Tensor& tensor) {
   ManagedStorage* const managed = ManagedStorage::of(tensor);
   const bool suits = managed != nullptr && managed->role() != Role::kGradient &&
                      managed->dtype() == dtype_of(tensor.scalar_type()) && tensor.numel() > 0 &&
-                     tensor.is_non_overlapping_and_dense();
+                     tensor.is_non_overlapping_and_dense() &&
+                     (!managed->shared() || covers_storage(tensor));
   return suits ? managed : nullptr;
 }
 

@@ -48,7 +48,7 @@ using ReadPiece = absl::FunctionRef<absl::Status(uint64_t offset_bytes, std::spa
 
 at::Tensor stored_copy(const ManagedStorage& weights, const StateArray& array, ReadPiece read) {
   at::Tensor copy = ManagedStorage::zeros(weights.runtime(), array.layout, array.type, c10::kCPU,
-                                          weights.name() + "." + array.name, Role::kActivation);
+                                          weights.name() + "." + array.name, {Role::kActivation});
   const ManagedStorage& target = *ManagedStorage::of(copy);
   std::vector<std::byte> piece;
   for (uint64_t at = 0; at < copy.nbytes(); at += piece.size()) {

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 
@@ -41,6 +42,14 @@ at::Tensor receiver_of(const at::Tensor& operand) {
   return plain ? base : operand;
 }
 
+// If nothing looks at a gradient on its way to the parameter, its tiles may go straight to their
+// owners. Otherwise each rank has to hold its own whole.
+bool is_only_accumulated(const at::Tensor& parameter) {
+  const auto* const wanted = autograd::get_current_graph_task_exec_info();
+  return (wanted == nullptr || wanted->empty()) && autograd::impl::hooks(parameter).empty() &&
+         !autograd::impl::post_acc_grad_hooks(parameter);
+}
+
 // What it takes to make an operand's gradient, without keeping the operand.
 class GradientRecipe {
  public:
@@ -58,6 +67,7 @@ class GradientRecipe {
         storage->dtype() == dtype_of(operand.scalar_type())) {
       weights_ = storage->id();
       keep_weights_ = operand.storage();
+      if (storage->shared()) shared_ = receiver;
     }
   }
 
@@ -68,9 +78,19 @@ class GradientRecipe {
     TORCH_CHECK(dtype_of(type) != DType::kByte, "spillway: ", name_,
                 " is used in tiles and has the dtype ", type,
                 ", so it cannot have a gradient; convert it to Float, BFloat16 or Half");
-    return {ManagedStorage::zeros(runtime_, whole_, type, options_.device(), name_ + ".grad",
-                                  Role::kGradient, weights_),
-            operand_};
+    const auto zeros = [&](Purpose purpose) {
+      return ManagedStorage::zeros(runtime_, whole_, type, options_.device(), name_ + ".grad",
+                                   purpose);
+    };
+    if (!shared_.defined())
+      return {zeros({.role = Role::kGradient, .weights = weights_}), operand_};
+    if (is_only_accumulated(shared_)) {
+      at::Tensor& own = shared_.mutable_grad();
+      if (!own.defined()) own = zeros({Role::kGradient, /*shared=*/true, weights_});
+      if (gradient_id(own, shared_, *stored(shared_)) != TensorId::kNone)
+        return {own, operand_, /*delivered=*/true};
+    }
+    return {zeros({Role::kGradient}), operand_};
   }
 
  private:
@@ -81,6 +101,7 @@ class GradientRecipe {
   std::string name_;
   TensorId weights_ = TensorId::kNone;
   c10::Storage keep_weights_;
+  at::Tensor shared_;  // the parameter, if ranks share it
 };
 
 struct Recording : torch::CustomClassHolder {

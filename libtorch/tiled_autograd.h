@@ -8,16 +8,19 @@ namespace spillway::libtorch {
 // The gradient of one operand, which is added up a tile at a time.
 class GradientSum {
  public:
-  GradientSum(at::Tensor gradient, Layout operand)
-      : gradient_(std::move(gradient)), operand_(std::move(operand)) {}
+  // One that is `delivered` is the parameter's own gradient already.
+  GradientSum(at::Tensor gradient, Layout operand, bool delivered = false)
+      : gradient_(std::move(gradient)), operand_(std::move(operand)), delivered_(delivered) {}
 
   // `values` have the sizes of that tile of the operand, and any dtype and device.
   void add(const Tile& tile, const at::Tensor& values);
-  const at::Tensor& total() const { return gradient_; }
+  // What autograd is to pass on.
+  at::Tensor total() const { return delivered_ ? at::Tensor() : gradient_; }
 
  private:
   at::Tensor gradient_;
   Layout operand_;  // within the gradient
+  bool delivered_;
 };
 
 // It is given a sum for each operand whose gradient is wanted.

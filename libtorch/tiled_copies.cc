@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "libtorch/building.h"
 #include "libtorch/devices.h"
 #include "libtorch/tiled_autograd.h"
 #include "libtorch/tiled_operands.h"
@@ -96,7 +97,8 @@ Results make_in_store(const Invocation& call, const std::shared_ptr<Runtime>& ru
                             ? layout_asked_for(call, sizes, like ? self : Tensor())
                             : Layout(sizes, call["stride"].toIntVector());
   if (dtype_of(type) == DType::kByte && role == Role::kGradient) role = Role::kParameter;
-  const Tensor result = ManagedStorage::zeros(runtime, layout, type, device, name(sizes), role);
+  const Tensor result =
+      ManagedStorage::zeros(runtime, layout, type, device, name(sizes), Building::purpose_of(role));
   const auto generator = call["generator"].toOptional<at::Generator>();
   const auto is = [&](std::string_view kind) {
     return call.name().find(kind) != std::string_view::npos;

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "core/sizes.h"
+#include "libtorch/building.h"
 #include "libtorch/devices.h"
 
 namespace spillway::libtorch {
@@ -149,7 +150,8 @@ at::Tensor make_result(const ManagedStorage& source, const Layout& layout, c10::
   const std::string prefix = "a result from ";
   return ManagedStorage::zeros(
       runtime, layout, type, device,
-      source.name().starts_with(prefix) ? source.name() : prefix + source.name(), role);
+      source.name().starts_with(prefix) ? source.name() : prefix + source.name(),
+      Building::purpose_of(role));
 }
 
 Layout dense_like(const Layout& layout) {

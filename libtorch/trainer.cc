@@ -55,7 +55,7 @@ std::vector<ManagedStorage*> Trainer::adopt(std::span<const TensorGroup> groups)
                   parameter.scalar_type(), "; convert it to Float, BFloat16 or Half, or train it ",
                   "with another optimizer");
       if (wanted) make_dense(parameter, name);
-      weights = adoption.add(parameter, name);
+      weights = adoption.add(parameter, name, /*shared=*/true);
       if (weights == nullptr || !trainable) continue;
 
       Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), runtime_->engine, parameter)
@@ -75,6 +75,10 @@ void Trainer::prepare(Slot& slot, const ManagedStorage& weights, bool amsgrad) {
   const at::Tensor& parameter = slot.parameter;
   TORCH_CHECK(weights.dtype() == dtype_of(parameter.scalar_type()), "spillway: ", weights.name(),
               " shares its memory with a tensor of another dtype; make it a clone()");
+  TORCH_CHECK(
+      weights.shared() || slot.engine.ranks() == 1, "spillway: ", weights.name(),
+      " belongs to this rank alone, as a buffer or a result in tiles does; make or convert ",
+      "the model within offload.build, so that the ranks share it");
   if (slot.state != StateId::kNone && same_layout(slot.sizes, slot.strides, parameter)) return;
   TORCH_CHECK(!slot.stepped, "spillway: ", weights.name(), " was trained with the sizes ",
               c10::IntArrayRef(slot.sizes), " and strides ", c10::IntArrayRef(slot.strides),

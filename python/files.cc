@@ -36,6 +36,7 @@ void bind_checkpoints(py::module_& module) {
              self.parts.add(name, self.bytes.emplace_back(bytes));
            })
       .def("add_random_state", [](Self& self) { self.parts.add_random_state(); })
+      .def("rank", unlocked([](const Self& self) { return libtorch::rank_in(self.parts); }))
       .def("save",
            unlocked([](Self& self, const std::string& path) { save_checkpoint(path, self.parts); }))
       .def("load", unlocked([](Self& self, const std::string& path) {
@@ -46,11 +47,13 @@ void bind_checkpoints(py::module_& module) {
       .def(py::init(
           unlocked([](const std::string& path) { return check(CheckpointReader::open(path)); })))
       .def("parts", &CheckpointReader::parts)
-      .def("read", [read = unlocked([](const CheckpointReader& self, const std::string& part) {
-                      return check(self.bytes(part));
-                    })](const CheckpointReader& self, const std::string& part) {
-        return py::bytes(read(self, part));
-      });
+      .def("ranks", &CheckpointReader::ranks)
+      .def("read",
+           [read = unlocked([](const CheckpointReader& self, const std::string& part, int rank) {
+              return check(self.bytes(part, rank));
+            })](const CheckpointReader& self, const std::string& part, int rank) {
+             return py::bytes(read(self, part, rank));
+           });
 
   module.def("newest_checkpoint", unlocked([](const std::string& folder) {
                const auto found = newest_checkpoint(folder);

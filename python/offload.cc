@@ -4,6 +4,7 @@
 #include "libtorch/placement.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
+#include "spillway/process_group.h"
 
 namespace spillway::python {
 namespace {
@@ -17,11 +18,12 @@ Config with_settings(Config config, const SettingTexts& settings) {
 
 Offload make_offload(const std::optional<std::string>& file,
                      const std::optional<std::vector<std::string>>& spill_dirs,
-                     const SettingTexts& settings) {
+                     const SettingTexts& settings, c10d::ProcessGroup* group) {
   Config config = file ? check(load_config(*file)) : Config();
   // As text they would be split at colons.
   if (spill_dirs) config.spill_dirs.assign(spill_dirs->begin(), spill_dirs->end());
-  return Offload(with_settings(std::move(config), settings));
+  config = with_settings(std::move(config), settings);
+  return group != nullptr ? Offload(config, *group) : Offload(config);
 }
 
 void change_budgets(const Offload& offload, const SettingTexts& settings) {
@@ -91,6 +93,8 @@ void bind_offload(py::module_& module) {
   py::class_<Offload>(module, "Offload")
       .def(py::init(unlocked(&make_offload)))
       .def_static("process_default", unlocked(&Offload::process_default))
+      .def("rank", &Offload::rank)
+      .def("ranks", &Offload::ranks)
       .def("device", unlocked([](const Offload& self, int index) { return self.device(index); }))
       .def("manage", unlocked([](const Offload& self, const Tensors& all) { self.manage(all); }))
       .def("manage_module",

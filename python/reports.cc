@@ -29,7 +29,7 @@ py::object field(const Tier& tier) {
 py::object field(const Traffic& t) { return record("Traffic", t.hits, t.bytes_in, t.bytes_out); }
 py::object field(const Stalls& s) {
   return record("Stalls", s.count, s.disk_seconds, s.host_seconds, s.update_seconds,
-                s.device_seconds);
+                s.device_seconds, s.rank_seconds);
 }
 py::object field(const TensorStalls& s) { return record("TensorStalls", s.name, s.stalls); }
 py::object field(const Holder& h) { return record("Holder", h.name, h.role, h.bytes); }
@@ -70,9 +70,9 @@ py::object record(const char* type, const Fields&... fields) {
 py::object to_python(const Stats& s) {
   return record("Stats", s.device, s.host, s.disk, s.disk_read_bytes, s.disk_written_bytes,
                 s.demand_read_bytes, s.uploaded_bytes, s.demand_uploaded_bytes, s.downloaded_bytes,
-                s.relocated_bytes, s.stalls, s.stalls_by_role, s.stalls_by_tensor, s.steps,
-                s.skipped_steps, s.chunk_bytes, s.prefetch_depth_bytes, s.pinned_bytes,
-                s.device_name, s.io_backend, s.direct_io, s.simd);
+                s.relocated_bytes, s.sent_bytes, s.received_bytes, s.stalls, s.stalls_by_role,
+                s.stalls_by_tensor, s.steps, s.skipped_steps, s.chunk_bytes, s.prefetch_depth_bytes,
+                s.pinned_bytes, s.device_name, s.io_backend, s.direct_io, s.simd);
 }
 
 py::object to_python(const MemoryReport& r) {

@@ -102,6 +102,22 @@ def workload(program: Path, spill: list[str]) -> Rows:
     return [("", result)]
 
 
+def ranks(backend: str, package: Path, spill: list[str]) -> Rows:
+    """Each rank fails by itself if its weights differ from plain PyTorch's on the whole batch."""
+    cards = len(run("nvidia-smi", "--list-gpus").splitlines())
+    if not package.is_dir():
+        return [("", "not run: it needs Python's headers, and a torch in Python")]
+    if backend == "nccl" and cards < 2:  # noqa: PLR2004
+        return [("", "not run: NCCL needs a GPU for each rank")]
+    worker = Path(__file__).parent.parent / "tests/python/ranks_worker.py"
+    counts = (min(cards, 4) if backend == "nccl" else 2, 1)
+    with tempfile.TemporaryDirectory(dir=spill[0] if spill else "/var/tmp") as folder:
+        for count in counts:
+            launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+            run(*launcher, worker, "train", folder, "--gpu", f"--backend={backend}")
+    return [("", f"{counts[0]} ranks match plain PyTorch, and resume on one")]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bin", type=Path)
@@ -115,6 +131,9 @@ def main() -> int:
         "Copies": lambda: bandwidths(args.bin / "link_bench"),
         "Reference workload": lambda: reference(args.bin / "reference_step_cuda", args.spill_dir),
     }
+    for name in ("Gloo", "NCCL"):
+        package = args.bin.parent / "python"
+        checks[f"Ranks over {name}"] = partial(ranks, name.lower(), package, args.spill_dir)
     for name in WORKLOADS:
         checks[f"`{name}`"] = partial(workload, args.bin / f"{name}_cuda", args.spill_dir)
     rows = []

@@ -45,7 +45,8 @@ absl::Status explain(const Settings& settings, const Refusal& refusal,
   }
   const uint64_t budget = smallest_host_budget(settings, refusal, range_bytes);
   if (budget > settings.host_budget_bytes) {
-    absl::StrAppend(&message, "; set host_budget to ", format_at_least(budget), " or more");
+    absl::StrAppend(&message, "; set host_budget to ",
+                    format_at_least(settings.with_exchange(budget)), " or more");
   } else {
     absl::StrAppend(&message,
                     " and leave no gap that large; end them first, lease the tensors together "

@@ -40,6 +40,7 @@ struct Options {
   bool plain = false;  // no Spillway at all
   bool gpu = false;
   bool keep_graphs = false;
+  bool sharded = false;  // among the processes of torchrun
 };
 
 // Trains on synthetic data, and prints what it measures. The last line is JSON. Returns the exit

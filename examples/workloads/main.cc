@@ -34,7 +34,9 @@ int main(int argc, char** argv) {
   app.add_flag_callback(
       "--small", [&] { options.scale = workloads::Scale::kSmall; }, "A miniature of the model");
   app.add_flag("!--no-plan", options.plan, "Skip the dry run");
-  app.add_flag("--plain", options.plain, "Use LibTorch alone, with no cap");
+  app.add_flag("--sharded", options.sharded,
+               "Share the model among the ranks of torchrun --no-python")
+      ->excludes(app.add_flag("--plain", options.plain, "Use LibTorch alone, with no cap"));
   app.add_flag("--gpu", options.gpu, "Compute on the first GPU, within the size of the author's");
   app.add_flag("--keep-graphs", options.keep_graphs, "Sum the losses without detaching them");
   CLI11_PARSE(app, argc, argv);

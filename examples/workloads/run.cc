@@ -8,9 +8,15 @@
 #include "examples/common/process.h"
 #include "examples/workloads/model.h"
 #include "spillway/libtorch.h"
+#include "spillway/process_group.h"
 
 namespace workloads {
 namespace {
+
+int local_rank() {
+  const char* const rank = std::getenv("LOCAL_RANK");  // NOLINT(concurrency-mt-unsafe)
+  return rank != nullptr ? std::stoi(rank) : 0;
+}
 
 struct Trainer {
   Trainer(const Example& example, const Options& options) {
@@ -22,8 +28,9 @@ struct Trainer {
       model->to(device);
       optimizer = std::make_unique<torch::optim::Adam>(model->parameters(), adam);
     } else {
-      offload.emplace(example.config);
-      if (options.gpu) device = offload->device();
+      offload = options.sharded ? spillway::Offload(example.config, *spillway::init_process_group())
+                                : spillway::Offload(example.config);
+      if (options.gpu) device = offload->device(options.sharded ? local_rank() : 0);
       TORCH_CHECK(device.is_cpu() != options.gpu,
                   "--gpu needs a GPU, and the program whose name ends in _cuda");
       model = offload->build(make, {.device = device, .initialize = !example.loads_weights});
@@ -92,6 +99,11 @@ int run_or_throw(const Example& example, const Options& options) {
   std::cout << std::unitbuf;
   torch::manual_seed(0);
   const Trainer trainer(example, options);
+  // Each rank draws batches of its own, and the first speaks for all.
+  if (const int rank = trainer.offload ? trainer.offload->rank() : 0; rank > 0) {
+    torch::manual_seed(rank);
+    std::cout.setstate(std::ios::failbit);
+  }
   int64_t parameters = 0;
   for (const Tensor& parameter : trainer.model->parameters())
     parameters += parameter.requires_grad() ? parameter.numel() : 0;
@@ -108,7 +120,12 @@ int run_or_throw(const Example& example, const Options& options) {
   process::reset_peak_rss();
   figures["steps"] = train(trainer, example, options);
   figures["peak_rss_bytes"] = process::peak_rss_bytes();
-  if (trainer.offload) trainer.offload->synchronize();
+  if (trainer.offload) {
+    trainer.offload->synchronize();
+    const spillway::Stats stats = trainer.offload->stats();
+    figures["spill_bytes"] = stats.disk.used_bytes;
+    figures["sent_bytes"] = stats.sent_bytes;
+  }
   std::cout << figures << '\n';
   return 0;
 }

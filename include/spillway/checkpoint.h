@@ -44,8 +44,11 @@ struct CheckpointPart {
 // Once it returns, the checkpoint survives a crash. Until then one that was at `path` stays whole.
 // A folder that holds anything else is refused. No other thread may change the parts meanwhile.
 //
-// It rescues an engine whose spill drive takes no more writes. That engine spills beside `path`
-// from then on, and finishes the update that was under way.
+// Ranks save together, to one path that all of them see, and each writes its share. Any number of
+// them can load that, together.
+//
+// It rescues an engine of one rank whose spill drive takes no more writes. That engine spills
+// beside `path` from then on, and finishes the update that was under way.
 absl::Status save_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 
@@ -63,7 +66,9 @@ class CheckpointReader {
   // These are sorted by name.
   std::vector<std::string> parts() const;
   std::vector<std::string> states(const std::string& part) const;
-  absl::StatusOr<std::string> bytes(const std::string& part) const;
+  // How many saved it. What they did not share, rank R gets from rank R % ranks().
+  int ranks() const;
+  absl::StatusOr<std::string> bytes(const std::string& part, int rank = 0) const;
 
   // Reads every byte, and checks it.
   absl::Status verify() const;

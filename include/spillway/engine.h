@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "spillway/collectives.h"
 #include "spillway/plan.h"
 #include "spillway/store.h"
 
@@ -11,6 +12,8 @@ namespace spillway {
 class Engine;
 namespace engine {
 Core& core_of(const Engine& engine);
+Ranks* ranks_of(const Engine& engine);
+Engine engine_on(std::shared_ptr<Core> core, std::shared_ptr<Ranks> ranks = {});
 }  // namespace engine
 
 // The moments and the step count of one parameter.
@@ -55,8 +58,26 @@ struct Clipping {
 class Engine : public Store {
  public:
   static absl::StatusOr<Engine> create(const Config& config = {});
+  // One of several ranks, each of which makes this call. They train only shared tensors, whole, on
+  // the mean of their gradients. The budgets are this rank's own.
+  //
+  // Any rank may read shared weights, masters and state, accumulate, clear and remove, in any
+  // order. All make these calls together: adding a shared tensor or a state, writing one (which
+  // gives it rank 0's values), reading a gradient, scaling, clipping, stepping, planning, saving
+  // and loading. If they differ in that, or one fails, dies or outlasts the timeout, each gets a
+  // final error.
+  static absl::StatusOr<Engine> create(const Config& config,
+                                       const std::shared_ptr<Collectives>& collectives);
 
-  // Adds weights of zeros with their gradient and state. The dtype is fp32, bf16 or fp16.
+  int rank() const;
+  int ranks() const;
+  // Every rank's `own`, in their order. All call it together.
+  absl::StatusOr<std::vector<std::string>> all_gather(const std::string& own);
+  // Ends this rank's part, as destruction does. It waits while the others still read its shares,
+  // until they have ended too or have asked for nothing for 10 seconds.
+  void leave();
+
+  // Adds shared weights of zeros with their gradient and state. The dtype is fp32, bf16 or fp16.
   absl::StatusOr<Parameter> add_parameter(const TensorSpec& spec, bool amsgrad = false);
   // The parts of that, for `elements` of the weights. Several optimizers may each have a state.
   absl::StatusOr<TensorId> add_gradient(TensorId weights, uint64_t elements);
@@ -120,8 +141,13 @@ class Engine : public Store {
   // and any other error is returned. No other thread may use the engine.
   absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
- protected:
+ private:
   friend engine::Core& engine::core_of(const Engine& engine);
+  friend engine::Ranks* engine::ranks_of(const Engine& engine);
+  friend Engine engine::engine_on(std::shared_ptr<engine::Core> core,
+                                  std::shared_ptr<engine::Ranks> ranks);
+  Engine(std::shared_ptr<engine::Core> core, std::shared_ptr<engine::Ranks> ranks)
+      : Store(std::move(core), std::move(ranks)) {}
   explicit Engine(Store store) : Store(std::move(store)) {}
 };
 

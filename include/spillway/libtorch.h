@@ -20,8 +20,13 @@
 #include "spillway/plan.h"
 #include "spillway/recompute.h"
 
+namespace c10d {
+class ProcessGroup;
+}  // namespace c10d
+
 namespace spillway {
 
+class Checkpoint;
 class Offload;
 class Optimizer;
 
@@ -31,6 +36,7 @@ struct Runtime;
 class Trainer;
 const std::shared_ptr<Runtime>& runtime_of(const Offload& offload);
 Trainer& trainer_of(Optimizer& optimizer);
+int rank_in(const Checkpoint& checkpoint);
 }  // namespace libtorch
 
 // Holds managed tensors in place, so that their data pointers are valid, until it is destroyed.
@@ -66,8 +72,16 @@ struct BuildOptions {
 class Offload {
  public:
   explicit Offload(const Config& config = {});
+  // One rank of that group, each of which makes this call. They share what they build, manage and
+  // train, but for a module's buffers, and it gets rank 0's values. Each stores 1/N of it within
+  // its own budgets, and steps on the mean of their gradients. spillway/engine.h lists what all
+  // ranks have to do together. The group stays free for other use.
+  Offload(const Config& config, c10d::ProcessGroup& group);
   // The one that optimizers use when given none. It has the default Config.
   static Offload process_default();
+
+  int rank() const;
+  int ranks() const;
 
   // That GPU, which this Offload uses from now on. Where there is none it is the CPU, and a notice
   // on stderr says why. An Offload serves the CPU and one GPU.

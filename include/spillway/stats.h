@@ -37,8 +37,12 @@ struct Stalls {
   // A copy to or from the device, or room there. A caller that has run ahead of the device waits
   // here too, and the device is busy meanwhile.
   double device_seconds = 0;
+  // Other ranks, the network, or a share that its owner was still reading or updating.
+  double rank_seconds = 0;
 
-  double seconds() const { return disk_seconds + host_seconds + update_seconds + device_seconds; }
+  double seconds() const {
+    return disk_seconds + host_seconds + update_seconds + device_seconds + rank_seconds;
+  }
 };
 
 struct TensorStalls {
@@ -61,6 +65,9 @@ struct Stats {
   uint64_t downloaded_bytes = 0;
   // Copied within host memory to make leases contiguous.
   uint64_t relocated_bytes = 0;
+  // Of tensors, to and from other ranks.
+  uint64_t sent_bytes = 0;
+  uint64_t received_bytes = 0;
 
   Stalls stalls;
   // By the role of the tensor that was waited for. These add up to `stalls`.

@@ -16,6 +16,7 @@ namespace spillway {
 namespace engine {
 class Core;
 class Borrowing;
+class Ranks;
 }  // namespace engine
 
 // Never reused within a store.
@@ -26,6 +27,8 @@ struct TensorSpec {
   DType dtype = DType::kFloat32;
   uint64_t elements = 0;
   Role role = Role::kParameter;
+  // In an engine of several ranks: all have this one tensor, and each stores a share of it.
+  bool shared = false;
 };
 
 struct Range {
@@ -147,8 +150,12 @@ class Store {
   Bytes prefetch_depth() const;
 
  protected:
-  explicit Store(std::shared_ptr<engine::Core> core) : core_(std::move(core)) {}
+  explicit Store(std::shared_ptr<engine::Core> core, std::shared_ptr<engine::Ranks> ranks = {})
+      : core_(std::move(core)), ranks_(std::move(ranks)) {}
+  bool is_shared(TensorId tensor) const;
+
   std::shared_ptr<engine::Core> core_;
+  std::shared_ptr<engine::Ranks> ranks_;  // null for a single one
 };
 
 }  // namespace spillway

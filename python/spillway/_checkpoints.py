@@ -191,19 +191,19 @@ def _set_options(optimizer: Adam) -> None:
 
 
 def _prepare(
-    checkpoint: _C.Checkpoint, reader: _C.CheckpointReader, name: str, part: Part
+    reader: _C.CheckpointReader, rank: int, name: str, part: Part, *, streamed: bool
 ) -> Iterator[Callable[[], object]]:
     """Reads what it can without changing the part, and yields what is to be done after the load."""
     state = _python_state(name, part)
     has_python = _python_name(name) in reader.parts()
-    if _add_tensors(checkpoint, name, part):
+    if streamed:
         if isinstance(part, Adam):
             yield lambda: _set_options(part)
     elif isinstance(part, bytearray):
-        data = reader.read(name)
+        data = reader.read(name, rank)
         yield lambda: part.__setitem__(slice(None), data)
     elif not has_python:
-        data = reader.read(name)
+        data = reader.read(name, rank)
         if not isinstance(part, LRScheduler) or len(data) != _COUNT_BYTES:
             raise RuntimeError(
                 f"spillway: the checkpoint's part {name!r} is not a {type(part).__name__}"
@@ -214,7 +214,7 @@ def _prepare(
             last_epoch=count, _step_count=count + 1, _last_lr=[group["lr"] for group in lrs]
         )
     if state and has_python:
-        saved = _decode(reader.read(_python_name(name)))
+        saved = _decode(reader.read(_python_name(name), rank))
         yield lambda: state.put(saved)
 
 
@@ -233,15 +233,18 @@ def load_checkpoint(
     """
     reader = _C.CheckpointReader(os.fsencode(path))
     checkpoint = _C.Checkpoint()
+    named = _named(model, optimizer, parts)
+    streamed = {name for name, part in named.items() if _add_tensors(checkpoint, name, part)}
+    rank = checkpoint.rank()
     afterwards = [
         action
-        for name, part in _named(model, optimizer, parts).items()
-        for action in _prepare(checkpoint, reader, name, part)
+        for name, part in named.items()
+        for action in _prepare(reader, rank, name, part, streamed=name in streamed)
     ]
     if random and _RANDOM in reader.parts():
         checkpoint.add_random_state()
-    if random and _python_name(_RANDOM) in reader.parts():
-        saved = _decode(reader.read(_python_name(_RANDOM)))
+    if random and _python_name(_RANDOM) in reader.parts() and rank < reader.ranks():
+        saved = _decode(reader.read(_python_name(_RANDOM), rank))
         afterwards.append(lambda: _random_state().put(saved))
     checkpoint.load(os.fsencode(path))
     for action in afterwards:

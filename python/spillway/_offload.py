@@ -64,6 +64,7 @@ class Offload:
         config: Path | None = None,
         *,
         spill_dirs: Path | Iterable[Path] | None = None,
+        process_group: torch.distributed.ProcessGroup | None = None,
         **settings: object,
     ) -> None:
         """Takes the settings of the JSON file `config`, and then the keywords.
@@ -71,13 +72,22 @@ class Offload:
         Those have the names and values of that file, as in `host_budget="768MiB"`,
         `state="compact"` or `thresholds={"host": {"low": 0.9}}`. None is the default.
         SPILLWAY_* variables override both.
+
+        With `process_group`, such as `torch.distributed.group.WORLD`, each of its ranks makes this
+        call, and stores 1/N of the parameters within its own budgets.
         """
+        if not isinstance(process_group, torch.distributed.ProcessGroup | None):
+            raise TypeError(
+                f"spillway: process_group is a {type(process_group).__name__}; pass a "
+                "torch.distributed.ProcessGroup of which this process is a member"
+            )
         if isinstance(spill_dirs, str | os.PathLike):
             spill_dirs = [spill_dirs]
         self._handle = _C.Offload(
             None if config is None else os.fsencode(config),
             None if spill_dirs is None else [os.fsencode(folder) for folder in spill_dirs],
             _texts(settings),
+            process_group,
         )
         _raw_readers.install()
 
@@ -88,6 +98,15 @@ class Offload:
         offload._handle = _C.Offload.process_default()
         _raw_readers.install()
         return offload
+
+    @property
+    def rank(self) -> int:
+        return self._handle.rank()
+
+    @property
+    def ranks(self) -> int:
+        """How many share its tensors. It is 1 without a process group."""
+        return self._handle.ranks()
 
     def device(self, index: int = 0) -> torch.device:
         """That GPU, which it uses from now on. Without one it is the CPU, and a notice says why."""

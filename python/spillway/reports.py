@@ -39,10 +39,12 @@ class Stalls:
     host_seconds: float
     update_seconds: float
     device_seconds: float
+    rank_seconds: float
 
     @property
     def seconds(self) -> float:
-        return self.disk_seconds + self.host_seconds + self.update_seconds + self.device_seconds
+        own = self.disk_seconds + self.host_seconds + self.update_seconds + self.device_seconds
+        return own + self.rank_seconds
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Stats:
     demand_uploaded_bytes: int
     downloaded_bytes: int
     relocated_bytes: int
+    sent_bytes: int
+    received_bytes: int
     stalls: Stalls
     stalls_by_role: dict[Role, Stalls]
     stalls_by_tensor: list[TensorStalls]

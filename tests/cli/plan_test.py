@@ -25,6 +25,20 @@ class Plan(CommandTest):
         accumulated = self.json(*SEVEN_B, "--accumulate=8")
         self.assertGreater(accumulated["read_bytes_per_step"], 2 * found["read_bytes_per_step"])
 
+    def test_ranks_divide_the_state_and_add_network_traffic(self) -> None:
+        one = self.json(*SEVEN_B)
+        self.assertEqual(one["network_bytes_per_step"], 0)
+        call = (*SEVEN_B, "--ranks=4", "--accumulate=2", "--disk-rate=1000GB/s")
+        each = self.json(*call, "--network-rate=1GB/s")
+        self.assertEqual(each["parameters"], 7e9)
+        self.assertAlmostEqual(each["checkpoint_bytes"] * 4 / one["checkpoint_bytes"], 1, places=3)
+        self.assertAlmostEqual(each["network_bytes_per_step"] / 7e9, 2 * 3 * 2 * 3 / 4, places=3)
+        self.assertAlmostEqual(each["step_seconds"], 63, delta=0.5)
+        self.assertIn("Give --network-rate", self.call(*call).stdout)
+        tiny = self.json("plan", "--params=1B", "--ranks=64", "--host-budget=1M", status=FAILED)
+        least = re.findall(r"host_budget to (\d+ .iB)", tiny["problem"])[0]
+        self.call("plan", "--params=1B", "--ranks=64", f"--host-budget={least}")
+
     def test_what_does_not_fit_gets_status_1_and_budgets_that_do(self) -> None:
         small = ("plan", "--params=7B", "--set=chunk_size=4MiB")
         problem = self.json(*small, "--host-budget=1G", "--disk-budget=9G", status=FAILED)[

@@ -5,6 +5,7 @@ spillway_together(engine_test store beyond_test.cc faults_test.cc store_test.cc 
 spillway_together(engine_test checkpoints
   checkpoint_crash_test.cc checkpoint_test.cc config_test.cc platform_test.cc rescue_test.cc
   simulation_test.cc state_access_test.cc tuning_test.cc)
+spillway_together(engine_test ranks ranks_test.cc)
 target_compile_definitions(engine_test PRIVATE
   SPILLWAY_VERSION_1_DIR="${CMAKE_CURRENT_SOURCE_DIR}/checkpoints_v1"
   SPILLWAY_SETTINGS_PAGE="${PROJECT_SOURCE_DIR}/docs/settings.md")

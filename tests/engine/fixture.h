@@ -14,16 +14,10 @@
 namespace spillway::testing {
 
 inline Engine faulty_engine(const Settings& settings, const std::shared_ptr<Faults>& faults) {
-  struct OpenStore : Store {
-    explicit OpenStore(std::shared_ptr<engine::Core> core) : Store(std::move(core)) {}
-  };
-  struct OpenEngine : Engine {
-    explicit OpenEngine(Store store) : Engine(std::move(store)) {}
-  };
   const tier::Seams seams{[&](std::unique_ptr<io::Queue> queue) {
     return make_faulty_queue(std::move(queue), faults);
   }};
-  return OpenEngine(OpenStore(must(engine::Core::create(settings, seams))));
+  return engine::engine_on(must(engine::Core::create(settings, seams)));
 }
 
 inline Engine faulty_engine(const Config& config, const std::shared_ptr<Faults>& faults) {

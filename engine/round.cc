@@ -1,0 +1,135 @@
+#include "engine/round.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include "core/status.h"
+#include "core/wire.h"
+
+namespace spillway::engine {
+namespace {
+
+absl::Status check_agreement(std::span<const Offer> offers) {
+  for (const Offer& offer : offers) {
+    if (!offer.failure.empty()) return absl::AbortedError(offer.failure);
+  }
+  const auto any = [&](auto test) { return std::ranges::any_of(offers, test); };
+  const auto meets = [](const Offer& offer) { return !offer.meeting.empty(); };
+  if (any([](const Offer& offer) { return offer.state.leaving; }) &&
+      any([&](const Offer& offer) { return meets(offer) || !offer.bucket.empty(); })) {
+    return absl::AbortedError("a rank has ended while others go on: " + describe(offers));
+  }
+  const auto first = std::ranges::find_if(offers, meets);
+  if (any([&](const Offer& offer) { return meets(offer) && offer.meeting != first->meeting; })) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the ranks differ: ", describe(offers),
+        ". Each has to make, change, step and save the same shared tensors in the same order"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Slice Lanes::take(Slice wanted) {
+  const int ranks = static_cast<int>(used_.size());
+  // A stretch of whole turns gives each rank the same, wherever it starts.
+  const uint64_t turns = (lane_bytes_ - std::ranges::max(used_)) / wanted.block_bytes;
+  wanted.end = std::min(wanted.end, wanted.begin + turns * wanted.block_bytes * ranks);
+  for (int rank = 0; rank < ranks; ++rank) used_[rank] += wanted.room_at(rank, ranks);
+  return wanted;
+}
+
+std::string Offer::encoded() const {
+  return wire::packed(state.reach, state.in_line, state.alone, state.leaving, wanted, bucket,
+                      retired, meeting, failure);
+}
+
+Offer Offer::decode(std::string_view bytes) {
+  Offer offer;
+  [&](auto&... fields) { (wire::take(bytes, fields), ...); }(
+      offer.state.reach, offer.state.in_line, offer.state.alone, offer.state.leaving, offer.wanted,
+      offer.bucket, offer.retired, offer.meeting, offer.failure);
+  return offer;
+}
+
+absl::StatusOr<Round> Round::decide(std::span<const Offer> offers) {
+  SPILLWAY_RETURN_IF_ERROR(check_agreement(offers));
+  uint64_t horizon = UINT64_MAX;
+  Round round{.meets = true, .ends = true};
+  bool all_have_come = true;
+  for (const Offer& offer : offers) {
+    if (offer.state.in_line) horizon = std::min(horizon, offer.state.reach);
+    all_have_come &= !offer.bucket.empty() || !offer.meeting.empty();
+    round.meets &= !offer.meeting.empty();
+    round.ends &= offer.state.leaving;
+  }
+  round.has_buckets = all_have_come && !round.meets;
+  for (const Offer& offer : offers) {
+    std::vector<Slice>& reads = round.reads.emplace_back();
+    for (const auto& [slice, position] : offer.wanted) {
+      if (position < horizon || offer.state.alone) reads.push_back(slice);
+    }
+    round.has_reads |= !reads.empty();
+  }
+  return round;
+}
+
+std::string describe(std::span<const Offer> offers) {
+  std::vector<std::string> doings;
+  std::vector<std::string> lines;
+  for (size_t rank = 0; rank < offers.size(); ++rank) {
+    const Offer& offer = offers[rank];
+    const std::string doing = offer.state.leaving      ? "has ended"
+                              : !offer.meeting.empty() ? "waits to " + offer.meeting
+                              : !offer.bucket.empty()  ? "has gradients to send"
+                                                       : "is busy outside Spillway";
+    if (std::ranges::count(doings, doing) > 0) continue;
+    doings.push_back(doing);
+    lines.push_back(absl::StrCat("rank ", rank, " ", doing));
+  }
+  return absl::StrJoin(lines, ", and ");
+}
+
+// Most texts fit the first call.
+absl::StatusOr<std::vector<std::string>> gather_texts(Collectives& collectives,
+                                                      const std::string& own) {
+  constexpr size_t kFirstBytes = 512;
+  const auto ranks = static_cast<size_t>(collectives.ranks());
+  std::vector<std::string> framed(ranks);
+  const auto gather = [&](std::string part, size_t bytes) {
+    part.resize(bytes);
+    std::string all(bytes * ranks, '\0');
+    SPILLWAY_RETURN_IF_ERROR(collectives.all_gather(std::as_bytes(std::span(part)),
+                                                    std::as_writable_bytes(std::span(all))));
+    for (size_t rank = 0; rank < ranks; ++rank) framed[rank].append(all, rank * bytes, bytes);
+    return absl::OkStatus();
+  };
+  const std::string sent = wire::packed<uint64_t>(own.size()) + own;
+  SPILLWAY_RETURN_IF_ERROR(gather(sent.substr(0, kFirstBytes), kFirstBytes));
+  uint64_t most = 0;
+  for (const std::string& text : framed)
+    most = std::max(most, sizeof(uint64_t) + wire::unpacked<uint64_t>(text));
+  if (most > kFirstBytes) {
+    SPILLWAY_RETURN_IF_ERROR(
+        gather(sent.substr(std::min(sent.size(), kFirstBytes)), most - kFirstBytes));
+  }
+  for (std::string& text : framed)
+    text = text.substr(sizeof(uint64_t), wire::unpacked<uint64_t>(text));
+  return framed;
+}
+
+std::string note_of(const absl::StatusOr<std::string>& result) {
+  return static_cast<char>(result.status().code()) +
+         (result.ok() ? *result : std::string(result.status().message()));
+}
+
+absl::StatusOr<std::vector<std::string>> results_of(std::vector<std::string> notes) {
+  for (size_t rank = 0; rank < notes.size(); ++rank) {
+    const auto code = static_cast<absl::StatusCode>(notes[rank].at(0));
+    notes[rank].erase(0, 1);
+    SPILLWAY_RETURN_IF_ERROR(annotate({code, notes[rank]}, absl::StrCat("on rank ", rank)));
+  }
+  return notes;
+}
+
+}  // namespace spillway::engine
