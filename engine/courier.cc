@@ -112,12 +112,12 @@ absl::Status Courier::gather(const Round& round,
   return absl::OkStatus();
 }
 
-absl::Status Courier::scatter(std::span<const Offer> offers, const Bucket* own) {
+absl::Status Courier::scatter(const Round& round, const Bucket* own) {
   std::vector<uint64_t> coming(ranks_);
   for (int rank = 0; rank < ranks_; ++rank) {
     const auto lane = own != nullptr ? own->lane(rank) : std::span<const std::byte>();
     std::ranges::copy(lane, begin_lane(lane.size()).begin());
-    coming[rank] = room_at(rank_, offers[rank].bucket);
+    coming[rank] = room_at(rank_, round.buckets[rank]);
   }
   SPILLWAY_RETURN_IF_ERROR(swap_lanes(std::move(coming)));
 
@@ -126,7 +126,7 @@ absl::Status Courier::scatter(std::span<const Offer> offers, const Bucket* own) 
   std::map<std::pair<Slice, int>, size_t> places;
   for (int rank = 0; rank < ranks_; ++rank) {
     std::map<Slice, int> times;
-    for (const Slice& slice : offers[rank].bucket) {
+    for (const Slice& slice : round.buckets[rank]) {
       const auto [place, is_new] = places.try_emplace({slice, times[slice]++}, sums.size());
       if (is_new) sums.push_back({slice, {}});
       sums[place->second].second.push_back(lanes_[rank]);

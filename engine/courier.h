@@ -19,6 +19,8 @@ class Bucket {
     return std::span(memory_).subspan(rank * lane_bytes_, lanes_.used_bytes(rank));
   }
 
+  uint64_t pass = 0;
+
  private:
   int ranks_;
   uint64_t lane_bytes_;
@@ -40,7 +42,7 @@ class Courier {
   // an owner has failed.
   absl::Status gather(const Round& round, absl::FunctionRef<void(const Slice&, Fill)> deliver);
   // A reduce-scatter of each slice that all ranks send. `own` is null if this one sends none.
-  absl::Status scatter(std::span<const Offer> offers, const Bucket* own);
+  absl::Status scatter(const Round& round, const Bucket* own);
 
   absl::Status fault;
   std::atomic<uint64_t> sent_bytes = 0;

@@ -166,6 +166,8 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
   return core_->with_report(engine::hand_in(*core_, found, values.data(), stream));
 }
 
+absl::Status Engine::end_backward() { return ranks_ ? ranks_->end_backward() : absl::OkStatus(); }
+
 absl::Status Engine::clear(TensorId gradient) {
   return is_shared(gradient) ? ranks_->reset(gradient, false) : reset(*core_, gradient, false);
 }

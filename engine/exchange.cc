@@ -16,7 +16,11 @@ constexpr size_t kBuckets = 3;
 constexpr auto kShortestNap = 500us;
 constexpr auto kLongestNap = 32ms;
 // After this, a rank takes it that the others are not going to read what it reads.
-constexpr auto kPatience = 1s;
+constexpr auto kReadPatience = 1s;
+// The same for gradients. It is longer, since going ahead changes the order of their sums.
+constexpr auto kSendPatience = 30s;
+// A position has the bytes below this bit, and the passes from it on.
+constexpr int kPassShift = 44;
 // How long a rank that has ended waits for the others to ask for something.
 constexpr auto kLinger = 10s;
 
@@ -68,7 +72,7 @@ absl::Status Exchange::await(const Arrival& arrival, Stalls& stalls) {
 
 void Exchange::seal() {
   if (sealed_ - sent_ == kBuckets || buckets_[sealed_ % kBuckets].slices().empty()) return;
-  ++sealed_;
+  buckets_[sealed_++ % kBuckets].pass = pass_;
   wake();
 }
 
@@ -85,6 +89,13 @@ absl::Status Exchange::send(Slice slice, const std::byte* bytes, Stalls& stalls)
     if (slice.bytes() > 0) seal();
   }
   return absl::OkStatus();
+}
+
+void Exchange::end_pass() {
+  const MutexLock lock(mutex_);
+  seal();
+  reach_ = ++pass_ << kPassShift;
+  wake();
 }
 
 absl::StatusOr<Exchange::Meeting> Exchange::meet(const std::string& what, const std::string& note,
@@ -172,7 +183,7 @@ absl::StatusOr<bool> Exchange::play_round() {
   SPILLWAY_ASSIGN_OR_RETURN(const Round round, Round::decide(offers));
 
   if (round.has_reads) SPILLWAY_RETURN_IF_ERROR(deliver(round, offered));
-  if (round.has_buckets) SPILLWAY_RETURN_IF_ERROR(send_buckets(offers));
+  if (round.has_buckets) SPILLWAY_RETURN_IF_ERROR(send_buckets(round));
   for (const Offer& offer : offers) {
     for (const uint64_t serial : offer.retired) shares_.retire(serial);
   }
@@ -186,8 +197,10 @@ Offer Exchange::make_offer(Arrivals& offered) {
   has_news_ = false;
   Offer offer{.retired = std::exchange(retired_, {}), .failure = failure_};
   offer.state = {.reach = reach_,
+                 .pass = sent_ < sealed_ ? buckets_[sent_ % kBuckets].pass : pass_,
                  .in_line = !leaving_ && meeting_.empty() && senders_waiting_ == 0,
-                 .alone = alone_ || !meeting_.empty(),
+                 .reads_alone = reads_alone_ || !meeting_.empty(),
+                 .sends_alone = sends_alone_,
                  .leaving = leaving_};
   if (leaving_) return offer;
   offer_reads(offer, offered);
@@ -215,7 +228,7 @@ void Exchange::watch_time(std::span<const Offer> offers, const Round& round) {
   const MutexLock lock(mutex_);
   const Clock::time_point now = Clock::now();
   if (!round.reads[rank_].empty()) last_own_read_ = now;
-  if (readers_waiting_ > 0 && now - last_own_read_ > kPatience) alone_ = true;
+  if (readers_waiting_ > 0 && now - last_own_read_ > kReadPatience) reads_alone_ = true;
   if (round.has_reads || round.has_buckets || round.meets) {
     last_progress_ = now;
     nap_ = nap_.zero();
@@ -223,6 +236,10 @@ void Exchange::watch_time(std::span<const Offer> offers, const Round& round) {
   }
   if (!failure_.empty()) return;
   const std::chrono::milliseconds timeout = collectives_->timeout();
+  if (senders_waiting_ > 0 &&
+      now - last_progress_ > std::min<Clock::duration>(kSendPatience, timeout / 4)) {
+    sends_alone_ = true;
+  }
   if (leaving_ && now - last_progress_ > std::min<Clock::duration>(kLinger, timeout)) {
     failure_ = absl::StrCat("rank ", rank_, " has ended, and its share of the model with it");
   } else if (senders_waiting_ + meeters_waiting_ > 0 && now - last_progress_ > timeout) {
@@ -250,13 +267,13 @@ absl::Status Exchange::deliver(const Round& round, const Arrivals& offered) {
   });
 }
 
-absl::Status Exchange::send_buckets(std::span<const Offer> offers) {
+absl::Status Exchange::send_buckets(const Round& round) {
   Bucket* own = nullptr;
-  if (!offers[rank_].bucket.empty()) {
+  if (!round.buckets[rank_].empty()) {
     const MutexLock lock(mutex_);
     own = &buckets_[sent_ % kBuckets];
   }
-  SPILLWAY_RETURN_IF_ERROR(courier_.scatter(offers, own));
+  SPILLWAY_RETURN_IF_ERROR(courier_.scatter(round, own));
   if (own == nullptr) return absl::OkStatus();
   const MutexLock lock(mutex_);
   own->clear();
@@ -275,8 +292,8 @@ absl::Status Exchange::hold_meeting() {
   const MutexLock lock(mutex_);
   notes_ = std::move(notes);
   meeting_.clear();
-  reach_ = 0;
-  alone_ = false;
+  reach_ = pass_ = 0;
+  reads_alone_ = sends_alone_ = false;
   paused_ = true;
   for_callers_.notify_all();
   return absl::OkStatus();

@@ -48,6 +48,7 @@ class Exchange {
   absl::Status await(const Arrival& arrival, Stalls& stalls);
   // Copies the bytes. It waits while earlier ones fill the buckets.
   absl::Status send(Slice slice, const std::byte* bytes, Stalls& stalls);
+  void end_pass();
   // `what` follows "waits to". One thread at a time calls it, and holds no other Meeting.
   absl::StatusOr<Meeting> meet(const std::string& what, const std::string& note, Stalls& stalls);
   void retire(uint64_t serial);
@@ -73,7 +74,7 @@ class Exchange {
   void offer_reads(Offer& offer, Arrivals& offered) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void watch_time(std::span<const Offer> offers, const Round& round);
   absl::Status deliver(const Round& round, const Arrivals& offered);
-  absl::Status send_buckets(std::span<const Offer> offers);
+  absl::Status send_buckets(const Round& round);
   absl::Status hold_meeting();
 
   void seal() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -100,13 +101,15 @@ class Exchange {
 
   std::deque<std::weak_ptr<Arrival>> arrivals_ ABSL_GUARDED_BY(mutex_);
   uint64_t reach_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool alone_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reads_alone_ ABSL_GUARDED_BY(mutex_) = false;
   int readers_waiting_ ABSL_GUARDED_BY(mutex_) = 0;
 
   // A ring. Those from `sent_` up to `sealed_` are full, and the next is being filled.
   std::vector<Bucket> buckets_;
   uint64_t sent_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t sealed_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t pass_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool sends_alone_ ABSL_GUARDED_BY(mutex_) = false;
   int senders_waiting_ ABSL_GUARDED_BY(mutex_) = 0;
 
   std::string meeting_ ABSL_GUARDED_BY(mutex_);

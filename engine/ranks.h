@@ -59,6 +59,7 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   absl::Status accumulate(TensorId id, std::span<const std::byte> values,
                           std::optional<uint64_t> offset_elements);
   absl::Status accumulate(TensorId id, std::span<const std::byte> values, DeviceStream stream);
+  absl::Status end_backward();
   absl::Status reset(TensorId id, bool present);
   absl::Status scale_gradients(std::span<const Parameter> parameters, double factor);
   absl::StatusOr<Clipping> clip_grad_norm(std::span<const Parameter> parameters, double max_norm);

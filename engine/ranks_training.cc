@@ -90,6 +90,13 @@ absl::Status Ranks::finish_hand_in(std::optional<HandIn> next) {
   return next ? exchange_.fail(send_copy(*next->copy, next->slice)) : absl::OkStatus();
 }
 
+absl::Status Ranks::end_backward() {
+  SPILLWAY_RETURN_IF_ERROR(core_->health());
+  SPILLWAY_RETURN_IF_ERROR(finish_hand_in(std::nullopt));
+  exchange_.end_pass();
+  return absl::OkStatus();
+}
+
 absl::Status Ranks::reset(TensorId id, bool present) {
   SPILLWAY_ASSIGN_OR_RETURN(const HandlePtr gradient, find_gradient(id));
   SPILLWAY_RETURN_IF_ERROR(check_not_leased(*gradient->tensor));

@@ -9,6 +9,13 @@
 namespace spillway::engine {
 namespace {
 
+auto fields_of(auto& offer) {
+  auto& state = offer.state;
+  return std::tie(state.reach, state.pass, state.in_line, state.reads_alone, state.sends_alone,
+                  state.leaving, offer.wanted, offer.bucket, offer.retired, offer.meeting,
+                  offer.failure);
+}
+
 absl::Status check_agreement(std::span<const Offer> offers) {
   for (const Offer& offer : offers) {
     if (!offer.failure.empty()) return absl::AbortedError(offer.failure);
@@ -40,34 +47,39 @@ Slice Lanes::take(Slice wanted) {
 }
 
 std::string Offer::encoded() const {
-  return wire::packed(state.reach, state.in_line, state.alone, state.leaving, wanted, bucket,
-                      retired, meeting, failure);
+  return std::apply([](const auto&... fields) { return wire::packed(fields...); },
+                    fields_of(*this));
 }
 
 Offer Offer::decode(std::string_view bytes) {
   Offer offer;
-  [&](auto&... fields) { (wire::take(bytes, fields), ...); }(
-      offer.state.reach, offer.state.in_line, offer.state.alone, offer.state.leaving, offer.wanted,
-      offer.bucket, offer.retired, offer.meeting, offer.failure);
+  std::apply([&](auto&... fields) { (wire::take(bytes, fields), ...); }, fields_of(offer));
   return offer;
 }
 
 absl::StatusOr<Round> Round::decide(std::span<const Offer> offers) {
   SPILLWAY_RETURN_IF_ERROR(check_agreement(offers));
   uint64_t horizon = UINT64_MAX;
+  uint64_t pass = UINT64_MAX;
   Round round{.meets = true, .ends = true};
-  bool all_have_come = true;
   for (const Offer& offer : offers) {
     if (offer.state.in_line) horizon = std::min(horizon, offer.state.reach);
-    all_have_come &= !offer.bucket.empty() || !offer.meeting.empty();
+    if (!offer.bucket.empty()) pass = std::min(pass, offer.state.pass);
     round.meets &= !offer.meeting.empty();
     round.ends &= offer.state.leaving;
   }
-  round.has_buckets = all_have_come && !round.meets;
+  const auto has_come = [&](const Offer& offer) {
+    return !offer.bucket.empty() || offer.state.pass > pass || !offer.meeting.empty();
+  };
+  const auto is_alone = [](const Offer& offer) { return offer.state.sends_alone; };
+  round.has_buckets = pass != UINT64_MAX && (std::ranges::all_of(offers, has_come) ||
+                                             std::ranges::any_of(offers, is_alone));
   for (const Offer& offer : offers) {
+    std::vector<Slice>& bucket = round.buckets.emplace_back();
+    if (round.has_buckets && offer.state.pass == pass) bucket = offer.bucket;
     std::vector<Slice>& reads = round.reads.emplace_back();
     for (const auto& [slice, position] : offer.wanted) {
-      if (position < horizon || offer.state.alone) reads.push_back(slice);
+      if (position < horizon || offer.state.reads_alone) reads.push_back(slice);
     }
     round.has_reads |= !reads.empty();
   }

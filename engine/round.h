@@ -63,13 +63,18 @@ class Lanes {
 struct Offer {
   struct Wanted {
     Slice slice;
-    // The bytes that this rank had asked for before it, since the last meeting.
+    // The passes that this rank had ended, and then the bytes that it had asked for in this one.
     uint64_t position = 0;
   };
   struct State {
-    uint64_t reach = 0;   // the next position
+    uint64_t reach = 0;  // the next position
+    // The backward passes that it had ended since the last meeting when it filled its bucket, or by
+    // now if it has none.
+    uint64_t pass = 0;
     bool in_line = true;  // others should not read beyond its reach
-    bool alone = false;   // it has given up waiting for the others to read the same
+    // It has given up waiting for the others to do the same.
+    bool reads_alone = false;
+    bool sends_alone = false;
     bool leaving = false;
   };
 
@@ -85,12 +90,13 @@ struct Offer {
 };
 
 // Ranks read in step, so that an owner fetches each block from its drive once for all of them. They
-// send their buckets in step, so that the order of sums depends on no timing.
+// send the buckets of a pass in step, so that the order of sums depends on no timing.
 struct Round {
   // An error ends the exchange on every rank.
   static absl::StatusOr<Round> decide(std::span<const Offer> offers);
 
-  std::vector<std::vector<Slice>> reads;  // for each rank, the first of those it wants
+  std::vector<std::vector<Slice>> reads;    // for each rank, the first of those it wants
+  std::vector<std::vector<Slice>> buckets;  // for each rank, its own or nothing
   bool has_reads = false;
   bool has_buckets = false;
   bool meets = false;

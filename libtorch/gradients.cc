@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -48,6 +49,13 @@ ManagedStorage* whole_gradient(const at::Tensor& tensor) {
   return whole ? storage : nullptr;
 }
 
+void await_end_of_backward(const std::shared_ptr<Runtime>& runtime) {
+  const int task = autograd::get_current_graph_task_id();
+  if (task < 0 || runtime->backward_task.exchange(task) == task) return;
+  autograd::Engine::get_default_engine().queue_callback(
+      [runtime] { check(runtime->engine.end_backward()); });
+}
+
 class CatchHook final : public autograd::FunctionPostHook {
  public:
   explicit CatchHook(at::Tensor parameter) : parameter_(std::move(parameter)) {}
@@ -60,6 +68,7 @@ class CatchHook final : public autograd::FunctionPostHook {
         weights->dtype() == dtype_of(parameter_.scalar_type())) {
       gradient = managed_gradient(gradient, parameter_, *weights);
     }
+    if (weights != nullptr && weights->shared()) await_end_of_backward(weights->runtime());
     return outputs;
   }
 

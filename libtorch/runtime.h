@@ -50,6 +50,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   TileSizes device_tiles;                           // set before `device_index`
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device
   std::atomic<bool> planning = false;
+  std::atomic<int> backward_task = -1;  // the last whose end the engine is to hear of
   Activations activations{*this};
   GraphWatch graphs;
 

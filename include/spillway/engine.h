@@ -97,6 +97,9 @@ class Engine : public Store {
   // from there to the host in the background.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
                           DeviceStream stream);
+  // Among ranks, it sends the gradients so far, and lets those that have more of them go on.
+  // Without it they wait for this one's next gradients or its step, for 30 seconds at most.
+  absl::Status end_backward();
   // Frees a gradient's bytes without waiting for its update. After `clear`, steps pass its
   // parameter over, as they do with a new gradient. After `zero`, they update it with zeros.
   absl::Status clear(TensorId gradient);

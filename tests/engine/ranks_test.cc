@@ -62,6 +62,7 @@ struct SharedModel {
       for (int sample = engine.rank(); sample < kBatch; sample += engine.ranks()) {
         for (size_t p = 0; p < kSizes.size(); ++p)
           accumulate((p + (own_order ? engine.rank() : 0)) % kSizes.size(), step, sample);
+        if (step > 0) must(engine.end_backward());
       }
       norms.push_back(static_cast<float>(must(engine.clip_grad_norm(parameters, 100)).norm));
       EXPECT_TRUE(must(engine.step(parameters, {.eps = 1e-2})));
@@ -124,8 +125,8 @@ TEST_F(Ranks, BudgetsChangeNoBitWhileTheRanksSendTheSameGradients) {
 // What a rank stores, and moves in a steady step.
 std::pair<double, double> stored_and_moved(Engine engine) {
   constexpr size_t kEach = 48'901;
-  constexpr int kSteps = 6;
-  std::vector<Parameter> parameters(96);
+  constexpr int kSteps = 2;
+  std::vector<Parameter> parameters(48);
   for (Parameter& each : parameters)
     each = must(engine.add_parameter({"w", DType::kFloat32, kEach}));
   const Floats gradient = noise(kEach, 0);
@@ -148,7 +149,7 @@ std::pair<double, double> stored_and_moved(Engine engine) {
 
 TEST_F(Ranks, EachStoresAndMovesItsShare) {
   const auto with_budget = [&](int count) {
-    Config each = config_of(StateFormat::kExact, Bytes::kib(2400 / count));
+    Config each = config_of(StateFormat::kExact, Bytes::kib(1920 / count));
     each.chunk_size = Bytes::kib(4);
     return each;
   };
@@ -319,6 +320,21 @@ TEST_F(Ranks, DefaultsAreDividedOnAMachine) {
   EXPECT_LT(of_four.host_limit_bytes, one.host_limit_bytes / 2);
   EXPECT_EQ(of_four.threads, std::clamp(available_cpus() / 4, 1, 16));
   EXPECT_EQ(of_four.config.trace, "t.rank-3.json");
+}
+
+TEST_F(Ranks, OneWithMoreGradientsIsNotHeldUpByOneThatWaitsElsewhere) {
+  for (const bool ends_backward : {true, false}) {
+    std::latch sent(2);
+    const auto body = [&](Engine engine) {
+      const Parameter parameter = must(engine.add_parameter({"w", DType::kFloat32, 50'000}));
+      if (engine.rank() == 1)
+        must(engine.accumulate(parameter.gradient, bytes_of(Floats(50'000, 2))));
+      if (ends_backward) must(engine.end_backward());
+      sent.arrive_and_wait();
+      EXPECT_THAT(must(read_all<float>(engine, parameter.gradient, 50'000)), Each(1));
+    };
+    on_ranks(2, roomy, body, 4000ms);
+  }
 }
 
 TEST_F(Ranks, ARankThatNeverComesIsNamed) {

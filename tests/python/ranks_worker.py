@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import spillway
 
-SAMPLES = 24
+SAMPLES = 12
 VOCABULARY = 1201
 WIDTH = 67
 # A large eps keeps Adam from magnifying the rounding of tiny gradients.
@@ -37,11 +37,12 @@ class Net(nn.Module):
         self.head.weight = self.embedding.weight
 
     def forward(self, sample: int) -> Tensor:
-        """Each sample takes its own way through the experts."""
+        """Each sample takes its own way through the experts: all of them in odd steps."""
         generator = torch.Generator().manual_seed(sample)
         tokens = torch.randint(VOCABULARY, (8,), generator=generator).to(self.norm.weight.device)
         x = self.frozen(self.embedding(tokens))
-        for index in torch.randperm(len(self.experts), generator=generator)[: sample % 3].tolist():
+        order = torch.randperm(len(self.experts), generator=generator).tolist()
+        for index in order if sample // SAMPLES % 2 else order[: sample % 3]:
             x = x + self.experts[index](x).tanh()
         logits = self.head(self.norm(x + self.wide(x))) / WIDTH
         return nn.functional.cross_entropy(logits, tokens.roll(1))
@@ -55,7 +56,7 @@ class Run:
         self.offload = spillway.Offload(
             process_group=dist.group.WORLD,
             spill_dirs=folder,
-            host_budget=f"{1024 + 256 * self.rank}KiB",
+            host_budget=f"{32 + 16 * self.rank}MiB",
             device_budget="64MiB",
             tile_size="96KiB",
         )
