@@ -25,12 +25,14 @@ class Target:
     measured: float
     at_least: float = -math.inf
     at_most: float = math.inf
-    at_floor: float | None = None  # what `measured` would be, for a speed
+    at_floor: float | None = None  # what `measured` would be
 
     def cells(self) -> list[str]:
         verdict = "met" if self.at_least <= self.measured <= self.at_most else "missed"
-        if verdict == "missed" and self.at_floor and self.measured * NEAR_FLOOR >= self.at_floor:
-            verdict = "within 10% of the floor"
+        if verdict == "missed" and self.at_floor:
+            excess = self.measured / self.at_floor
+            if (1 / excess if self.at_most == math.inf else excess) <= NEAR_FLOOR:
+                verdict = "within 10% of the floor"
         bound = f"≥ {self.at_least:g}" if self.at_most == math.inf else f"≤ {self.at_most:g}"
         floor = f"{self.at_floor:.2f}" if self.at_floor else ""
         return [self.what, f"{self.measured:.2f}", bound, floor, verdict]
@@ -60,7 +62,7 @@ def roomy_mib(setup: Setup) -> int:
 def peers(setup: Setup) -> Iterator[Target]:
     exact, compact = spillway(setup.budget_mib), spillway(setup.budget_mib, compact=True)
     tight, roomy = spillway(max(1, setup.budget_mib // 4)), spillway(roomy_mib(setup))
-    race = Race(setup, [exact, compact, tight, roomy, IN_RAM, *ZERO_INFINITY])
+    race = Race(setup, [exact, compact, tight, roomy, IN_RAM, *ZERO_INFINITY], floors=True)
     race.print("256 tokens a step.")
     faster = min(ZERO_INFINITY, key=race.seconds)
     least_rss = min(race.median(side, RSS) for side in ZERO_INFINITY)
@@ -94,7 +96,7 @@ def batches(setup: Setup) -> Iterator[Target]:
         ("1024 tokens", 1024, 1, 0.85),
         ("16 micro-batches of 256 tokens", 256, 16, 0.92),
     ):
-        race = Race(setup, [side, IN_RAM], tokens, count)
+        race = Race(setup, [side, IN_RAM], tokens, count, floors=True)
         race.print(f"{batch} a step.")
         yield speed(f"Speed ÷ training in RAM, at {batch}", race, side, IN_RAM, share)
 
@@ -156,12 +158,14 @@ def large(setup: Setup) -> Iterator[Target]:
     layers = min(10 * setup.layers, room)
     usual = spillway(setup.budget_mib)
     deep = Side(f"{usual.name}, {layers} layers", budget_mib=setup.budget_mib, layers=layers)
-    race = Race(setup, [usual, deep])
+    race = Race(setup, [usual, deep], floors=True)
     limited = " The drive has room for no more." if layers == room else ""
     race.print(f"256 tokens a step, on {setup.layers} layers and on {layers}.{limited}")
     each = [race.seconds(side) / race.median(side, "parameters") for side in race.sides]
     times = f"{layers / setup.layers:.3g} times the parameters"
-    yield Target(f"Time per parameter, at {times}", each[1] / each[0], at_most=1.15)
+    at_floor = (race.floor(deep) or 0) / race.median(deep, "parameters") / each[0]
+    what = f"Time per parameter, at {times}"
+    yield Target(what, each[1] / each[0], at_most=1.15, at_floor=at_floor)
     held = race.median(deep, "host_peak_bytes") / (setup.budget_mib * 2**20)
     yield Target(f"Spillway's memory ÷ its budget, at {times}", held, at_most=1)
 

@@ -85,11 +85,18 @@ def check_answer(run: Run, earlier: list[Run]) -> None:
 
 
 class Race:
-    """Runs the sides in turn. With IN_RAM among them, it also measures what the floors need."""
+    """Runs the sides in turn. With `floors`, it also measures what the floors need."""
 
     def __init__(
-        self, setup: Setup, sides: list[Side], tokens: int = 256, micro_batches: int = 1
+        self,
+        setup: Setup,
+        sides: list[Side],
+        tokens: int = 256,
+        micro_batches: int = 1,
+        *,
+        floors: bool = False,
     ) -> None:
+        self.layers = setup.layers
         self.sides = sides
         self.micro_batches = micro_batches
         self.runs: list[Run] = []
@@ -100,8 +107,8 @@ class Race:
                 run = run_side(setup, side, batch)
                 check_answer(run, self.runs)
                 self.runs.append(run)
-            if IN_RAM in sides:
-                gib = math.ceil(self.median(IN_RAM, "parameters") * 12 / 2**30)
+            if floors:
+                gib = math.ceil(self.median(sides[0], "parameters") * 12 / 2**30)
                 rates = parts.mixed_traffic(setup, gib) | parts.own_kernels(setup)
                 self.rates.append(rates | time_passes(setup, tokens))
                 print(self.rates[-1], file=sys.stderr)
@@ -132,7 +139,8 @@ class Race:
             1 / (4 * rate["checksums/xxh3"]) + rate["drive_cpu_seconds_per_byte"] / parts.CPUS
         )
         update = parameters / rate["compact/bf16" if side.compact else "adam/bf16"]
-        forward, backward = rate["forward_seconds"], rate["backward_seconds"]
+        depth = (side.layers or self.layers) / self.layers
+        forward, backward = depth * rate["forward_seconds"], depth * rate["backward_seconds"]
         first = max(forward + update + moved * per_byte, moved / rate["drive_bytes_per_second"])
         return first + backward + (self.micro_batches - 1) * (forward + backward)
 

@@ -60,10 +60,10 @@ std::vector<Ticket> Pipeline::submit(std::vector<Update> updates) {
 }
 
 // The first so many take tasks. One core is left for the thread that feeds the drive, unless the
-// drive is ahead and a caller has given up its own core to wait.
+// drive is ahead.
 int Pipeline::active_workers() const {
   const Settings& settings = store_.settings();
-  const bool all = !spilling_ || (waiting_callers_ > 0 && drive_keeps_up_);
+  const bool all = !spilling_ || drive_keeps_up_;
   return all ? settings.threads : settings.threads_while_spilling;
 }
 
@@ -191,9 +191,7 @@ absl::Status Pipeline::wait_for_all(Stalls& stalls) {
 absl::Status Pipeline::wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls) {
   if (!done()) {
     const Stopwatch waited;
-    ++waiting_callers_;
     while (!done() && !failed_) signal.wait(mutex_);
-    --waiting_callers_;
     stalls.update_seconds += waited.seconds();
   }
   return failure_;

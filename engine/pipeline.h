@@ -83,7 +83,6 @@ class Pipeline {
   std::atomic<bool> failed_ = false;
   bool final_ ABSL_GUARDED_BY(mutex_) = false;
   bool spilling_ ABSL_GUARDED_BY(mutex_) = false;
-  int waiting_callers_ ABSL_GUARDED_BY(mutex_) = 0;
   bool drive_keeps_up_ ABSL_GUARDED_BY(mutex_) = false;  // the last segment did not wait for it
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> workers_;
