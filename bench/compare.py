@@ -139,16 +139,18 @@ def drive(setup: Setup) -> Iterator[Target]:
     rates = parts.drive(setup)
     both = {k.replace("_", " "): (rates[f"disk/{k}"], rates[f"fio/{k}"]) for k in parts.TRAFFIC}
     rows = [
-        [kind, *(f"{rates[f'{side}/{kind}'] / 1e9:.2f}" for side in ("default/disk", "disk", "fio"))]
+        [
+            kind,
+            *(f"{rates[f'{side}/{kind}'] / 1e9:.2f}" for side in ("default/disk", "disk", "fio")),
+        ]
         for kind in parts.TRAFFIC
     ]
     print_table(["GB/s", "The store by default", "At its best", "fio at its best"], rows)
-    print(f"fio writes and syncs at {rates['fio/synced'] / 1e9:.2f} GB/s.\n")
+    print(f"fio copies into a new file at {rates['fio/copy'] / 1e9:.2f} GB/s.\n")
     for kind, (own, fio) in both.items():
         yield Target(f"The store ÷ fio: {kind}", own / fio, 0.95, at_floor=1)
     mixed = rates["fio/read_and_write"]
-    # A save reads three quarters of what it writes, and it cannot end before its sync has.
-    for kind, floor in (("save", min(1, 1.75 * rates["fio/synced"] / mixed)), ("load", 1)):
+    for kind, floor in (("save", rates["fio/copy"] / mixed), ("load", 1)):
         what = f"A checkpoint's {kind} ÷ fio reading and writing"
         yield Target(what, rates[f"checkpoint/{kind}"] / mixed, 0.8, at_floor=floor)
 

@@ -1,6 +1,7 @@
 """The rates of the Adam kernels and of the drive, Spillway's beside the peers'."""
 
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -45,6 +46,7 @@ class Fio:
     """A file that has been written once, and goes when the folder does."""
 
     def __init__(self, folder: str, gib: int) -> None:
+        self.folder, self.gib = folder, gib
         self.job = ["--name=drive", f"--filename={folder}/data", f"--size={gib}G", "--direct=1"]
         self.job += ["--ioengine=io_uring", "--fixedbufs", "--registerfiles"]
         self.run([*self.job, "--rw=write", "--bs=4M", "--iodepth=16"])
@@ -54,7 +56,8 @@ class Fio:
         # Its buffers then lie on huge pages, as Spillway's do, which can double the rate.
         huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         job = json_of(["fio", "--output-format=json", *options], huge_pages)["jobs"][0]
-        return {name: job["read"][name] + job["write"][name] for name in ("bw_bytes", "io_bytes")}
+        both = {name: job["read"][name] + job["write"][name] for name in ("bw_bytes", "io_bytes")}
+        return both | {"seconds": max(job["read"]["runtime"], job["write"]["runtime"]) / 1000}
 
     def options(self, kind: str, request: str, depth: int) -> list[str]:
         return [*self.job, f"--rw={TRAFFIC[kind]}", f"--bs={request}", f"--iodepth={depth}"]
@@ -63,9 +66,15 @@ class Fio:
         runs = ([*self.options(kind, *each), "--loops=2"] for each in FIO_SETTINGS)
         return max(self.run(options)["bw_bytes"] for options in runs)
 
-    def synced_rate(self) -> float:
-        """Of writing the file and syncing it, as a checkpoint has to."""
-        return self.run([*self.options("write", *FIO_SETTINGS[0]), "--end_fsync=1"])["bw_bytes"]
+    def copy_rate(self) -> float:
+        """Of what a save does: it reads three quarters of the file, and writes and syncs a new one."""
+        copy = Path(self.folder, "copy")
+        reading = [*self.options("read", *FIO_SETTINGS[0]), f"--io_size={768 * self.gib}M"]
+        writing = [*self.options("write", *FIO_SETTINGS[0]), f"--filename={copy}", "--end_fsync=1"]
+        writing.remove(f"--filename={self.folder}/data")
+        figures = self.run(["--group_reporting", *reading, *writing])
+        copy.unlink()
+        return figures["io_bytes"] / figures["seconds"]
 
     def cpu_seconds_per_byte(self) -> float:
         """What reading and writing takes from programs that would keep every CPU busy."""
@@ -84,7 +93,7 @@ def fio(setup: Setup, gib: int) -> Figures:
     with tempfile.TemporaryDirectory(prefix="fio-", dir=setup.spill_dir) as folder:
         file = Fio(folder, gib)
         rates = {f"fio/{kind}": file.best_rate(kind) for kind in TRAFFIC}
-        return rates | {"fio/synced": file.synced_rate()}
+        return rates | {"fio/copy": statistics.harmonic_mean(file.copy_rate() for _ in range(3))}
 
 
 def mixed_traffic(setup: Setup, gib: int) -> Figures:
@@ -99,9 +108,7 @@ def mixed_traffic(setup: Setup, gib: int) -> Figures:
 def store(setup: Setup) -> Figures:
     """As for fio, each kind of traffic gets the best of three settings. The first is the default."""
     runs = [
-        benchmarks(
-            setup, "tiers_bench", f"^disk/.*/chunk_kib:{kib}/io_uring:1", "bytes_per_second"
-        )
+        benchmarks(setup, "tiers_bench", f"^disk/.*/chunk_kib:{kib}/io_uring:1", "bytes_per_second")
         for kib in (2048, 4096, 1024)
     ]
     best = {name: max(run[name] for run in runs) for name in runs[0]}

@@ -22,8 +22,7 @@ absl::Status check_agreement(std::span<const Offer> offers) {
   }
   const auto any = [&](auto test) { return std::ranges::any_of(offers, test); };
   const auto meets = [](const Offer& offer) { return !offer.meeting.empty(); };
-  if (any([](const Offer& offer) { return offer.state.leaving; }) &&
-      any([&](const Offer& offer) { return meets(offer) || !offer.bucket.empty(); })) {
+  if (any([](const Offer& offer) { return offer.state.leaving; }) && any(meets)) {
     return absl::AbortedError("a rank has ended while others go on: " + describe(offers));
   }
   const auto first = std::ranges::find_if(offers, meets);
@@ -69,7 +68,8 @@ absl::StatusOr<Round> Round::decide(std::span<const Offer> offers) {
     round.ends &= offer.state.leaving;
   }
   const auto has_come = [&](const Offer& offer) {
-    return !offer.bucket.empty() || offer.state.pass > pass || !offer.meeting.empty();
+    return !offer.bucket.empty() || offer.state.pass > pass || !offer.meeting.empty() ||
+           offer.state.leaving;
   };
   const auto is_alone = [](const Offer& offer) { return offer.state.sends_alone; };
   round.has_buckets = pass != UINT64_MAX && (std::ranges::all_of(offers, has_come) ||

@@ -216,6 +216,15 @@ TEST_F(Ranks, OneMayReadAfterTheOthersHaveRemovedATensorAndEnded) {
   });
 }
 
+TEST_F(Ranks, ARunMayEndBetweenBackwardAndItsStep) {
+  on_ranks(2, [](Engine engine) {
+    const Parameter parameter = must(engine.add_parameter({"w", DType::kFloat32, 50'000}));
+    if (engine.rank() == 1) return;
+    must(engine.accumulate(parameter.gradient, bytes_of(noise(50'000, 0))));
+    EXPECT_THAT(error_of(engine.step({&parameter, 1}, {})), HasSubstr("rank 1 has ended"));
+  });
+}
+
 TEST_F(Ranks, WhatAllHaveRemovedIsFreed) {
   on_ranks(2, [](Engine engine) {
     const Parameter parameter = must(engine.add_parameter({"w", DType::kFloat32, 9001}));
