@@ -67,7 +67,7 @@ class Fio:
         return max(self.run(options)["bw_bytes"] for options in runs)
 
     def copy_rate(self) -> float:
-        """Of what a save does: it reads three quarters of the file, and writes and syncs a new one."""
+        """As a save, it reads three quarters of the file, and writes and syncs a new one."""
         copy = Path(self.folder, "copy")
         reading = [*self.options("read", *FIO_SETTINGS[0]), f"--io_size={768 * self.gib}M"]
         writing = [*self.options("write", *FIO_SETTINGS[0]), f"--filename={copy}", "--end_fsync=1"]
@@ -106,7 +106,7 @@ def mixed_traffic(setup: Setup, gib: int) -> Figures:
 
 
 def store(setup: Setup) -> Figures:
-    """As for fio, each kind of traffic gets the best of three settings. The first is the default."""
+    """As for fio, each kind of traffic gets the best of three settings, the default first."""
     runs = [
         benchmarks(setup, "tiers_bench", f"^disk/.*/chunk_kib:{kib}/io_uring:1", "bytes_per_second")
         for kib in (2048, 4096, 1024)

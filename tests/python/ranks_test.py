@@ -9,9 +9,9 @@ import unittest
 from pathlib import Path
 
 import safetensors.torch
-from support import OffloadTest
 
 import spillway
+from support import OffloadTest
 
 WORKER = Path(__file__).with_name("ranks_worker.py")
 BIN_DIR = Path(os.environ["BIN_DIR"])

@@ -6,6 +6,7 @@ import datetime
 import os
 import signal
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -135,7 +136,8 @@ def everyday(run: Run, _folder: Path) -> None:
                 parameter.clamp_(-0.1, 0.1)
     # A hook has to see a tiled layer's gradient, which then stays on its rank until it is whole.
     seen: list[Tensor] = []
-    run.model.get_parameter("wide.0.weight").register_hook(lambda found: seen.append(found.sum()))
+    tiled: Any = run.model.get_parameter("wide.0.weight")
+    tiled.register_hook(lambda found: seen.append(found.sum()))
     run.train(1)
     if len(seen) != SAMPLES // run.ranks:
         raise AssertionError(f"the hook ran {len(seen)} times")
@@ -153,7 +155,7 @@ def fail(run: Run, folder: Path, how: signal.Signals) -> None:
 
 
 def main() -> None:
-    scenarios = {
+    scenarios: dict[str, Callable[[Run, Path], None]] = {
         "train": train,
         "everyday": everyday,
         "die": lambda run, folder: fail(run, folder, signal.SIGKILL),
