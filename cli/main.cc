@@ -85,8 +85,8 @@ class ConfigFlags {
              {"--device-budget", "device_budget", "GPU memory for tensors"},
              {"--disk-budget", "disk_budget", "Spill space"},
              {"--state", "state", "exact or compact"}}) {
-      const auto take = [this, name = std::string(setting)](const std::string& value) {
-        assignments_.push_back(name + "=" + value);
+      const auto take = [this, start = setting + std::string("=")](const std::string& value) {
+        assignments_.push_back(start + value);
       };
       command.add_option_function<std::string>(flag, take, help)->type_name("VALUE");
     }

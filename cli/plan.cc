@@ -109,7 +109,7 @@ std::string problem_of(const Outlook& outlook) {
   const auto& [settings, workload, forecast, free_bytes] = outlook;
   if (forecast.least_host_bytes > settings.host_budget_bytes) {
     return absl::StrFormat("the host budget is %s; set host_budget to %s or more",
-                           format_bytes(settings.host_budget_bytes + settings.exchange_bytes),
+                           to_string(*settings.config.host_budget),
                            format_at_least(settings.with_exchange(forecast.least_host_bytes)));
   }
   const std::optional<Bytes> budget = settings.config.disk_budget;
@@ -200,8 +200,9 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
   const Seat seat{.ranks = outlook.workload.ranks};
   config.host_budget = std::max(budget, Bytes(Settings::least_host_budget(config, seat)));
   SPILLWAY_ASSIGN_OR_RETURN(outlook.settings, Settings::resolve(config, seat));
-  outlook.settings.exchange_bytes = std::min(outlook.settings.exchange_bytes, budget.count());
-  outlook.settings.host_budget_bytes = budget.count() - outlook.settings.exchange_bytes;
+  outlook.settings.config.host_budget = budget;
+  outlook.settings.host_budget_bytes =
+      minus_or_zero(budget.count(), outlook.settings.exchange_bytes);
   SPILLWAY_ASSIGN_OR_RETURN(const auto disk,
                             io::SpillSpace::open(config.spill_dirs, io::kAlignment, 0));
   outlook.free_bytes = disk->free_bytes();

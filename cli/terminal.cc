@@ -72,7 +72,7 @@ std::string printable(std::string text) {
 
 std::string format_count(double count) {
   size_t unit = 0;
-  for (; count >= 999.5 && unit < 4; count /= 1000) ++unit;
+  for (; unit < 4 && count >= 999.5; ++unit) count /= 1000;
   return absl::StrFormat("%.3g%s", count, std::array{"", "K", "M", "B", "T"}[unit]);
 }
 

@@ -54,7 +54,8 @@ class Search {
     SPILLWAY_ASSIGN_OR_RETURN(double best_rate, run_trial(start));
     for (size_t setting = 0; setting < changes.size(); ++setting) {
       const double deadline = (options_.seconds - 2 * kFinalRounds * trial_seconds()) *
-                              static_cast<double>(setting + 1) / changes.size();
+                              static_cast<double>(setting + 1) /
+                              static_cast<double>(changes.size());
       const Config base = best;
       for (const Change& change : changes[setting]) {
         Config candidate = base;

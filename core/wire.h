@@ -1,8 +1,8 @@
 // Plain values as bytes, for processes of one build that talk to each other.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -28,7 +28,7 @@ template <typename T>
   requires std::is_trivially_copyable_v<T>
 void take(std::string_view& bytes, T& value) {
   value = {};
-  if (bytes.size() >= sizeof(T)) std::memcpy(&value, bytes.data(), sizeof(T));
+  if (bytes.size() >= sizeof(T)) bytes.copy(reinterpret_cast<char*>(&value), sizeof(T));
   bytes.remove_prefix(std::min(sizeof(T), bytes.size()));
 }
 

@@ -28,13 +28,12 @@ void DepthTuner::end_step(double seconds, double waited_seconds) {
 }
 
 void DepthTuner::end_period(double waited_share) {
-  if (const double to_beat = std::exchange(share_to_beat_, 0);
-      to_beat > 0 && waited_share > to_beat) {
+  const double to_beat = std::exchange(share_to_beat_, 0);
+  const bool tried = to_beat > 0;
+  if (tried && waited_share > to_beat) {
     factor_ -= kStride;
     rest_ = kRestPeriods;
-  } else if (to_beat > 0 && (waited_share <= kNegligibleShare || factor_ == kMostFactor)) {
-    rest_ = kRestPeriods;
-  } else if (rest_ > 0) {
+  } else if (!tried && rest_ > 0) {
     if (--rest_ == 0) factor_ = std::max(1.0, factor_ - kStride);
   } else if (waited_share > kNegligibleShare && factor_ < kMostFactor) {
     factor_ += kStride;

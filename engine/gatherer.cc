@@ -56,15 +56,16 @@ absl::Status Copy::take(const Slice& part, Fill fill) {
   return absl::OkStatus();
 }
 
-// The depth may double by itself, and small copies leave gaps in their chunks.
+// A copy may outlast the start of the next, the depth may double by itself, and small copies leave
+// gaps in their chunks.
 void Gatherer::announce(uint64_t bytes) {
   tier::TensorStore& store = *core_.store;
   const MutexLock lock(mutex_);
   largest_bytes_ = std::max(largest_bytes_, bytes);
   total_bytes_ += bytes;
   store.announce(Role::kActivation, announced_bytes_, -1);
-  announced_bytes_ = std::min(
-      {total_bytes_, largest_bytes_ + 4 * core_.prefetcher.depth_bytes(), store.usual_bytes()});
+  announced_bytes_ = std::min(total_bytes_, 2 * std::min(largest_bytes_, store.usual_bytes()) +
+                                                4 * core_.prefetcher.depth_bytes());
   store.announce(Role::kActivation, announced_bytes_, 1);
 }
 

@@ -204,7 +204,7 @@ absl::StatusOr<TensorId> Ranks::add(const TensorSpec& spec) {
   share->spread = Spread::of_elements(spec.elements, ranks_);
   TensorSpec own = spec;
   own.elements = share->spread.size_at(rank_);
-  const absl::StatusOr<TensorId> id = core_->add(own);
+  absl::StatusOr<TensorId> id = core_->add(own);
   const auto meeting = meet(absl::StrCat("make ", spec.name, " of ", spec.elements, " ",
                                          to_string(spec.dtype), " elements"),
                             empty_note(id.status()));
@@ -234,7 +234,7 @@ absl::StatusOr<StateId> Ranks::add_state(TensorId weights, uint64_t elements, bo
   const auto share = std::make_shared<Share>();
   share->spread = owner->share().spread;
   share->tensor = owner->tensor;
-  const auto id = local_.add_state(weights, owner->tensor->elements, amsgrad);
+  auto id = local_.add_state(weights, owner->tensor->elements, amsgrad);
   SPILLWAY_RETURN_IF_ERROR(exchange_.fail(id.status()));
   SPILLWAY_ASSIGN_OR_RETURN(const auto state, core_->find(share->state = *id));
   state->spread = share->spread;

@@ -169,12 +169,12 @@ Codec<std::filesystem::path> path() {
 template <typename T, typename Field>
 Setting setting(std::string name, const Codec<T>& codec, Field field) {
   const auto set = [codec, field](Config& config, std::span<const std::string> values) {
-    std::optional<T> value;
-    if (!values.empty()) {
-      SPILLWAY_ASSIGN_OR_RETURN(value, codec.read(values[0], config));
+    if (values.empty()) {
+      Config defaults;
+      std::invoke(field, config) = std::invoke(field, defaults);
+    } else {
+      SPILLWAY_ASSIGN_OR_RETURN(std::invoke(field, config), codec.read(values[0], config));
     }
-    Config defaults;
-    std::invoke(field, config) = value ? *value : std::invoke(field, defaults);
     return absl::OkStatus();
   };
   const auto get = [codec, field](Config config) {

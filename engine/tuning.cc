@@ -26,10 +26,11 @@ absl::Status set_host_and_disk(tier::TensorStore& store, const Budgets& budgets,
   const bool grows = host > old_host;
   if (!grows) SPILLWAY_RETURN_IF_ERROR(set_disk());
   absl::Status status = store.set_host_budget(host);
-  if (!status.ok()) {
-    if (!grows) store.set_disk_budget(count_of(old_disk)).IgnoreError();
-  } else if (grows && !(status = set_disk()).ok()) {
-    store.set_host_budget(old_host).IgnoreError();
+  if (!grows) {
+    if (!status.ok()) store.set_disk_budget(count_of(old_disk)).IgnoreError();
+  } else if (status.ok()) {
+    status = set_disk();
+    if (!status.ok()) store.set_host_budget(old_host).IgnoreError();
   }
   return status;
 }

@@ -26,7 +26,7 @@ TEST(Spread, EachElementHasOnePlaceInOneShare) {
 
 TEST(Spread, SharesOfALargeTensorAreEven) {
   for (const int ranks : {2, 3, 5, 64}) {
-    for (uint64_t elements = 1024 * ranks; elements < 1 << 26; elements += elements / 7) {
+    for (uint64_t elements = uint64_t{1024} * ranks; elements < 1 << 26; elements += elements / 7) {
       const uint64_t most = Spread::of_elements(elements, ranks).size_at(0);
       EXPECT_LE(most * ranks, elements + elements / 32) << elements << " on " << ranks;
     }

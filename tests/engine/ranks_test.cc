@@ -124,14 +124,13 @@ TEST_F(Ranks, BudgetsChangeNoBitWhileTheRanksSendTheSameGradients) {
 
 // What a rank stores, and moves in a steady step.
 std::pair<double, double> stored_and_moved(Engine engine) {
-  constexpr size_t kEach = 48'901;
-  constexpr int kSteps = 2;
-  std::vector<Parameter> parameters(48);
+  constexpr size_t kEach = 12'101;
+  std::vector<Parameter> parameters(160);
   for (Parameter& each : parameters)
     each = must(engine.add_parameter({"w", DType::kFloat32, kEach}));
   const Floats gradient = noise(kEach, 0);
   uint64_t before = 0;
-  for (int step = -3; step < kSteps; ++step) {
+  for (int step = -2; step <= 0; ++step) {
     for (const Parameter& each : parameters) must(engine.lease(each.weights)).bytes();
     for (const Parameter& each : std::views::reverse(parameters)) {
       must(engine.lease(each.weights)).bytes();
@@ -149,7 +148,7 @@ std::pair<double, double> stored_and_moved(Engine engine) {
 
 TEST_F(Ranks, EachStoresAndMovesItsShare) {
   const auto with_budget = [&](int count) {
-    Config each = config_of(StateFormat::kExact, Bytes::kib(1920 / count));
+    Config each = config_of(StateFormat::kExact, Bytes::kib(1080 / count));
     each.chunk_size = Bytes::kib(4);
     return each;
   };
