@@ -169,12 +169,14 @@ Codec<std::filesystem::path> path() {
 template <typename T, typename Field>
 Setting setting(std::string name, const Codec<T>& codec, Field field) {
   const auto set = [codec, field](Config& config, std::span<const std::string> values) {
-    if (values.empty()) {
-      Config defaults;
-      std::invoke(field, config) = std::invoke(field, defaults);
-    } else {
-      SPILLWAY_ASSIGN_OR_RETURN(std::invoke(field, config), codec.read(values[0], config));
+    std::optional<T> value;
+    if (!values.empty()) {
+      SPILLWAY_ASSIGN_OR_RETURN(value, codec.read(values[0], config));
     }
+    Config defaults;
+    std::invoke(field, config) = std::invoke(field, defaults);
+    // NOLINTNEXTLINE(bugprone-optional-value-conversion): only some fields are optional.
+    if (value) std::invoke(field, config) = *value;
     return absl::OkStatus();
   };
   const auto get = [codec, field](Config config) {
