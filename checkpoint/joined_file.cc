@@ -45,46 +45,73 @@ class RankReaders {
 
 }  // namespace
 
+// The place of each tensor in one rank's file, and that of the last with any bytes that was used.
+struct JoinedFile::Index {
+  const Shard* file = nullptr;
+  std::map<std::string, size_t> places;
+  size_t last = 0;
+};
+
+// An empty share has no place in the order of a file's data, so shared tensors go as in rank 0's.
 absl::StatusOr<JoinedFile> JoinedFile::open(const Folder& folder, const std::string& name,
                                             int reader, int readers) {
   JoinedFile file(folder, name, reader, readers);
   const Shard* const own = folder.find(file.file_of(file.home()));
   if (own == nullptr) return file;
-  const auto shared = folder.manifest.shared.find(name);
-  std::vector<size_t> next_entries(folder.manifest.ranks);
+  const auto found = folder.manifest.shared.find(name);
+  const std::map<std::string, SharedTensor> none;
+  const auto& shared = found == folder.manifest.shared.end() ? none : found->second;
+  std::vector<Index> indexes(shared.empty() ? 0 : folder.manifest.ranks);
+  for (int rank = 0; Index & index : indexes) {
+    index.file = folder.find(file.file_of(rank));
+    if (index.file == nullptr) return absl::DataLossError(file.file_of(rank) + " is not listed");
+    for (size_t i = 0; i < index.file->entries.size(); ++i)
+      index.places[index.file->entries[i].tensor.name] = i;
+    ++rank;
+  }
+
+  size_t next = 0;
+  const auto add_shared_before = [&](size_t end) {
+    for (; next < end; ++next) {
+      const StoredTensor& share = indexes[0].file->entries[next].tensor;
+      if (!shared.contains(share.name)) continue;
+      SPILLWAY_RETURN_IF_ERROR(
+          annotate(file.add_shared(share, shared.at(share.name), indexes), name));
+    }
+    return absl::OkStatus();
+  };
   for (size_t i = 0; i < own->entries.size(); ++i) {
-    const StoredTensor& tensor = file.tensors_.emplace_back(own->entries[i].tensor);
-    if (shared == folder.manifest.shared.end() || !shared->second.contains(tensor.name)) {
+    const StoredTensor& tensor = own->entries[i].tensor;
+    if (!shared.contains(tensor.name)) {
+      file.tensors_.push_back(tensor);
       file.layouts_.push_back({Spread::whole(tensor.bytes), {i}});
-    } else {
-      const std::string tensor_name = tensor.name;
-      SPILLWAY_RETURN_IF_ERROR(annotate(
-          file.add_shared(tensor_name, shared->second.at(tensor_name), next_entries), name));
+    } else if (tensor.bytes > 0 && indexes[0].places.contains(tensor.name)) {
+      SPILLWAY_RETURN_IF_ERROR(add_shared_before(indexes[0].places.at(tensor.name) + 1));
     }
   }
+  if (!shared.empty()) SPILLWAY_RETURN_IF_ERROR(add_shared_before(indexes[0].file->entries.size()));
   return file;
 }
 
-absl::Status JoinedFile::add_shared(const std::string& tensor, const SharedTensor& shared,
-                                    std::vector<size_t>& next_entries) {
+absl::Status JoinedFile::add_shared(const StoredTensor& share, const SharedTensor& shared,
+                                    std::span<Index> indexes) {
   const auto misfit = [&] {
-    return absl::DataLossError("the shares of " + quote(tensor) + " do not make it up");
+    return absl::DataLossError("the shares of " + quote(share.name) + " do not make it up");
   };
-  const auto whole = describe_tensor(tensor, tensors_.back().dtype, shared.shape);
+  const auto whole = describe_tensor(share.name, share.dtype, shared.shape);
   constexpr uint64_t kMaxBlockBytes = Bytes::gib(1).count();
   if (!whole.ok() || shared.block_bytes == 0 || shared.block_bytes > kMaxBlockBytes)
     return misfit();
-  tensors_.back() = *whole;
+  tensors_.push_back(*whole);
   Layout& layout =
       layouts_.emplace_back(Layout{{whole->bytes, shared.block_bytes, folder_->manifest.ranks}});
-  for (int rank = 0; rank < layout.spread.ranks; ++rank) {
-    const Shard* const file = folder_->find(file_of(rank));
-    if (file == nullptr) return misfit();
-    size_t& at = next_entries[rank];
-    while (at < file->entries.size() && file->entries[at].tensor.name != tensor) ++at;
-    if (at == file->entries.size() || file->entries[at].tensor.bytes != layout.spread.size_at(rank))
+  for (int rank = 0; auto& [file, places, last] : indexes) {
+    const uint64_t bytes = layout.spread.size_at(rank++);
+    const auto place = places.find(share.name);
+    if (place == places.end() || file->entries[place->second].tensor.bytes != bytes)
       return misfit();
-    layout.entries.push_back(at++);
+    if (bytes > 0 && place->second < std::exchange(last, place->second)) return misfit();
+    layout.entries.push_back(place->second);
   }
   return absl::OkStatus();
 }

@@ -26,6 +26,7 @@ class JoinedFile {
   absl::Status read_at(size_t tensor, uint64_t offset_bytes, std::span<std::byte> out) const;
 
  private:
+  struct Index;
   struct Layout {
     Spread spread;
     std::vector<size_t> entries;  // in the file of each owner
@@ -33,8 +34,8 @@ class JoinedFile {
 
   JoinedFile(const Folder& folder, std::string name, int reader, int readers)
       : folder_(&folder), name_(std::move(name)), reader_(reader), readers_(readers) {}
-  absl::Status add_shared(const std::string& tensor, const SharedTensor& shared,
-                          std::vector<size_t>& next_entries);
+  absl::Status add_shared(const StoredTensor& share, const SharedTensor& shared,
+                          std::span<Index> indexes);
   int home() const { return reader_ % folder_->manifest.ranks; }
   // The rank whose file has that owner's bytes of the tensor.
   int saver_of(const Layout& layout, int owner) const {

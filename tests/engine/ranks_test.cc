@@ -401,6 +401,27 @@ TEST_F(Ranks, ACheckpointGoesFromTwoRanksToThreeToOneAndBack) {
   }
 }
 
+TEST_F(Ranks, TensorsOfWhichSomeRanksHaveNothingLoad) {
+  const std::array<size_t, 6> sizes = {70, 1, 40, 5000, 0, 33};
+  for (const int count : {4, 4, 3}) {
+    const bool loads = std::filesystem::exists(path);
+    on_ranks(count, [&](Engine engine) {
+      CheckpointPart part{"model", &engine};
+      for (const size_t size : sizes) {
+        const TensorId id = must(engine.add({"t", DType::kByte, size, Role::kParameter, true}));
+        // The names sort against the order of the data.
+        part.tensors.push_back({std::to_string(9 - part.tensors.size()), id});
+        if (!loads) must(write_all(engine, id, random_bytes(size, size)));
+      }
+      must((loads ? load_checkpoint : save_checkpoint)(path, {&part, 1}));
+      for (size_t i = 0; i < sizes.size(); ++i) {
+        EXPECT_EQ(must(read_all(engine, part.tensors[i].tensor, sizes[i])),
+                  random_bytes(sizes[i], sizes[i]));
+      }
+    });
+  }
+}
+
 TEST_F(Ranks, AResumedRunIsBitIdenticalAndConvertsItsFormat) {
   const Config compact = config_of(StateFormat::kCompact, Bytes::kib(640));
   std::array<Floats, 2> masters;
