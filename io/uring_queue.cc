@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <iterator>
@@ -28,6 +29,10 @@ namespace {
 
 // The most registered buffers that every supported kernel takes.
 constexpr size_t kMaxPieces = 1024;
+
+// liburing maps rings by raw system calls, so ThreadSanitizer does not see that a new one has taken
+// the address of another thread's old one. This shows it their order.
+std::atomic<uint64_t> rings_closed = 0;
 
 bool supports_every_call(io_uring& ring) {
   io_uring_probe* probe = io_uring_get_probe_ring(&ring);
@@ -59,11 +64,12 @@ class UringQueue final : public Queue {
     // Nor does it unpin memory at once, and the next queue may need that share of the limit.
     if (!registered_.empty()) io_uring_unregister_buffers(&ring_);
     if (registered_files_ > 0) io_uring_unregister_files(&ring_);
+    rings_closed.fetch_add(1, std::memory_order_release);
     io_uring_queue_exit(&ring_);
   }
 
   absl::Status start() {
-    if (const int result = io_uring_queue_init(transfers_.size(), &ring_, 0); result < 0) {
+    if (const int result = open_ring(); result < 0) {
       return absl::ErrnoToStatus(-result, "io_uring_setup");
     }
     ring_open_ = true;
@@ -130,6 +136,12 @@ class UringQueue final : public Queue {
   std::string name() const override { return "io_uring"; }
 
  private:
+  int open_ring() {
+    const int result = io_uring_queue_init(transfers_.size(), &ring_, 0);
+    static_cast<void>(rings_closed.load(std::memory_order_acquire));
+    return result;
+  }
+
   // A sandbox may allow io_uring_setup and still refuse io_uring_enter.
   absl::Status try_a_request() {
     io_uring_prep_nop(io_uring_get_sqe(&ring_));

@@ -17,13 +17,13 @@ namespace spillway::testing {
 class ThreadRanks {
  public:
   explicit ThreadRanks(int count, std::chrono::milliseconds timeout = std::chrono::minutes(1))
-      : timeout_(timeout), posts_(count) {}
+      : count_(count), timeout_(timeout), posts_(count) {}
 
   // Returns when each rank's `body` has.
   void run(const std::function<void(int, const std::shared_ptr<Collectives>&)>& body) {
     std::vector<std::jthread> threads;
-    threads.reserve(posts_.size());
-    for (int rank = 0; rank < std::ssize(posts_); ++rank) {
+    threads.reserve(count_);
+    for (int rank = 0; rank < count_; ++rank) {
       threads.emplace_back([&, rank] {
         try {
           body(rank, std::make_shared<Member>(*this, rank));
@@ -49,7 +49,7 @@ class ThreadRanks {
     Member(ThreadRanks& group, int rank) : group_(group), rank_(rank) {}
 
     int rank() const override { return rank_; }
-    int ranks() const override { return static_cast<int>(group_.posts_.size()); }
+    int ranks() const override { return group_.count_; }
     std::chrono::milliseconds timeout() const override { return group_.timeout_; }
 
     absl::Status all_gather(std::span<const std::byte> own, std::span<std::byte> all) override {
@@ -93,6 +93,7 @@ class ThreadRanks {
     return absl::OkStatus();
   }
 
+  const int count_;
   const std::chrono::milliseconds timeout_;
   std::mutex mutex_;
   std::condition_variable changed_;
