@@ -22,12 +22,14 @@ class Reader {
     ask_through(0);
   }
 
-  // Valid to the end of its chunk. After an error the bytes mean nothing.
+  // Valid to the end of its chunk. After an error the bytes are zeros, as a copy may be under way.
   const std::byte* at(uint64_t offset_bytes) {
     const uint64_t chunk = offset_bytes / chunk_bytes_;
     ask_through(chunk + 1);
     await(chunk);
-    return &staging_[offset_bytes % staging_.size()];
+    if (status_.ok()) return &staging_[offset_bytes % staging_.size()];
+    zeros_.resize(chunk_bytes_);
+    return zeros_.data();
   }
 
   // Waits for copies that were never read, since the staging memory is used again.
@@ -65,6 +67,7 @@ class Reader {
   uint64_t asked_ = 0;
   std::array<tier::EventPtr, Downloader::kChunksPerWorker> copies_;
   absl::Status status_;
+  std::vector<std::byte> zeros_;
 };
 
 }  // namespace
