@@ -109,22 +109,24 @@ Forecast forecast(const Settings& settings, const Workload& workload) {
 }
 
 // Clipping holds the update back until backward has ended, so only the first forward pass can hide
-// it. On CPUs that pass loses about two of them to Adam and the drive.
+// it. On CPUs that pass loses about two of them while Adam runs, and for half of the drive's time.
 double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates) {
   constexpr double kForwardShare = 1.0 / 3;
   const auto seconds = [](uint64_t amount, double rate) {
     return rate > 0 ? static_cast<double>(amount) / rate : 0;
   };
-  const double update = std::max(seconds(forecast.update_bytes, rates.disk_bytes_per_second),
-                                 seconds(forecast.own_parameters, rates.parameters_per_second));
-  const double overlap = rates.link_bytes_per_second > 0 ? 1 : std::max(0.0, 1 - 2.0 / rates.cpus);
+  const double drive = seconds(forecast.update_bytes, rates.disk_bytes_per_second);
+  const double adam = seconds(forecast.own_parameters, rates.parameters_per_second);
+  const double lost = rates.link_bytes_per_second > 0 ? 0 : std::min(1.0, 2.0 / rates.cpus);
+  const double forward = rates.pass_seconds * kForwardShare;
+  const double slowed = forward > 0 ? forward + lost * (adam + drive / 2) : 0;
   const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
   const double rest =
       std::max({passes, seconds(forecast.link_bytes, rates.link_bytes_per_second),
                 seconds(forecast.network_bytes, rates.network_bytes_per_second),
                 seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
                         rates.disk_bytes_per_second)});
-  return rest + update - overlap * std::min(update, rates.pass_seconds * kForwardShare);
+  return rest - forward + std::max({drive, adam, slowed});
 }
 
 }  // namespace spillway::engine

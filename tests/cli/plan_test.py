@@ -76,7 +76,9 @@ class Plan(CommandTest):
         (self.folder / "bench.json").write_text(json.dumps({"rates": rates}))
         found = self.json(*SEVEN_B, "--rates=bench.json", "--tokens=1000", "--tflops=1")
         moving = (found["read_bytes_per_step"] + found["written_bytes_per_step"]) / 4e9
-        self.assertAlmostEqual(found["step_seconds"], 42 + moving)
+        self.assertAlmostEqual(found["step_seconds"], 28 + moving)
+        computing = self.json(*SEVEN_B, "--rates=bench.json", "--pass-seconds=168")
+        self.assertAlmostEqual(computing["step_seconds"], 168 + 7 / 5 + moving / 2)
         self.assertAlmostEqual(
             found["terabytes_written_per_day"],
             found["written_bytes_per_step"] / 1e12 * 86400 / found["step_seconds"],
