@@ -6,13 +6,14 @@ A machine's speed drifts, so the sides take turns and each figure is a median ov
 import argparse
 import math
 import shutil
+import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import parts
 from machine import HERE, Setup, print_table
-from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side
+from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side, time_passes
 
 NEAR_FLOOR = 1.1
 DISK_BYTES = "disk_bytes_per_parameter"
@@ -88,6 +89,25 @@ def python(setup: Setup) -> Iterator[Target]:
     race.print("256 tokens a step.")
     ratio = race.seconds(bound) / race.seconds(native)
     yield Target("Step time from Python ÷ from C++", ratio, at_most=1.05)
+
+
+def plan(setup: Setup) -> Iterator[Target]:
+    """Each round measures the machine as a user would, and then runs the step."""
+    side, once = spillway(setup.budget_mib), replace(setup, rounds=1)
+    command: list[str | Path] = [setup.bin_dir / "spillway", "plan", "--measure", "--json"]
+    command += [f"--dir={setup.spill_dir}", f"--host-budget={setup.budget_mib}MiB"]
+    planned, taken = [], []
+    for _ in range(setup.rounds):
+        race = Race(once, [side])
+        passes = time_passes(setup, tokens=256)
+        seconds = passes["forward_seconds"] + passes["backward_seconds"]
+        model = [f"--params={race.median(side, 'parameters'):.0f}", f"--pass-seconds={seconds}"]
+        planned.append(json_of([*command, *model])["step_seconds"])
+        taken.append(race.seconds(side))
+    rows = [[f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}"] for a, b in zip(planned, taken, strict=True)]
+    print_table(["Planned, s", "Taken, s", "Ratio"], rows)
+    error = abs(statistics.median(planned) / statistics.median(taken) - 1)
+    yield Target("The error of a plan's step time", error, at_most=0.2)
 
 
 def batches(setup: Setup) -> Iterator[Target]:
@@ -186,7 +206,7 @@ def many(setup: Setup) -> Iterator[Target]:
 
 SUITES: dict[str, Callable[[Setup], Iterator[Target]]] = {
     suite.__name__: suite
-    for suite in (peers, python, batches, budgets, kernels, drive, large, many)
+    for suite in (peers, python, plan, batches, budgets, kernels, drive, large, many)
 }
 
 

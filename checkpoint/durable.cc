@@ -101,11 +101,14 @@ absl::Status write_text_file(const fs::path& path, const std::string& text) {
   return sync(fd, path);
 }
 
-std::vector<std::string> names_in(const fs::path& folder) {
+absl::StatusOr<std::vector<std::string>> list_folder(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
     names.push_back(it->path().filename());
+  }
+  if (error) {
+    return absl::ErrnoToStatus(error.value(), "folder '" + folder.string() + "' cannot be listed");
   }
   std::ranges::sort(names);
   return names;

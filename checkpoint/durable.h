@@ -18,8 +18,12 @@ absl::Status sync(const io::UniqueFd& fd, const std::filesystem::path& path);
 absl::Status sync_folder(const std::filesystem::path& folder);
 // Makes a new file and syncs it.
 absl::Status write_text_file(const std::filesystem::path& path, const std::string& text);
-// Sorted, and empty if it cannot be listed.
-std::vector<std::string> names_in(const std::filesystem::path& folder);
+// Its names, sorted.
+absl::StatusOr<std::vector<std::string>> list_folder(const std::filesystem::path& folder);
+// The same, or none if it cannot be listed.
+inline std::vector<std::string> names_in(const std::filesystem::path& folder) {
+  return list_folder(folder).value_or(std::vector<std::string>());
+}
 // Absolute, with links resolved and no slash at the end.
 absl::StatusOr<std::filesystem::path> resolve(const std::filesystem::path& path);
 // Where the folder is that was last published as `target`. That is elsewhere only after a crash on

@@ -3,6 +3,7 @@
 
 #include "checkpoint/manifest.h"
 #include "core/spread.h"
+#include "core/status.h"
 
 namespace spillway::checkpoint {
 
@@ -20,7 +21,7 @@ struct Team {
       const std::string& what, const absl::StatusOr<std::string>& own)>;
 
   absl::Status check(const std::string& what, const absl::Status& own) const {
-    return agree(what, own.ok() ? absl::StatusOr<std::string>(std::string()) : own).status();
+    return agree(what, empty_note(own)).status();
   }
 
   int rank = 0;

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <span>
 
+#include "checkpoint/durable.h"
 #include "checkpoint/json_walk.h"
 #include "core/status.h"
 #include "io/transfer.h"
@@ -111,20 +112,6 @@ absl::StatusOr<ShardIndex> load_index(const fs::path& path) {
 }
 
 // Sorted, and without hidden files such as the "._" twins that macOS adds to archives.
-absl::StatusOr<std::vector<std::string>> list(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    std::string name = it->path().filename();
-    if (!name.starts_with('.')) names.push_back(std::move(name));
-  }
-  if (error) {
-    return absl::ErrnoToStatus(error.value(), "folder '" + folder.string() + "' cannot be listed");
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
 std::vector<std::string> ending_in(std::vector<std::string> names, const char* suffix) {
   std::erase_if(names, [&](const std::string& name) { return !name.ends_with(suffix); });
   return names;
@@ -133,7 +120,8 @@ std::vector<std::string> ending_in(std::vector<std::string> names, const char* s
 }  // namespace
 
 absl::StatusOr<fs::path> find_weights(const fs::path& folder) {
-  SPILLWAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, list(folder));
+  SPILLWAY_ASSIGN_OR_RETURN(std::vector<std::string> names, list_folder(folder));
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
   for (const char* usual : {kIndex, kSingleFile}) {
     if (std::ranges::count(names, usual) > 0) return folder / usual;
   }

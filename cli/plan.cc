@@ -165,9 +165,9 @@ void describe_step(const Outlook& outlook, const engine::Rates& rates, Result& r
   absl::StrAppendFormat(
       &result.text, "A step reads %s and writes %s: %.3g TB of wear in 1000 steps.\n",
       format_bytes(forecast.read_bytes), format_bytes(forecast.written_bytes), written / 1e9);
-  result.json.update({{"read_bytes_per_step", forecast.read_bytes},
-                      {"written_bytes_per_step", forecast.written_bytes},
-                      {"network_bytes_per_step", forecast.network_bytes},
+  result.json.update({{"disk_read_bytes", forecast.read_bytes},
+                      {"disk_written_bytes", forecast.written_bytes},
+                      {"sent_bytes", forecast.network_bytes},
                       {"step_seconds", nullptr},
                       {"terabytes_written_per_day", nullptr}});
   if (forecast.network_bytes > 0) {

@@ -11,7 +11,7 @@
 namespace spillway::cli {
 namespace {
 
-constexpr std::array kCauses = {"disk", "host", "update", "device", "ranks"};
+constexpr std::array kCauses = {"disk", "host", "update", "device", "rank"};
 constexpr size_t kListedTensors = 20;
 // The store is still learning the order of use during these.
 constexpr size_t kLearningSteps = 2;
@@ -134,8 +134,8 @@ class Analysis {
   Periods disk_periods() const { return periods_of({"read ahead", "read on demand", "write"}); }
   double share_of(const Periods& periods) const { return length_of(periods) / (end_ - begin_); }
   double waiting_share() const {
-    return share_of(periods_of({"wait for disk", "wait for host", "wait for update",
-                                "wait for device", "wait for ranks"}));
+    return share_of(periods_of(
+        {"wait for disk", "wait for host", "wait for update", "wait for device", "wait for rank"}));
   }
 
   // The setting, which is empty if none would help, and why.
@@ -153,7 +153,7 @@ class Analysis {
               "Most waiting is for the device. Raise its budget, so that more weights stay there. "
               "A trainer that runs ahead of a busy GPU waits in this way too, and loses nothing."};
     }
-    if (cause == "ranks") {
+    if (cause == "rank") {
       return {"",
               "Most waiting is for other ranks, or for shares that their owners were still reading "
               "or updating. Compare the ranks' reports: the one that waits least holds the others "

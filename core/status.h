@@ -34,6 +34,11 @@ const absl::Status& status_of(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
+// A result that has nothing to say but whether it succeeded, for those who exchange texts.
+inline absl::StatusOr<std::string> empty_note(const absl::Status& status) {
+  return status.ok() ? absl::StatusOr<std::string>(std::string()) : status;
+}
+
 // The same error, with "<context>: " in front of its message.
 inline absl::Status annotate(const absl::Status& status, const std::string& context) {
   if (status.ok()) return status;

@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "core/status.h"
+#include "engine/device_tier.h"
 #include "engine/gradients.h"
-#include "engine/step.h"
 #include "optim/compact_reference.h"
 #include "tier/refusal.h"
 
@@ -161,6 +161,24 @@ void HostBorrowing::close(const Loan& loan) {
   core_->pipeline.fail(core_->sweep(
       tensor, streams, {0, loan.range.end - loan.range.begin},
       [&](const Piece& piece) { forget_changed(*core_, piece.as<uint16_t>(2), piece); }));
+}
+
+void prefetch(Core& core, const Range& range, Tier tier) {
+  const auto found = core.find(range.tensor);
+  if (!found.ok()) return;
+  Tensor& wanted = **found;
+  const auto part = check_range(wanted, range.offset_elements, range.elements);
+  BufferPtr values;
+  {
+    const MutexLock lock(wanted.mutex);
+    values = wanted.values;
+  }
+  if (!part.ok() || !values) return;
+  const Tick now = core.prefetcher.now();
+  DeviceTier* const device = tier == Tier::kDevice ? core.device() : nullptr;
+  if (device != nullptr && device->prefetch(*found, values, now)) return;
+  const size_t width = size_of(wanted.dtype);
+  core.store->prefetch({values, part->begin * width, (part->end - part->begin) * width}, now);
 }
 
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes) {

@@ -73,6 +73,7 @@ absl::Status check_one_tier(Tensor& tensor, Tier tier, Access access)
 absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source source)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
+void prefetch(Core& core, const Range& range, Tier tier);
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes);
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes);
 absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* masters);

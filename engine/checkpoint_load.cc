@@ -9,7 +9,7 @@
 #include "checkpoint/json_walk.h"
 #include "core/status.h"
 #include "engine/restore.h"
-#include "engine/step.h"
+#include "engine/state.h"
 
 namespace spillway::engine {
 namespace {
@@ -68,8 +68,7 @@ class PartLoader {
       if (masters_.contains(each.stored.name)) {
         SPILLWAY_RETURN_IF_ERROR(make_trainable(*part_.core, *each.tensor));
       }
-      const MutexLock lock(each.tensor->mutex);
-      SPILLWAY_RETURN_IF_ERROR(check_unleased(*each.tensor));
+      SPILLWAY_RETURN_IF_ERROR(lock_and_check_unleased(*each.tensor));
     }
     for (const auto& [name, state] : part_.states) {
       if (!state->v_max && states_.contains(describe_v_max(name, 0).name))
@@ -147,7 +146,8 @@ class PartLoader {
     const bool has_masters = masters != masters_.end();
     const size_t faults_before = faults_.size();
     expect(
-        values_, each.stored, block_bytes_of(each.tensor->spread, size_of(each.tensor->dtype)),
+        values_, each.stored,
+        block_bytes_of(each.tensor->spread, {.element_bytes = size_of(each.tensor->dtype)}),
         [&core, &each, has_masters](Tap tap) { return load_values(core, each, has_masters, tap); });
     if (!has_masters || faults_.size() > faults_before) return;
     if (optim::master_bytes(each.tensor->dtype) == 0) {
@@ -157,7 +157,8 @@ class PartLoader {
     const bool converts = masters->second.saved->dtype != describe_masters(each, own).dtype;
     const StateFormat saved = converts ? other_than(own) : own;
     expect(masters_, describe_masters(each, saved),
-           block_bytes_of(each.tensor->spread, optim::master_bytes(each.tensor->dtype, saved)),
+           block_bytes_of(each.tensor->spread,
+                          {.element_bytes = optim::master_bytes(each.tensor->dtype, saved)}),
            [&core, &each, converts](Tap tap) { return load_masters(core, each, converts, tap); });
   }
 
@@ -170,7 +171,7 @@ class PartLoader {
       std::array<uint64_t, 2> counters{};
       tap(std::as_writable_bytes(std::span(counters)));
       state.steps = counters[0];
-      core.retire_seed(state.seed = counters[1]);
+      core.registry.retire_seed(state.seed = counters[1]);
       return absl::OkStatus();
     });
     const StateFormat own = core.state_format();
@@ -180,9 +181,7 @@ class PartLoader {
     const auto converter = converts ? std::make_shared<Converter>(core, state) : nullptr;
     if (converts) most_converted_ = std::max(most_converted_, state.elements);
     for (size_t i = 0; i < moments.size(); ++i) {
-      const Stream stream = moment_streams(saved)[i];
-      expect(states_, moments[i],
-             block_bytes_of(state.spread, stream.element_bytes, stream.group_elements),
+      expect(states_, moments[i], block_bytes_of(state.spread, state_stream(saved, i)),
              [&core, &state, converter, i](Tap tap) {
                if (converter) return converter->take(i, tap);
                return load_array(core, state.moments[i].buffer, tap);
@@ -190,7 +189,7 @@ class PartLoader {
     }
     if (const StoredTensor v_max = describe_v_max(name, whole_elements(state));
         states_.contains(v_max.name)) {
-      expect(states_, v_max, block_bytes_of(state.spread, sizeof(float)),
+      expect(states_, v_max, block_bytes_of(state.spread, state_stream(saved, kVMaxArray)),
              [&core, &state](Tap tap) { return load_array(core, state.v_max, tap); });
     }
   }

@@ -68,7 +68,7 @@ absl::StatusOr<Part> resolve_part(const CheckpointPart& given) {
   Part part{&given};
   if (given.engine != nullptr) {
     SPILLWAY_RETURN_IF_ERROR(given.engine->synchronize());
-    part.core = &core_of(*given.engine);
+    part.core = &Inside::core(*given.engine);
     if (part.core->rehearsing) {
       return absl::FailedPreconditionError(
           "a plan is being made; leave checkpoints out of its step");
@@ -98,7 +98,7 @@ absl::StatusOr<Part> resolve_part(const CheckpointPart& given) {
 absl::StatusOr<checkpoint::Team> team_of(std::span<const CheckpointPart> parts) {
   checkpoint::Team team;
   for (const CheckpointPart& part : parts) {
-    Ranks* const ranks = part.engine == nullptr ? nullptr : ranks_of(*part.engine);
+    Ranks* const ranks = part.engine == nullptr ? nullptr : Inside::ranks(*part.engine);
     if (ranks == nullptr) continue;
     if (team.ranks == 1) {
       team = {ranks->rank(), ranks->ranks(), std::bind_front(&Ranks::agree, ranks)};

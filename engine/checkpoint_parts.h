@@ -43,10 +43,9 @@ struct Part {
 
 // The ranks of the parts' engines, if there are several.
 absl::StatusOr<checkpoint::Team> team_of(std::span<const CheckpointPart> parts);
-// Of an array with that many bytes for each group of elements. Zero unless ranks share it.
-inline uint64_t block_bytes_of(const std::optional<Spread>& spread, uint64_t width,
-                               uint64_t group = 1) {
-  return spread ? spread->in_bytes(width, group).block : 0;
+// Zero unless ranks share the array.
+inline uint64_t block_bytes_of(const std::optional<Spread>& spread, const Stream& array) {
+  return spread ? spread->in_bytes(array.element_bytes, array.group_elements).block : 0;
 }
 inline uint64_t whole_elements(const State& state) {
   return state.spread ? state.spread->size : state.elements;

@@ -91,8 +91,7 @@ absl::StatusOr<OutgoingFile> tensors_file(const Part& part, bool frozen, Arrays&
     SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
     const Stream values = part.core->stream_of(tensor, Access::kRead);
     file.tensors.push_back(arrays.add(*part.core, each.stored, extent_of(values, each.range),
-                                      values.next_use,
-                                      block_bytes_of(tensor.spread, values.element_bytes)));
+                                      values.next_use, block_bytes_of(tensor.spread, values)));
   }
   return file;
 }
@@ -106,9 +105,9 @@ OutgoingFile masters_file(const Part& part, Arrays& arrays) {
     if (!tensor.trained || !tensor.master) continue;
     const StateFormat format = part.core->state_format();
     const Stream masters{tensor.master, optim::master_bytes(tensor.dtype, format)};
-    file.tensors.push_back(arrays.add(
-        *part.core, describe_masters(each, format), extent_of(masters, each.range),
-        part.core->prefetcher.next_step(), block_bytes_of(tensor.spread, masters.element_bytes)));
+    file.tensors.push_back(
+        arrays.add(*part.core, describe_masters(each, format), extent_of(masters, each.range),
+                   part.core->prefetcher.next_step(), block_bytes_of(tensor.spread, masters)));
   }
   return file;
 }
@@ -117,10 +116,9 @@ OutgoingFile states_file(const Part& part, Arrays& arrays) {
   OutgoingFile file{part.given->name + kStatesFile};
   for (const auto& [name, state] : part.states) {
     const auto add = [&, &spread = state->spread](StoredTensor stored, const Stream& stream) {
-      file.tensors.push_back(
-          arrays.add(*part.core, std::move(stored), tier::whole(stream.buffer),
-                     part.core->prefetcher.next_step(),
-                     block_bytes_of(spread, stream.element_bytes, stream.group_elements)));
+      file.tensors.push_back(arrays.add(*part.core, std::move(stored), tier::whole(stream.buffer),
+                                        part.core->prefetcher.next_step(),
+                                        block_bytes_of(spread, stream)));
     };
     const std::array counters = {state->steps, state->seed};
     file.tensors.push_back({describe_counters(name), [counters](Sink sink) {
@@ -170,7 +168,7 @@ absl::Status rescue_and_save(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts) {
   const auto needs_rescue = [](const CheckpointPart& part) {
     if (part.engine == nullptr) return false;
-    const Core& core = core_of(*part.engine);
+    const Core& core = Inside::core(*part.engine);
     return !core.health().ok() || core.store->cannot_write();
   };
   SPILLWAY_ASSIGN_OR_RETURN(const checkpoint::Team team, team_of(parts));
@@ -180,7 +178,7 @@ absl::Status rescue_and_save(const std::filesystem::path& path,
   for (bool last = false;; last = true) {
     for (const CheckpointPart& part : parts) {
       if (part.engine == nullptr) continue;
-      SPILLWAY_RETURN_IF_ERROR(core_of(*part.engine).rescue(target.parent_path()));
+      SPILLWAY_RETURN_IF_ERROR(Inside::core(*part.engine).rescue(target.parent_path()));
     }
     absl::Status status = save(path, parts, team);
     if (status.ok() || last || std::ranges::none_of(parts, needs_rescue)) return status;

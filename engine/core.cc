@@ -9,26 +9,6 @@
 #include "engine/trace_file.h"
 
 namespace spillway::engine {
-namespace {
-
-template <typename Map>
-absl::StatusOr<typename Map::mapped_type> look_up(const Map& map, typename Map::key_type id,
-                                                  const char* kind) {
-  const auto found = map.find(id);
-  if (found != map.end()) return found->second;
-  return absl::NotFoundError(absl::StrCat("there is no ", kind, " with the id ",
-                                          static_cast<uint64_t>(id),
-                                          "; it was removed, or never added to this store"));
-}
-
-template <typename Map>
-typename Map::mapped_type take_out(Map& map, typename Map::key_type id) {
-  auto node = map.extract(id);
-  return node ? std::move(node.mapped()) : nullptr;
-}
-
-}  // namespace
-
 absl::StatusOr<std::shared_ptr<Core>> Core::create(const Settings& settings,
                                                    const tier::Seams& seams) {
   SPILLWAY_ASSIGN_OR_RETURN(auto store, tier::TensorStore::create(settings, seams));
@@ -125,25 +105,12 @@ absl::StatusOr<TensorId> Core::add(const TensorSpec& spec, TensorId weights) {
   BufferPtr values = spec.role == Role::kGradient
                          ? nullptr
                          : store->make_buffer(spec.role, spec.elements * size_of(spec.dtype), name);
-  const MutexLock lock(mutex_);
-  const auto id = static_cast<TensorId>(++last_id_);
-  tensors_.emplace(id,
-                   std::make_shared<Tensor>(id, spec, weights, std::move(name), std::move(values)));
-  return id;
-}
-
-StateId Core::add(std::shared_ptr<State> state) {
-  const MutexLock lock(mutex_);
-  const auto id = static_cast<StateId>(++last_id_);
-  state->seed = states_added_++;
-  states_[id] = std::move(state);
-  return id;
+  return registry.add(spec, weights, std::move(name), std::move(values));
 }
 
 absl::StatusOr<std::shared_ptr<Tensor>> Core::find(TensorId id) const {
   SPILLWAY_RETURN_IF_ERROR(health());
-  const MutexLock lock(mutex_);
-  return look_up(tensors_, id, "tensor");
+  return registry.find(id);
 }
 
 absl::StatusOr<std::shared_ptr<Tensor>> Core::find_on_host(TensorId id) {
@@ -154,32 +121,19 @@ absl::StatusOr<std::shared_ptr<Tensor>> Core::find_on_host(TensorId id) {
 
 absl::StatusOr<std::shared_ptr<State>> Core::find(StateId id) const {
   SPILLWAY_RETURN_IF_ERROR(health());
-  const MutexLock lock(mutex_);
-  return look_up(states_, id, "optimizer state");
+  return registry.find(id);
 }
 
 std::shared_ptr<Tensor> Core::remove(TensorId id) {
   if (forked()) return nullptr;
   prefetcher.forget(id);
   if (DeviceTier* const tier = device_) tier->replicas.forget(id);
-  const MutexLock lock(mutex_);
-  return take_out(tensors_, id);
-}
-
-std::shared_ptr<State> Core::remove(StateId id) {
-  if (forked()) return nullptr;
-  const MutexLock lock(mutex_);
-  return take_out(states_, id);
-}
-
-void Core::retire_seed(uint64_t seed) {
-  const MutexLock lock(mutex_);
-  states_added_ = std::max(states_added_, seed + 1);
+  return registry.remove(id);
 }
 
 void Core::announce_copy(uint64_t bytes) {
   bytes = std::min(bytes, store->limit().budget_bytes());
-  const MutexLock lock(mutex_);
+  const MutexLock lock(copy_mutex_);
   if (bytes <= copy_bytes_) return;
   store->announce(Role::kGradient, std::exchange(copy_bytes_, bytes), -1);
   store->announce(Role::kGradient, bytes, 1);
@@ -218,18 +172,7 @@ void Core::charge(const Tensor& tensor, const Stalls& stall) {
 void Core::charge(const std::string& name, Role role, const Stalls& stall) {
   if (stall.seconds() == 0 || Unattended::active()) return;
   stall_log.add(name, role, stall);
-  if (trace() == nullptr) return;
-  // The waits of one call are shown end to end, up to now.
-  TraceLog::Clock::time_point end = TraceLog::Clock::now();
-  for (const auto& [activity, seconds] : {std::pair("wait for disk", stall.disk_seconds),
-                                          std::pair("wait for host", stall.host_seconds),
-                                          std::pair("wait for device", stall.device_seconds),
-                                          std::pair("wait for ranks", stall.rank_seconds),
-                                          std::pair("wait for update", stall.update_seconds)}) {
-    if (seconds == 0) continue;
-    const auto begin = end - std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
-    trace()->span(activity, name, begin, std::exchange(end, begin));
-  }
+  if (trace() != nullptr) trace_waits(*trace(), name, stall);
 }
 
 void Core::count_step(bool skipped) {
@@ -268,6 +211,13 @@ absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t size, uint64_
   return absl::OutOfRangeError(absl::StrCat(
       tensor.name(), " has ", size, " elements, and the range from ", offset_elements,
       elements == Range::kToEnd ? "" : absl::StrCat(" with ", elements), " goes beyond them"));
+}
+
+absl::Status check_unleased(Tensor& tensor) {
+  if (tensor.leases.host + tensor.leases.device == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      tensor.name(),
+      " is leased; end the lease before accumulating, clipping, stepping, clearing or loading"));
 }
 
 absl::StatusOr<uint64_t> elements_in(const Tensor& tensor, size_t bytes) {

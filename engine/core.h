@@ -1,11 +1,9 @@
-// The parts behind a Store or an Engine, and the tensors that they know by id.
+// The parts behind a Store or an Engine.
 #pragma once
 
-#include <absl/container/flat_hash_map.h>
-
 #include "core/threads.h"
+#include "engine/registry.h"
 #include "engine/stall_log.h"
-#include "engine/tensor.h"
 #include "spillway/engine.h"
 
 namespace spillway::engine {
@@ -46,17 +44,13 @@ class Core {
 
   // A gradient names its `weights`.
   absl::StatusOr<TensorId> add(const TensorSpec& spec, TensorId weights = TensorId::kNone);
-  StateId add(std::shared_ptr<State> state);
   absl::StatusOr<std::shared_ptr<Tensor>> find(TensorId id) const;
   // Also waits until the host has what was written or handed in on the device.
   absl::StatusOr<std::shared_ptr<Tensor>> find_on_host(TensorId id);
   absl::StatusOr<std::shared_ptr<State>> find(StateId id) const;
-  // They return what they removed, or null.
+  // Returns what it removed, or null.
   std::shared_ptr<Tensor> remove(TensorId id);
-  std::shared_ptr<State> remove(StateId id);
 
-  // No state that is added later gets this seed.
-  void retire_seed(uint64_t seed);
   // Keeps room for the copy that a lease makes of bf16 weights of this size before it writes them.
   void announce_copy(uint64_t bytes);
 
@@ -90,15 +84,12 @@ class Core {
   std::atomic<bool> rehearsing = false;  // steps change nothing
   std::atomic<uint64_t> steps = 0;
   std::atomic<uint64_t> skipped_steps = 0;
+  Registry registry;
 
  private:
   const ForkWatch fork_watch_;
-  mutable Mutex mutex_;
-  uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t states_added_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t copy_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::flat_hash_map<TensorId, std::shared_ptr<Tensor>> tensors_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<StateId, std::shared_ptr<State>> states_ ABSL_GUARDED_BY(mutex_);
+  Mutex copy_mutex_;
+  uint64_t copy_bytes_ ABSL_GUARDED_BY(copy_mutex_) = 0;
 
   std::unique_ptr<TraceFile> trace_file_;
 
@@ -109,12 +100,27 @@ class Core {
   std::atomic<DeviceTier*> device_ = nullptr;
 };
 
+// The way into an Engine for the code around it.
+struct Inside {
+  static Core& core(const Engine& engine) { return *engine.core_; }
+  static Ranks* ranks(const Engine& engine) { return engine.ranks_.get(); }
+  static Engine engine_on(std::shared_ptr<Core> core, std::shared_ptr<Ranks> ranks = {}) {
+    return {std::move(core), std::move(ranks)};
+  }
+};
+
 // The elements of a range, or an error if they are not all among the tensor's `size`.
 absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t size, uint64_t offset_elements,
                                     uint64_t elements);
 inline absl::StatusOr<Segment> check_range(const Tensor& tensor, uint64_t offset_elements,
                                            uint64_t elements) {
   return check_range(tensor, tensor.elements, offset_elements, elements);
+}
+// Work that is put off would not show in memory that a lease holds.
+absl::Status check_unleased(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+inline absl::Status lock_and_check_unleased(Tensor& tensor) {
+  const MutexLock lock(tensor.mutex);
+  return check_unleased(tensor);
 }
 absl::StatusOr<uint64_t> elements_in(const Tensor& tensor, size_t bytes);
 absl::StatusOr<Segment> range_of(const Tensor& tensor, uint64_t offset_elements, size_t bytes);

@@ -147,8 +147,8 @@ void Downloader::run(const Download& download, std::span<std::byte> staging) {
   const Unattended nobody_waits;
   const MutexLock lock(tensor.mutex);
   if (download.adds) {
-    // The gradient keeps the error until it is cleared.
-    accumulate(core_, tensor, source, /*is_use=*/false).IgnoreError();
+    // Its caller has been told of success, so the gradient keeps any error until it is cleared.
+    tensor.gradient.damage = accumulate(core_, tensor, source, /*is_use=*/false);
   } else {
     core_.pipeline.fail(store_values(core_, tensor, {0, tensor.elements}, source));
   }

@@ -6,31 +6,21 @@
 #include <cmath>
 
 #include "core/status.h"
+#include "engine/clipping.h"
 #include "engine/device_access.h"
 #include "engine/gradients.h"
 #include "engine/planner.h"
 #include "engine/ranks.h"
+#include "engine/state.h"
 
 namespace spillway {
 namespace {
 
-absl::StatusOr<std::shared_ptr<engine::Tensor>> find_weights(engine::Core& core, TensorId id,
-                                                             uint64_t elements) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto weights, core.find(id));
-  if (elements > weights->elements) {
-    return absl::OutOfRangeError(absl::StrCat(weights->name(), " has ", weights->elements,
-                                              " elements, fewer than ", elements));
-  }
-  SPILLWAY_RETURN_IF_ERROR(engine::make_trainable(core, *weights));
-  return weights;
-}
-
 absl::Status reset(engine::Core& core, TensorId id, bool present) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(core, id));
   engine::Tensor& gradient = *found;
-  SPILLWAY_RETURN_IF_ERROR(core.await_downloads(gradient));
-  const MutexLock lock(gradient.mutex);
-  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(gradient));
+  const engine::GradientLock lock(core, gradient);
+  SPILLWAY_RETURN_IF_ERROR(lock.status());
   engine::reset_gradient(gradient, present);
   return absl::OkStatus();
 }
@@ -39,10 +29,7 @@ absl::Status reset(engine::Core& core, TensorId id, bool present) {
 absl::StatusOr<std::shared_ptr<engine::Tensor>> find_sum(const engine::Core& core, TensorId id,
                                                          size_t bytes) {
   SPILLWAY_ASSIGN_OR_RETURN(auto found, engine::find_gradient(core, id));
-  engine::Tensor& gradient = *found;
-  SPILLWAY_RETURN_IF_ERROR(engine::check_whole(gradient, gradient.elements, bytes));
-  const MutexLock lock(gradient.mutex);
-  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(gradient));
+  SPILLWAY_RETURN_IF_ERROR(engine::check_whole(*found, found->elements, bytes));
   return found;
 }
 
@@ -71,7 +58,7 @@ absl::StatusOr<Engine> Engine::create(const Config& config,
   if (!collectives) return absl::InvalidArgumentError("the collectives are null");
   if (collectives->ranks() == 1) return create(config);
   SPILLWAY_ASSIGN_OR_RETURN(const auto ranks, engine::Ranks::join(config, collectives));
-  return engine::engine_on(ranks->core(), ranks);
+  return Engine(ranks->core(), ranks);
 }
 
 int Engine::rank() const { return ranks_ ? ranks_->rank() : 0; }
@@ -102,46 +89,25 @@ absl::StatusOr<Parameter> Engine::add_parameter(const TensorSpec& spec, bool ams
 
 absl::StatusOr<TensorId> Engine::add_gradient(TensorId weights, uint64_t elements) {
   if (is_shared(weights)) return ranks_->add_gradient(weights, elements);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto owner, engine::find_trainable(*core_, weights, elements));
   return core_->add({owner->name() + ".grad", owner->dtype, elements, Role::kGradient}, weights);
 }
 
 absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, bool amsgrad) {
   if (ranks_) return ranks_->add_state(weights, elements, amsgrad);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto owner, find_weights(*core_, weights, elements));
-  tier::TensorStore& store = *core_->store;
-  auto state = std::make_shared<engine::State>();
-  *state = {.label = owner->label,
-            .elements = elements,
-            .moments = engine::moment_streams(core_->state_format())};
-  for (engine::Stream& stream : state->moments) {
-    stream.buffer =
-        store.make_buffer(Role::kOptimizerState, stream.bytes_of(elements), owner->label);
-  }
-  if (amsgrad) engine::make_v_max(*core_, *state);
-  state->announced_bytes.push_back(elements * size_of(owner->dtype));
-  if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32) {
-    state->announced_bytes.push_back(elements * sizeof(float));
-  }
-  for (const uint64_t bytes : state->announced_bytes) store.announce(Role::kGradient, bytes, 1);
-  return core_->add(std::move(state));
+  return engine::add_state(*core_, weights, elements, amsgrad);
 }
 
 void Engine::remove(StateId state) {
-  if (ranks_) return ranks_->remove(state);
-  const auto removed = core_->remove(state);
-  if (!removed) return;
-  for (const uint64_t bytes : removed->announced_bytes) {
-    core_->store->announce(Role::kGradient, bytes, -1);
-  }
+  ranks_ ? ranks_->remove(state) : engine::remove_state(*core_, state);
 }
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values) {
   if (is_shared(gradient)) return ranks_->accumulate(gradient, values, std::nullopt);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
   engine::Tensor& tensor = *found;
-  SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
-  const MutexLock lock(tensor.mutex);
+  const engine::GradientLock lock(*core_, tensor);
+  SPILLWAY_RETURN_IF_ERROR(lock.status());
   return core_->with_report(engine::accumulate(
       *core_, tensor, [&](uint64_t offset) { return values.data() + offset; }, /*is_use=*/true));
 }
@@ -153,9 +119,8 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
   engine::Tensor& tensor = *found;
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
                             engine::range_of(tensor, offset_elements, values.size()));
-  SPILLWAY_RETURN_IF_ERROR(core_->await_downloads(tensor));
-  const MutexLock lock(tensor.mutex);
-  SPILLWAY_RETURN_IF_ERROR(engine::check_unleased(tensor));
+  const engine::GradientLock lock(*core_, tensor);
+  SPILLWAY_RETURN_IF_ERROR(lock.status());
   return core_->with_report(engine::accumulate_part(*core_, tensor, range, values.data()));
 }
 
@@ -163,6 +128,7 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
                                 DeviceStream stream) {
   if (is_shared(gradient)) return ranks_->accumulate(gradient, values, stream);
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
+  SPILLWAY_RETURN_IF_ERROR(engine::lock_and_check_unleased(*found));
   return core_->with_report(engine::hand_in(*core_, found, values.data(), stream));
 }
 
@@ -176,15 +142,16 @@ absl::Status Engine::zero(TensorId gradient) {
   return is_shared(gradient) ? ranks_->reset(gradient, true) : reset(*core_, gradient, true);
 }
 
-absl::Status Engine::scale_gradients(std::span<const Parameter> parameters, double factor) {
-  if (ranks_) return ranks_->scale_gradients(parameters, factor);
-  return engine::scale_gradients(*core_, parameters, factor);
+absl::Status Engine::unscale_grad(std::span<const Parameter> parameters, double loss_scale) {
+  return core_->with_report(ranks_ ? ranks_->unscale_grad(parameters, loss_scale)
+                                   : engine::unscale_grad(*core_, parameters, loss_scale));
 }
 
 absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> parameters,
                                                 double max_norm) {
-  if (ranks_) return ranks_->clip_grad_norm(parameters, max_norm);
-  return engine::clip_grad_norm(*core_, parameters, max_norm, engine::alone);
+  return core_->with_report(
+      ranks_ ? ranks_->clip_grad_norm(parameters, max_norm)
+             : engine::clip_grad_norm(*core_, parameters, max_norm, engine::alone));
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const ParameterGroup> groups) {
@@ -205,14 +172,6 @@ absl::Status Engine::read_masters(TensorId weights, std::span<float> masters,
   SPILLWAY_ASSIGN_OR_RETURN(const auto range,
                             engine::check_range(*found, offset_elements, masters.size()));
   return core_->with_report(engine::read_masters(*core_, *found, range, masters.data()));
-}
-
-engine::Core& engine::core_of(const Engine& engine) { return *engine.core_; }
-
-engine::Ranks* engine::ranks_of(const Engine& engine) { return engine.ranks_.get(); }
-
-Engine engine::engine_on(std::shared_ptr<Core> core, std::shared_ptr<Ranks> ranks) {
-  return {std::move(core), std::move(ranks)};
 }
 
 absl::Status Engine::synchronize() {

@@ -102,7 +102,8 @@ Forecast forecast(const Settings& settings, const Workload& workload) {
   const uint64_t reread =
       std::min(spilled(Role::kParameter), minus_or_zero(weights - made.device_bytes, usable));
   const uint64_t each_pass = minus_or_zero(spilled(Role::kParameter), made.device_bytes);
-  made.update_bytes = 2 * absent + reread;
+  // What it wrote last stays until the next gradients take its place.
+  made.update_bytes = 2 * absent + reread - std::min(absent, made.host_bytes[Role::kGradient]);
   made.written_bytes = absent + (passes - 1) * spilled(Role::kGradient);
   made.read_bytes = made.written_bytes + reread + (passes - 1) * 2 * each_pass;
   return made;
@@ -116,16 +117,16 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
     return rate > 0 ? static_cast<double>(amount) / rate : 0;
   };
   const double drive = seconds(forecast.update_bytes, rates.disk_bytes_per_second);
+  const double later = seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
+                               rates.disk_bytes_per_second);
   const double adam = seconds(forecast.own_parameters, rates.parameters_per_second);
   const double lost = rates.link_bytes_per_second > 0 ? 0 : std::min(1.0, 2.0 / rates.cpus);
   const double forward = rates.pass_seconds * kForwardShare;
-  const double slowed = forward > 0 ? forward + lost * (adam + drive / 2) : 0;
+  const double slowed = forward > 0 ? forward + lost * (adam + (drive + later) / 2) : 0;
   const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
   const double rest =
       std::max({passes, seconds(forecast.link_bytes, rates.link_bytes_per_second),
-                seconds(forecast.network_bytes, rates.network_bytes_per_second),
-                seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
-                        rates.disk_bytes_per_second)});
+                seconds(forecast.network_bytes, rates.network_bytes_per_second), later});
   return rest - forward + std::max({drive, adam, slowed});
 }
 

@@ -1,5 +1,7 @@
 #include "engine/gradients.h"
 
+#include <absl/strings/str_cat.h>
+
 #include <algorithm>
 
 #include "core/status.h"
@@ -50,6 +52,30 @@ absl::Status add_squares_up_to(Core& core, Tensor& tensor, const StoredGradient&
 }
 
 }  // namespace
+
+absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto tensor, core.find(id));
+  if (tensor->is_gradient() && tensor->dtype != DType::kByte) return tensor;
+  return absl::InvalidArgumentError(
+      absl::StrCat(tensor->name(), " is not a gradient; use the id that add_gradient returned"));
+}
+
+absl::StatusOr<std::shared_ptr<Tensor>> present_gradient(Core& core, const Parameter& parameter) {
+  if (parameter.gradient == TensorId::kNone) return nullptr;
+  SPILLWAY_ASSIGN_OR_RETURN(auto found, find_gradient(core, parameter.gradient));
+  Tensor& gradient = *found;
+  const GradientLock lock(core, gradient);
+  SPILLWAY_RETURN_IF_ERROR(lock.status());
+  return gradient.gradient.present ? found : nullptr;
+}
+
+absl::Status check_whole(const Tensor& gradient, uint64_t elements, size_t bytes) {
+  const uint64_t wanted = elements * size_of(gradient.dtype);
+  if (bytes == wanted) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(gradient.name(), " takes ", wanted, " bytes of ",
+                                                 to_string(gradient.dtype), ", and was given ",
+                                                 bytes));
+}
 
 StoredGradient stored_gradient(Core& core, Tensor& tensor, Access access) {
   if (!tensor.gradient.sum && !tensor.values) {

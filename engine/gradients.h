@@ -1,9 +1,31 @@
-// Accumulating, measuring and scaling gradients. Each function needs the tensor's mutex.
+// Accumulating, measuring and scaling gradients.
 #pragma once
 
 #include "engine/core.h"
 
 namespace spillway::engine {
+
+absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id);
+// Null if the parameter has no gradient in this step.
+absl::StatusOr<std::shared_ptr<Tensor>> present_gradient(Core& core, const Parameter& parameter);
+// Whether that many bytes are all of a gradient of `elements`.
+absl::Status check_whole(const Tensor& gradient, uint64_t elements, size_t bytes);
+
+// Waits until the host has all of a gradient, and locks it. `status` refuses one that is leased.
+class ABSL_SCOPED_LOCKABLE GradientLock {
+ public:
+  GradientLock(Core& core, Tensor& gradient) ABSL_EXCLUSIVE_LOCK_FUNCTION(gradient.mutex)
+      : status_(core.await_downloads(gradient)), lock_(gradient.mutex) {
+    status_.Update(check_unleased(gradient));
+  }
+  ~GradientLock() ABSL_UNLOCK_FUNCTION() = default;
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  absl::Status status_;
+  const MutexLock lock_;
+};
 
 // `is_use` is false if the order of uses has heard of this one already.
 absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use)

@@ -7,6 +7,8 @@
 #include "core/machine.h"
 #include "core/status.h"
 #include "core/wire.h"
+#include "engine/gradients.h"
+#include "engine/state.h"
 #include "spillway/config_file.h"
 
 namespace spillway::engine {
@@ -66,8 +68,8 @@ Ranks::Ranks(std::shared_ptr<Core> core, const std::shared_ptr<Collectives>& col
     : core_(std::move(core)),
       rank_(collectives->rank()),
       ranks_(collectives->ranks()),
-      local_(engine_on(core_)),
-      shares_(engine_on(core_), rank_, ranks_),
+      local_(Inside::engine_on(core_)),
+      shares_(Inside::engine_on(core_), rank_, ranks_),
       exchange_(collectives, shares_, lane_bytes),
       gatherer_(*core_, exchange_, rank_) {}
 

@@ -61,7 +61,7 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   absl::Status accumulate(TensorId id, std::span<const std::byte> values, DeviceStream stream);
   absl::Status end_backward();
   absl::Status reset(TensorId id, bool present);
-  absl::Status scale_gradients(std::span<const Parameter> parameters, double factor);
+  absl::Status unscale_grad(std::span<const Parameter> parameters, double loss_scale);
   absl::StatusOr<Clipping> clip_grad_norm(std::span<const Parameter> parameters, double max_norm);
   absl::StatusOr<bool> step(std::span<const ParameterGroup> groups);
 
@@ -136,6 +136,9 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   absl::StatusOr<OpenPtr> open(const HandlePtr& handle, Segment range, Access access);
   absl::Status await(const Open& open);
   void close(const OpenPtr& open);
+  // Calls `use` with the copy that a lease holds, and where `range` starts in it. Then it closes.
+  absl::Status use_and_close(const OpenPtr& open, Segment range,
+                             absl::FunctionRef<absl::Status(TensorId, uint64_t)> use);
   absl::Status read_into(const Tensor& subject, const Slice& slice, std::span<std::byte> bytes);
   absl::Status read_gradient(Handle& gradient, Segment range, Action read);
   // Only rank 0 sends its values.

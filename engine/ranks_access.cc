@@ -2,11 +2,10 @@
 
 #include <absl/strings/str_cat.h>
 
-#include <cstring>
-
 #include "core/status.h"
 #include "engine/device_access.h"
 #include "engine/ranks.h"
+#include "engine/state.h"
 
 namespace spillway::engine {
 namespace {
@@ -38,8 +37,7 @@ std::vector<std::byte> own_part(const Spread& spread, int rank, uint64_t begin,
 }
 
 Spread spread_of_array(const Share& state, StateFormat format, size_t array) {
-  if (array >= 2) return state.spread.in_bytes(sizeof(float));
-  const Stream stream = moment_streams(format)[array];
+  const Stream stream = state_stream(format, array);
   return state.spread.in_bytes(stream.element_bytes, stream.group_elements);
 }
 
@@ -152,6 +150,15 @@ void Ranks::close(const OpenPtr& open) {
       .IgnoreError();
 }
 
+absl::Status Ranks::use_and_close(const OpenPtr& open, Segment range,
+                                  absl::FunctionRef<absl::Status(TensorId, uint64_t)> use) {
+  absl::Status status = await(*open);
+  if (status.ok())
+    status = use(open->copy->tensor->id, range.begin - open->copy->source.range.begin);
+  close(open);
+  return status;
+}
+
 void Ranks::prefetch(const Range& range) {
   const auto handle = find(range.tensor);
   if (!handle.ok() || (*handle)->tensor->is_gradient()) return;
@@ -198,12 +205,8 @@ absl::Status Ranks::read(TensorId id, std::span<std::byte> bytes, uint64_t offse
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
                             handle->range_of_bytes(offset_elements, bytes.size()));
   if (const OpenPtr held = reopen(handle, range)) {
-    const Copy& copy = *held->copy;
-    absl::Status status = await(*held);
-    if (status.ok())
-      status = local_.read(copy.tensor->id, bytes, range.begin - copy.source.range.begin);
-    close(held);
-    return status;
+    return use_and_close(held, range,
+                         [&](TensorId copy, uint64_t at) { return local_.read(copy, bytes, at); });
   }
   const auto gather = [&] {
     return read_into(*handle->tensor, handle->share().slice(range, handle->array()), bytes);
@@ -216,16 +219,12 @@ absl::Status Ranks::write(TensorId id, std::span<const std::byte> bytes, uint64_
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
                             handle->range_of_bytes(offset_elements, bytes.size()));
   if (const OpenPtr held = reopen(handle, range)) {
-    const Copy& copy = *held->copy;
-    absl::Status status = await(*held);
-    if (status.ok())
-      status = local_.write(copy.tensor->id, bytes, range.begin - copy.source.range.begin);
-    if (status.ok()) {
+    return use_and_close(held, range, [&](TensorId copy, uint64_t at) {
+      SPILLWAY_RETURN_IF_ERROR(local_.write(copy, bytes, at));
       const MutexLock lock(mutex_);
       held->note_written(range);
-    }
-    close(held);
-    return status;
+      return absl::OkStatus();
+    });
   }
   return write_with(*handle, range, [&] {
     return send(*handle->tensor, handle->share().slice(range, handle->array()), bytes.data());

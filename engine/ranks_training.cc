@@ -5,16 +5,13 @@
 #include "core/checksum.h"
 #include "core/status.h"
 #include "core/wire.h"
+#include "engine/clipping.h"
 #include "engine/device_tier.h"
+#include "engine/gradients.h"
 #include "engine/ranks.h"
 
 namespace spillway::engine {
 namespace {
-
-absl::Status check_not_leased(Tensor& tensor) {
-  const MutexLock lock(tensor.mutex);
-  return check_unleased(tensor);
-}
 
 absl::Status versions_differ(const Tensor& weights) {
   return absl::FailedPreconditionError(
@@ -48,7 +45,7 @@ absl::StatusOr<Slice> Ranks::begin_sending(Handle& gradient, size_t bytes,
   }
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
                             gradient.range_of_bytes(offset_elements.value_or(0), bytes));
-  SPILLWAY_RETURN_IF_ERROR(check_not_leased(*gradient.tensor));
+  SPILLWAY_RETURN_IF_ERROR(lock_and_check_unleased(*gradient.tensor));
   Slice slice = gradient.share().slice(range, Slice::kGradient);
   slice.version = start(gradient, /*present=*/true);
   return slice;
@@ -99,7 +96,7 @@ absl::Status Ranks::end_backward() {
 
 absl::Status Ranks::reset(TensorId id, bool present) {
   SPILLWAY_ASSIGN_OR_RETURN(const HandlePtr gradient, find_gradient(id));
-  SPILLWAY_RETURN_IF_ERROR(check_not_leased(*gradient->tensor));
+  SPILLWAY_RETURN_IF_ERROR(lock_and_check_unleased(*gradient->tensor));
   Mark old;
   {
     const MutexLock lock(mutex_);
@@ -127,7 +124,7 @@ absl::StatusOr<Ranks::Mark> Ranks::mark_of(const Parameter& parameter) const {
     return absl::InvalidArgumentError(gradient->tensor->name() + " was not made for all of " +
                                       weights->tensor->name());
   }
-  SPILLWAY_RETURN_IF_ERROR(check_not_leased(*gradient->tensor));
+  SPILLWAY_RETURN_IF_ERROR(lock_and_check_unleased(*gradient->tensor));
   const MutexLock lock(mutex_);
   return gradient->mark;
 }
@@ -177,10 +174,10 @@ absl::StatusOr<std::vector<Parameter>> Ranks::settle(std::span<const Parameter> 
   return own;
 }
 
-absl::Status Ranks::scale_gradients(std::span<const Parameter> parameters, double factor) {
-  const std::string what = absl::StrFormat("scale gradients by %.17g", factor);
+absl::Status Ranks::unscale_grad(std::span<const Parameter> parameters, double loss_scale) {
+  const std::string what = absl::StrFormat("divide gradients by %.17g", loss_scale);
   SPILLWAY_ASSIGN_OR_RETURN(const auto own, settle(parameters, what));
-  return agree(what, empty_note(engine::scale_gradients(*core_, own, factor))).status();
+  return agree(what, empty_note(engine::unscale_grad(*core_, own, loss_scale))).status();
 }
 
 absl::StatusOr<Clipping> Ranks::clip_grad_norm(std::span<const Parameter> parameters,

@@ -111,9 +111,6 @@ absl::StatusOr<std::vector<std::string>> gather_texts(Collectives& collectives,
                                                       const std::string& own);
 
 // A rank's result as a note, and the notes of all as their results or the first error among them.
-inline absl::StatusOr<std::string> empty_note(const absl::Status& status) {
-  return status.ok() ? absl::StatusOr<std::string>(std::string()) : status;
-}
 std::string note_of(const absl::StatusOr<std::string>& result);
 absl::StatusOr<std::vector<std::string>> results_of(std::vector<std::string> notes);
 

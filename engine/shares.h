@@ -36,7 +36,7 @@ using SharePtr = std::shared_ptr<Share>;
 class Shares {
  public:
   Shares(Engine local, int rank, int ranks)
-      : local_(std::move(local)), core_(core_of(local_)), rank_(rank), ranks_(ranks) {}
+      : local_(std::move(local)), core_(Inside::core(local_)), rank_(rank), ranks_(ranks) {}
 
   absl::Status health() const { return core_.health(); }
   // Gives it the next serial.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/mutex.h"
+#include "core/trace_log.h"
 #include "spillway/stats.h"
 
 namespace spillway::engine {
@@ -23,6 +24,20 @@ class Unattended {
     return unattended;
   }
 };
+
+// The waits of one call are shown end to end, up to now.
+inline void trace_waits(TraceLog& trace, const std::string& name, const Stalls& stall) {
+  TraceLog::Clock::time_point end = TraceLog::Clock::now();
+  for (const auto& [activity, seconds] : {std::pair("wait for disk", stall.disk_seconds),
+                                          std::pair("wait for host", stall.host_seconds),
+                                          std::pair("wait for device", stall.device_seconds),
+                                          std::pair("wait for rank", stall.rank_seconds),
+                                          std::pair("wait for update", stall.update_seconds)}) {
+    if (seconds == 0) continue;
+    const auto begin = end - std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
+    trace.span(activity, name, begin, std::exchange(end, begin));
+  }
+}
 
 class StallLog {
  public:

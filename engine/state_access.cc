@@ -1,13 +1,11 @@
 // The Engine's functions that move optimizer state to and from the caller's memory.
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
-
 #include <cstring>
 
 #include "core/status.h"
 #include "engine/ranks.h"
 #include "engine/restore.h"
+#include "engine/state.h"
 #include "engine/update.h"
 
 namespace spillway {
@@ -15,32 +13,10 @@ namespace {
 
 absl::StatusOr<std::shared_ptr<engine::State>> settled(Engine& owner, StateId id) {
   SPILLWAY_RETURN_IF_ERROR(owner.synchronize());
-  return engine::core_of(owner).find(id);
+  return engine::Inside::core(owner).find(id);
 }
 
 }  // namespace
-
-absl::Status engine::check_arrays(const std::string& name, uint64_t elements,
-                                  const StateSummary& summary,
-                                  std::span<const std::span<const std::byte>> arrays) {
-  std::vector<uint64_t> wanted;
-  for (const engine::Stream& stream : engine::moment_streams(summary.format)) {
-    wanted.push_back(stream.bytes_of(elements));
-  }
-  if (summary.amsgrad) wanted.push_back(elements * sizeof(float));
-  if (std::ranges::equal(wanted, arrays, {}, {}, &std::span<const std::byte>::size)) {
-    return absl::OkStatus();
-  }
-  return absl::InvalidArgumentError(absl::StrCat("the state of ", name, " takes arrays of ",
-                                                 absl::StrJoin(wanted, ", "),
-                                                 " bytes, and was given others"));
-}
-
-absl::Status engine::no_such_array(const std::string& name, size_t array, uint64_t offset_bytes,
-                                   size_t bytes) {
-  return absl::OutOfRangeError(absl::StrCat("the state of ", name, " has no ", bytes, " bytes at ",
-                                            offset_bytes, " of an array ", array));
-}
 
 absl::StatusOr<StateSummary> Engine::summarize(StateId state) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto found, settled(*this, state));
@@ -69,7 +45,7 @@ absl::Status Engine::write_state(StateId state, const StateSummary& summary,
   SPILLWAY_RETURN_IF_ERROR(reserve());
 
   found->steps = summary.steps;
-  core_->retire_seed(found->seed = summary.seed);
+  core_->registry.retire_seed(found->seed = summary.seed);
   engine::Converter converter(*core_, *found);
   for (size_t i = 0; i < arrays.size(); ++i) {
     std::span<const std::byte> rest = arrays[i];
@@ -77,7 +53,8 @@ absl::Status Engine::write_state(StateId state, const StateSummary& summary,
       std::memcpy(piece.data(), rest.data(), piece.size());
       rest = rest.subspan(piece.size());
     };
-    const absl::Status status = i == 2 ? engine::load_array(*core_, found->v_max, take)
+    const absl::Status status = i == engine::kVMaxArray
+                                    ? engine::load_array(*core_, found->v_max, take)
                                 : summary.format != core_->state_format()
                                     ? converter.take(i, take)
                                     : engine::load_array(*core_, found->moments[i].buffer, take);

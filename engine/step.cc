@@ -9,6 +9,7 @@
 #include "core/status.h"
 #include "engine/device_tier.h"
 #include "engine/gradients.h"
+#include "engine/state.h"
 
 namespace spillway::engine {
 namespace {
@@ -22,17 +23,6 @@ struct Participant {
   const AdamOptions* options;
   Tick due = 0;  // when its weights are next needed
 };
-
-// Null if the parameter has no gradient in this step.
-absl::StatusOr<std::shared_ptr<Tensor>> present_gradient(Core& core, const Parameter& parameter) {
-  if (parameter.gradient == TensorId::kNone) return nullptr;
-  SPILLWAY_ASSIGN_OR_RETURN(auto found, find_gradient(core, parameter.gradient));
-  Tensor& gradient = *found;
-  SPILLWAY_RETURN_IF_ERROR(core.await_downloads(gradient));
-  const MutexLock lock(gradient.mutex);
-  SPILLWAY_RETURN_IF_ERROR(check_unleased(gradient));
-  return gradient.gradient.present ? found : nullptr;
-}
 
 absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
                                    std::shared_ptr<Tensor> gradient, const AdamOptions& options) {
@@ -183,46 +173,6 @@ size_t count_independent(std::span<const Participant> participants) {
   return participants.size();
 }
 
-// Such a scale rounds nothing, so it may be put off behind another.
-bool is_exact(const Tensor& gradient, float scale) {
-  int exponent = 0;
-  return scale == 1 || (gradient.dtype != DType::kFloat16 && std::frexp(scale, &exponent) == 0.5F);
-}
-
-// The gradients that are present, each ready for another scale.
-absl::StatusOr<std::vector<std::shared_ptr<Tensor>>> gradients_to_scale(
-    Core& core, std::span<const Parameter> parameters) {
-  SPILLWAY_RETURN_IF_ERROR(core.health());
-  std::vector<std::shared_ptr<Tensor>> gradients;
-  for (const Parameter& parameter : parameters) {
-    SPILLWAY_ASSIGN_OR_RETURN(auto found, present_gradient(core, parameter));
-    if (!found) continue;
-    Tensor& gradient = *gradients.emplace_back(std::move(found));
-    const MutexLock lock(gradient.mutex);
-    if (!is_exact(gradient, gradient.gradient.scale))
-      SPILLWAY_RETURN_IF_ERROR(apply_scale(core, gradient));
-  }
-  return gradients;
-}
-
-void note_scale(std::span<const std::shared_ptr<Tensor>> gradients, float scale) {
-  for (const auto& gradient : gradients) {
-    const MutexLock lock(gradient->mutex);
-    gradient->gradient.scale *= scale;
-  }
-}
-
-absl::StatusOr<double> squares_of(Core& core, std::span<const std::shared_ptr<Tensor>> gradients) {
-  double total = 0;
-  for (const auto& found : gradients) {
-    Tensor& gradient = *found;
-    const MutexLock lock(gradient.mutex);
-    SPILLWAY_ASSIGN_OR_RETURN(const double squares, sum_of_squares(core, gradient));
-    total += squares * gradient.gradient.scale * gradient.gradient.scale;
-  }
-  return total;
-}
-
 // Returns how many of the gradients are not finite.
 absl::StatusOr<double> prepare(Core& core, std::span<const ParameterGroup> groups,
                                std::vector<Participant>& participants) {
@@ -247,37 +197,6 @@ absl::StatusOr<double> prepare(Core& core, std::span<const ParameterGroup> group
 }
 
 }  // namespace
-
-absl::Status scale_gradients(Core& core, std::span<const Parameter> parameters, double factor) {
-  if (!std::isnormal(static_cast<float>(factor)) || factor < 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the gradients' factor is ", factor, "; it must be finite and above 0"));
-  }
-  SPILLWAY_ASSIGN_OR_RETURN(auto gradients, gradients_to_scale(core, parameters));
-  // A tied weight may be listed twice.
-  std::ranges::sort(gradients);
-  gradients.erase(std::ranges::unique(gradients).begin(), gradients.end());
-  note_scale(gradients, static_cast<float>(factor));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
-                                        double max_norm, AddUp add_up) {
-  if (!(max_norm >= 0)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("max_norm is ", max_norm, "; it must be at least 0"));
-  }
-  const auto gradients = gradients_to_scale(core, parameters);
-  SPILLWAY_ASSIGN_OR_RETURN(const double total, add_up(gradients.ok() ? squares_of(core, *gradients)
-                                                                      : gradients.status()));
-
-  // LibTorch's formula.
-  const double norm = std::sqrt(total);
-  const double scale = max_norm / (norm + 1e-6);
-  const Clipping clipping{norm, scale >= 1 ? 1.0F : static_cast<float>(scale)};
-  note_scale(*gradients, clipping.scale);
-  return clipping;
-}
 
 absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups, AddUp add_up) {
   SPILLWAY_RETURN_IF_ERROR(core.health());
@@ -309,52 +228,6 @@ TensorId optimizer_of(std::span<const ParameterGroup> groups) {
     if (!group.parameters.empty()) return group.parameters[0].weights;
   }
   return TensorId::kNone;
-}
-
-absl::Status check_trainable(const Tensor& weights) {
-  if (weights.dtype != DType::kByte && !weights.is_gradient()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      weights.name(), " is a ", to_string(weights.role), " of dtype ", to_string(weights.dtype),
-      "; only weights of fp32, bf16 or fp16 can be trained"));
-}
-
-absl::Status check_whole(const Tensor& gradient, uint64_t elements, size_t bytes) {
-  const uint64_t wanted = elements * size_of(gradient.dtype);
-  if (bytes == wanted) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(gradient.name(), " takes ", wanted, " bytes of ",
-                                                 to_string(gradient.dtype), ", and was given ",
-                                                 bytes));
-}
-
-absl::Status make_trainable(Core& core, Tensor& weights) {
-  SPILLWAY_RETURN_IF_ERROR(check_trainable(weights));
-  const MutexLock lock(weights.mutex);
-  if (const size_t width = optim::master_bytes(weights.dtype, core.state_format());
-      width > 0 && !weights.master) {
-    weights.master =
-        core.store->make_buffer(Role::kOptimizerState, weights.elements * width, weights.label);
-    if (weights.dtype == DType::kBFloat16) core.announce_copy(weights.bytes());
-  }
-  return absl::OkStatus();
-}
-
-void make_v_max(Core& core, State& state) {
-  state.v_max =
-      core.store->make_buffer(Role::kOptimizerState, state.elements * sizeof(float), state.label);
-}
-
-absl::Status check_unleased(Tensor& tensor) {
-  if (tensor.leases.host + tensor.leases.device == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      tensor.name(),
-      " is leased; end the lease before accumulating, clipping, stepping, clearing or loading"));
-}
-
-absl::StatusOr<std::shared_ptr<Tensor>> find_gradient(const Core& core, TensorId id) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto tensor, core.find(id));
-  if (tensor->is_gradient() && tensor->dtype != DType::kByte) return tensor;
-  return absl::InvalidArgumentError(
-      absl::StrCat(tensor->name(), " is not a gradient; use the id that add_gradient returned"));
 }
 
 }  // namespace spillway::engine

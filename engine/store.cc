@@ -82,7 +82,7 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
   return lease({&range, 1});
 }
 
-absl::Status Store::use_device(int index) { return core_->use_device(index); }
+absl::Status Store::use_device(int index) { return core_->with_report(core_->use_device(index)); }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges, DeviceStream stream) {
   SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, core_->with_report(ranks_ && ranks_->shares_any(ranges)
@@ -124,26 +124,8 @@ absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t o
 }
 
 void Store::prefetch(const Range& range, Tier tier) {
-  if (tier != Tier::kDisk && is_shared(range.tensor)) return ranks_->prefetch(range);
-  const auto found = core_->find(range.tensor);
-  if (!found.ok()) return;
-  engine::Tensor& wanted = **found;
-  const auto part = engine::check_range(wanted, range.offset_elements, range.elements);
-  engine::BufferPtr values;
-  {
-    const MutexLock lock(wanted.mutex);
-    values = wanted.values;
-  }
-  if (!part.ok() || !values || tier == Tier::kDisk) return;
-  const engine::Tick now = core_->prefetcher.now();
-  if (engine::DeviceTier* const device = core_->device();
-      device != nullptr && tier == Tier::kDevice) {
-    auto [has_room, replica] = device->replicas.prefetch(*found, now, now + 1, /*may_evict=*/true);
-    if (replica) device->uploader.enqueue(std::move(replica), values);
-    if (has_room) return;
-  }
-  const size_t width = size_of(wanted.dtype);
-  core_->store->prefetch({values, part->begin * width, (part->end - part->begin) * width}, now);
+  if (tier == Tier::kDisk) return;
+  is_shared(range.tensor) ? ranks_->prefetch(range) : engine::prefetch(*core_, range, tier);
 }
 
 MemoryReport Store::memory_report() const {
@@ -155,17 +137,7 @@ Stats Store::stats() const {
   Stats stats = core_->store->stats();
   core_->stall_log.report(stats);
   if (ranks_) ranks_->report(stats);
-  if (const engine::DeviceTier* const tier = core_->device()) {
-    tier->replicas.report(stats);
-    stats.device_name = tier->device.name();
-    for (const Role role : kRoles) {
-      Traffic& device = stats.device.traffic_by_role[role];
-      stats.uploaded_bytes += device.bytes_in = tier->uploader.uploaded_bytes(role);
-      stats.downloaded_bytes += device.bytes_out = tier->downloader.downloaded_bytes(role);
-      stats.host.traffic_by_role[role].bytes_in += device.bytes_out;
-      stats.host.traffic_by_role[role].bytes_out += device.bytes_in;
-    }
-  }
+  if (const engine::DeviceTier* const tier = core_->device()) tier->report(stats);
   stats.prefetch_depth_bytes = core_->prefetcher.depth_bytes();
   stats.steps = core_->steps;
   stats.skipped_steps = core_->skipped_steps;
@@ -179,7 +151,7 @@ Thresholds Store::thresholds() const {
 
 absl::Status Store::set_thresholds(const Thresholds& thresholds) {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
-  SPILLWAY_RETURN_IF_ERROR(core_->store->set_thresholds(thresholds));
+  SPILLWAY_RETURN_IF_ERROR(core_->with_report(core_->store->set_thresholds(thresholds)));
   core_->prefetcher.update_depths();
   return absl::OkStatus();
 }

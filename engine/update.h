@@ -32,5 +32,11 @@ struct Update {
 
 // The streams of a format's moments, without their buffers.
 std::array<Stream, 2> moment_streams(StateFormat format);
+// The same for any array of a state: one of those, or after them amsgrad's maxima.
+inline constexpr size_t kVMaxArray = 2;
+inline Stream state_stream(StateFormat format, size_t array) {
+  return array < kVMaxArray ? moment_streams(format)[array]
+                            : Stream{.element_bytes = sizeof(float)};
+}
 
 }  // namespace spillway::engine

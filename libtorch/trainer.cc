@@ -122,12 +122,10 @@ Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
 }
 
 void Trainer::unscale_grad(std::span<const TensorGroup> groups, double loss_scale) {
-  TORCH_CHECK(std::isfinite(loss_scale) && loss_scale > 0, "spillway: the loss scale is ",
-              loss_scale, "; it must be finite and above 0");
   const c10::NoGradGuard no_grad;
   adopt(groups);
   const Roll roll = call_roll(groups);
-  check(runtime_->engine.scale_gradients(roll.parameters, 1 / loss_scale));
+  check(runtime_->engine.unscale_grad(roll.parameters, loss_scale));
   absl::flat_hash_set<const c10::TensorImpl*> seen;
   for (const auto& [gradient, copy] : roll.copied) {
     if (seen.insert(gradient.unsafeGetTensorImpl()).second) gradient.data().mul_(1 / loss_scale);

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,7 @@ struct SavedState {
 // A model, an optimizer, a place in the data: whatever is loaded as a whole or not at all.
 struct CheckpointPart {
   std::string name;          // of letters, digits, '_' and '-'
-  Engine* engine = nullptr;  // of its ids
+  Engine* engine = nullptr;  // of its ids; not owned
   std::vector<SavedTensor> tensors;
   std::vector<SavedState> states;
   std::string bytes;  // anything else. CheckpointReader::bytes gives them back
@@ -83,10 +84,12 @@ class CheckpointReader {
   std::unique_ptr<Impl> impl_;
 };
 
+// Opens it, and then as CheckpointReader::load. No other thread may use the parts meanwhile.
 absl::Status load_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 
-// The last one saved in `folder` that passes `verify`. A notice names each that is passed over.
+// The last one saved in `folder` that passes `verify`, or none if there is no such one or no
+// folder. A notice names each that is passed over.
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder);
 // Removes the checkpoints in `folder` that are older than the last `count` that `open` accepts.
 absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int count);

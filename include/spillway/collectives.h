@@ -12,7 +12,8 @@ namespace spillway {
 
 // One engine has it to itself, and calls it from one thread at a time, in the same order on every
 // rank. So it must not share a communicator with anything else. All memory is the host's. A call
-// returns once its results are there, or fails within `timeout()`. It throws nothing.
+// returns once its results are there, or fails within `timeout()`. It throws nothing. A function
+// that a later version adds will have a default.
 class Collectives {
  public:
   virtual ~Collectives() = default;

@@ -1,4 +1,5 @@
-// A Config from a JSON file, from SPILLWAY_* variables or from text, and back to JSON.
+// A Config from a JSON file, from SPILLWAY_* variables or from text, and back to JSON. These are
+// safe from several threads. An error names the setting, and the file or variable that gave it.
 #pragma once
 
 #include <absl/status/statusor.h>

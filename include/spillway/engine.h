@@ -2,19 +2,13 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "spillway/collectives.h"
 #include "spillway/plan.h"
 #include "spillway/store.h"
 
 namespace spillway {
-
-class Engine;
-namespace engine {
-Core& core_of(const Engine& engine);
-Ranks* ranks_of(const Engine& engine);
-Engine engine_on(std::shared_ptr<Core> core, std::shared_ptr<Ranks> ranks = {});
-}  // namespace engine
 
 // The moments and the step count of one parameter.
 enum class StateId : uint64_t { kNone };
@@ -50,25 +44,28 @@ struct Clipping {
 };
 
 // One step of training is: lease weights for the forward and backward passes, `accumulate` each
-// gradient, `clip_grad_norm` if wanted, `step`, and `clear` the gradients.
+// gradient, `clip_grad_norm` if wanted, `step`, and `clear` the gradients. It is as safe from
+// several threads as a store, but one at a time may unscale, clip or step a given parameter.
 //
 // Work that is put off is never observable. Leasing, reading or writing a tensor first waits for
 // its update, and a gradient shows its clipped values. If an update fails in the background, that
-// error is the result of every later call, until `save_checkpoint` has rescued the run.
+// error is the result of every later call, until `save_checkpoint` has rescued the run. An error
+// of the device is final, and so is one that leaves state half changed.
 class Engine : public Store {
  public:
   static absl::StatusOr<Engine> create(const Config& config = {});
   // One of several ranks, each of which makes this call. They train only shared tensors, whole, on
-  // the mean of their gradients. The budgets are this rank's own.
+  // the mean of their gradients. The budgets are this rank's own. It keeps `collectives`.
   //
   // Any rank may read shared weights, masters and state, accumulate, clear and remove, in any
   // order. All make these calls together: adding a shared tensor or a state, writing one (which
-  // gives it rank 0's values), reading a gradient, scaling, clipping, stepping, planning, saving
+  // gives it rank 0's values), reading a gradient, unscaling, clipping, stepping, planning, saving
   // and loading. If they differ in that, or one fails, dies or outlasts the timeout, each gets a
   // final error.
   static absl::StatusOr<Engine> create(const Config& config,
                                        const std::shared_ptr<Collectives>& collectives);
 
+  // Without collectives they are 0 and 1.
   int rank() const;
   int ranks() const;
   // Every rank's `own`, in their order. All call it together.
@@ -82,11 +79,12 @@ class Engine : public Store {
   // The parts of that, for `elements` of the weights. Several optimizers may each have a state.
   absl::StatusOr<TensorId> add_gradient(TensorId weights, uint64_t elements);
   absl::StatusOr<StateId> add_state(TensorId weights, uint64_t elements, bool amsgrad = false);
+  // An unknown id is ignored.
   void remove(StateId state);
   using Store::remove;
 
-  // Adds one micro-batch's values, in the weights' dtype, to a gradient. If it fails, the gradient
-  // reports that error until it is cleared.
+  // Adds one micro-batch's values, in the weights' dtype, to a gradient. A failure either
+  // changes nothing, or is the gradient's error until it is cleared.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values);
   // The same for a part of the gradient, so that it never has to exist whole. What is left out
   // counts as zeros. Parts that follow each other from the start cost no more than the whole.
@@ -105,9 +103,10 @@ class Engine : public Store {
   absl::Status clear(TensorId gradient);
   absl::Status zero(TensorId gradient);
 
-  // Multiplies the gradients by `factor`, to undo a loss scale. The update applies it, so it costs
-  // no pass over them, unless clipping follows and it is no power of two or they are fp16.
-  absl::Status scale_gradients(std::span<const Parameter> parameters, double factor);
+  // Divides the gradients by the factor that the loss was multiplied with. The update applies that,
+  // so it costs no pass over them, unless clipping follows and it is no power of two or they are
+  // fp16.
+  absl::Status unscale_grad(std::span<const Parameter> parameters, double loss_scale);
   // Scales the gradients so that their joint L2 norm is at most `max_norm`. It costs no pass over
   // them: their squares were summed on the way in, and the update applies the scale.
   absl::StatusOr<Clipping> clip_grad_norm(std::span<const Parameter> parameters, double max_norm);
@@ -135,7 +134,7 @@ class Engine : public Store {
   absl::Status write_state(StateId state, const StateSummary& summary,
                            std::span<const std::span<const std::byte>> arrays);
 
-  // Waits for every update and download in flight.
+  // Waits for every update and download in flight, and gives the error of one that failed.
   absl::Status synchronize();
 
   // A dry run. Each of `steps` is a whole step of training on a batch of another shape. It calls
@@ -145,10 +144,7 @@ class Engine : public Store {
   absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
  private:
-  friend engine::Core& engine::core_of(const Engine& engine);
-  friend engine::Ranks* engine::ranks_of(const Engine& engine);
-  friend Engine engine::engine_on(std::shared_ptr<engine::Core> core,
-                                  std::shared_ptr<engine::Ranks> ranks);
+  friend struct engine::Inside;
   Engine(std::shared_ptr<engine::Core> core, std::shared_ptr<engine::Ranks> ranks)
       : Store(std::move(core), std::move(ranks)) {}
   explicit Engine(Store store) : Store(std::move(store)) {}

@@ -1,4 +1,5 @@
-// Offloading for unmodified LibTorch modules. Failures throw c10::Error, as in LibTorch.
+// Offloading for unmodified LibTorch modules. A budget that is too small throws
+// c10::OutOfMemoryError, a wrong setting c10::ValueError, and any other failure c10::Error.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -39,7 +40,8 @@ Trainer& trainer_of(Optimizer& optimizer);
 int rank_in(const Checkpoint& checkpoint);
 }  // namespace libtorch
 
-// Holds managed tensors in place, so that their data pointers are valid, until it is destroyed.
+// Holds managed tensors in place, so that their data pointers are valid, until it is destroyed. It
+// keeps them alive.
 class [[nodiscard]] TensorLease {
  private:
   friend class Offload;
@@ -80,6 +82,7 @@ class Offload {
   // The one that optimizers use when given none. It has the default Config.
   static Offload process_default();
 
+  // Without a group they are 0 and 1.
   int rank() const;
   int ranks() const;
 
@@ -95,10 +98,10 @@ class Offload {
   void manage(const std::vector<torch::Tensor>& tensors) const;
   void manage(const torch::Tensor& tensor) const { manage(std::vector{tensor}); }
   // A std::shared_ptr to a module, or a holder such as torch::nn::Linear.
-  template <typename Holder>
-    requires std::derived_from<std::remove_cvref_t<decltype(*std::declval<const Holder&>())>,
+  template <typename Pointer>
+    requires std::derived_from<std::remove_cvref_t<decltype(*std::declval<const Pointer&>())>,
                                torch::nn::Module>
-  void manage(const Holder& module) const {
+  void manage(const Pointer& module) const {
     manage(*module);
   }
 
@@ -137,12 +140,13 @@ class Offload {
 
   // Waits for the updates in flight, and throws if one failed.
   void synchronize() const;
+
+  // As their namesakes in spillway/store.h. If a change throws, the old values stay. Tiles keep
+  // their size, so no change alters a result.
   Stats stats() const;
   MemoryReport memory_report() const;
   Thresholds thresholds() const;
-  // Takes effect at once. If it throws, the old thresholds stay.
   void set_thresholds(const Thresholds& thresholds) const;
-  // As their namesakes in spillway/store.h. Tiles keep their size, so results do not change.
   void set_budgets(const Budgets& budgets) const;
   void set_lowest_tier(const torch::Tensor& tensor, Tier tier) const;
   Config config() const;
@@ -156,7 +160,7 @@ class Offload {
 
 // What AdamW and Adam share. Constructing one moves its parameters into the store and reserves the
 // disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors, on the CPU
-// or a GPU. One thread at a time uses an optimizer.
+// or a GPU. It keeps them and its Offload alive. One thread at a time uses it.
 class Optimizer : public torch::optim::Optimizer {
  public:
   ~Optimizer() override;
@@ -267,7 +271,7 @@ struct SaveOptions {
 };
 
 // Streams the parameters and buffers out, as its namesake in spillway/safetensors.h does. A tied
-// weight is stored under its first name.
+// weight is stored under its first name. No other thread may change them meanwhile.
 void save_safetensors(const std::filesystem::path& path, const torch::nn::Module& module,
                       const SaveOptions& options = {});
 

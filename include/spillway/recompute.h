@@ -3,8 +3,11 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <concepts>
 #include <functional>
+#include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace spillway {
@@ -22,6 +25,7 @@ void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<v
 // first call wrote, so the function's result must not depend on its own writes.
 //
 // The function and the arguments are copied, and whatever they refer to must last until backward.
+// The second call is on autograd's thread, and what it throws comes from `backward`.
 // Tensors that are arguments themselves are saved as autograd saves any other, so they may spill.
 template <typename Function, typename... Arguments>
   requires std::invocable<Function&, Arguments&...>

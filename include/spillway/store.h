@@ -13,10 +13,12 @@
 
 namespace spillway {
 
+class Engine;
 namespace engine {
 class Core;
 class Borrowing;
 class Ranks;
+struct Inside;
 }  // namespace engine
 
 // Never reused within a store.
@@ -67,8 +69,10 @@ class [[nodiscard]] Lease {
 // Learns the order in which its tensors, or parts of them, are leased, evicts what will be needed
 // last, and reads ahead along that order. Activations come and go, so they are no part of it: each
 // is expected back when the weights that were leased before it are. Every function is safe to call
-// from several threads. In a forked child they all fail or do nothing.
+// from several threads. In a forked child they all fail or do nothing. It owns its memory, threads
+// and spill files, which go once it and its leases are destroyed.
 //
+// kNotFound means that an id is not this store's, or was removed.
 // kResourceExhausted means that a budget or a drive is too small. Its message says what would do,
 // and ends with the memory report.
 // kDataLoss means that a drive returned other bytes than were written to it.
@@ -85,6 +89,7 @@ class Store {
   absl::StatusOr<TensorId> add(const TensorSpec& spec);
   // Its bytes go once no lease or update uses them. An unknown id is ignored.
   void remove(TensorId tensor);
+  // For messages and statistics. An unknown id is ignored.
   void rename(TensorId tensor, const std::string& name);
 
   // Reserves the disk for everything added so far. The first use of a new tensor implies it.
@@ -122,16 +127,19 @@ class Store {
   // `host_budget` alone, or once a device has pinned the budget.
   absl::Status release_host_memory(Bytes coming);
 
-  // Copy a piece at a time, so they work on tensors larger than the budget.
+  // Copy a piece at a time, so they work on tensors larger than the budget. A `write` that fails
+  // leaves the part that it had written.
   absl::Status write(TensorId tensor, std::span<const std::byte> bytes,
                      uint64_t offset_elements = 0);
   absl::Status read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements = 0);
 
-  // Starts to bring up what is needed soon, as far as there is room. It does not wait. A tensor
-  // goes to the device whole, and only if it has been leased there before.
+  // Starts to bring up what is needed soon, as far as there is room. It waits for no transfer, but
+  // may for another thread's call on that tensor. A tensor goes to the device whole, and only if it
+  // has been leased there before.
   void prefetch(const Range& range, Tier tier = Tier::kHost);
   void prefetch(TensorId tensor, Tier tier = Tier::kHost) { prefetch(Range{tensor}, tier); }
 
+  // Copies, as of now. They wait for no update.
   Stats stats() const;
   MemoryReport memory_report() const;
   Thresholds thresholds() const;
@@ -146,10 +154,12 @@ class Store {
   absl::Status set_lowest_tier(TensorId tensor, Tier tier);
   // With the environment's settings, and the thresholds and budgets as they are now.
   Config config() const;
-  // The one that is set, or else the one that it has adapted to.
+  // As `stats().prefetch_depth_bytes`, and cheap enough to ask for at every use.
   Bytes prefetch_depth() const;
 
- protected:
+ private:
+  friend class Engine;
+  friend struct engine::Inside;
   explicit Store(std::shared_ptr<engine::Core> core, std::shared_ptr<engine::Ranks> ranks = {})
       : core_(std::move(core)), ranks_(std::move(ranks)) {}
   bool is_shared(TensorId tensor) const;

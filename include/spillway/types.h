@@ -1,4 +1,9 @@
 // The vocabulary that the other headers share.
+//
+// In all of them, a struct is a plain value that owns its fields, unless one is a pointer or a
+// span. A call keeps no pointer, span or reference once it has returned, unless it says so. An
+// object that was moved from can only be destroyed or assigned to. The namespaces within `spillway`
+// are private.
 #pragma once
 
 #include <array>

@@ -21,18 +21,18 @@ class Plan(CommandTest):
         self.assertIsNone(found["step_seconds"])
         compact = self.json(*SEVEN_B, "--state=compact")
         self.assertAlmostEqual(compact["checkpoint_bytes"] / 7e9, 5.25, places=3)
-        self.assertLess(compact["written_bytes_per_step"], found["written_bytes_per_step"] / 2)
+        self.assertLess(compact["disk_written_bytes"], found["disk_written_bytes"] / 2)
         accumulated = self.json(*SEVEN_B, "--accumulate=8")
-        self.assertGreater(accumulated["read_bytes_per_step"], 2 * found["read_bytes_per_step"])
+        self.assertGreater(accumulated["disk_read_bytes"], 2 * found["disk_read_bytes"])
 
     def test_ranks_divide_the_state_and_add_network_traffic(self) -> None:
         one = self.json(*SEVEN_B)
-        self.assertEqual(one["network_bytes_per_step"], 0)
+        self.assertEqual(one["sent_bytes"], 0)
         call = (*SEVEN_B, "--ranks=4", "--accumulate=2", "--disk-rate=1000GB/s")
         each = self.json(*call, "--network-rate=1GB/s")
         self.assertEqual(each["parameters"], 7e9)
         self.assertAlmostEqual(each["checkpoint_bytes"] * 4 / one["checkpoint_bytes"], 1, places=3)
-        self.assertAlmostEqual(each["network_bytes_per_step"] / 7e9, 2 * 3 * 2 * 3 / 4, places=3)
+        self.assertAlmostEqual(each["sent_bytes"] / 7e9, 2 * 3 * 2 * 3 / 4, places=3)
         self.assertAlmostEqual(each["step_seconds"], 63, delta=0.5)
         self.assertIn("Give --network-rate", self.call(*call).stdout)
         tiny = self.json("plan", "--params=1B", "--ranks=64", "--host-budget=1M", status=FAILED)
@@ -48,7 +48,7 @@ class Plan(CommandTest):
         self.call(*small, "--host-budget=1G", f"--disk-budget={disk}MiB")
         self.call(*small, "--host-budget=1G", f"--disk-budget={int(disk) - 4}MiB", status=FAILED)
         roomy = self.json(*small, f"--host-budget={host}MiB", "--disk-budget=0")
-        self.assertEqual(roomy["read_bytes_per_step"], 0)
+        self.assertEqual(roomy["disk_read_bytes"], 0)
         self.assertIn("60 MiB", self.json(*small, "--host-budget=1M", status=FAILED)["problem"])
         self.assertIn("free", self.call("plan", "--params=900T", status=FAILED).stdout)
 
@@ -75,16 +75,18 @@ class Plan(CommandTest):
         }
         (self.folder / "bench.json").write_text(json.dumps({"rates": rates}))
         found = self.json(*SEVEN_B, "--rates=bench.json", "--tokens=1000", "--tflops=1")
-        moving = (found["read_bytes_per_step"] + found["written_bytes_per_step"]) / 4e9
-        self.assertAlmostEqual(found["step_seconds"], 28 + moving)
+        moving = (found["disk_read_bytes"] + found["disk_written_bytes"]) / 4e9
+        # Backward hides the writes that make room for its 14 GB of gradients.
+        waiting = moving - 14 / 4
+        self.assertAlmostEqual(found["step_seconds"], 28 + waiting)
         computing = self.json(*SEVEN_B, "--rates=bench.json", "--pass-seconds=168")
         self.assertAlmostEqual(computing["step_seconds"], 168 + 7 / 5 + moving / 2)
         self.assertAlmostEqual(
             found["terabytes_written_per_day"],
-            found["written_bytes_per_step"] / 1e12 * 86400 / found["step_seconds"],
+            found["disk_written_bytes"] / 1e12 * 86400 / found["step_seconds"],
         )
         on_gpu = self.json(*SEVEN_B, "--disk-rate=4GB/s", "--link-rate=25GB/s", "--pass-seconds=42")
-        self.assertAlmostEqual(on_gpu["step_seconds"], 28 + moving)
+        self.assertAlmostEqual(on_gpu["step_seconds"], 28 + waiting)
 
     def test_flags_override_variables_and_those_the_file(self) -> None:
         (self.folder / "config.json").write_text('{"host_budget": "1GiB"}')

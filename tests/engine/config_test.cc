@@ -155,7 +155,7 @@ TEST_F(ConfigTest, ATraceKeepsItsLastEventsAndIsWrittenWhenTheProcessExits) {
   in_child([&] {
     Engine engine = must(Engine::create(config));
     const Store second = must(Store::create(config));
-    TraceLog& log = *engine::core_of(engine).trace();
+    TraceLog& log = *engine::Inside::core(engine).trace();
     for (size_t i = 0; i < TraceLog::kMostEvents + 5; ++i) {
       log.span("compute", i < 5 ? "early" : "", log.start(), log.start());
     }

@@ -17,7 +17,7 @@ inline Engine faulty_engine(const Settings& settings, const std::shared_ptr<Faul
   const tier::Seams seams{[&](std::unique_ptr<io::Queue> queue) {
     return make_faulty_queue(std::move(queue), faults);
   }};
-  return engine::engine_on(must(engine::Core::create(settings, seams)));
+  return engine::Inside::engine_on(must(engine::Core::create(settings, seams)));
 }
 
 inline Engine faulty_engine(const Config& config, const std::shared_ptr<Faults>& faults) {

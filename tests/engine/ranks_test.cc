@@ -191,7 +191,7 @@ TEST_F(Ranks, WritesGiveRankZerosValuesAndGradientsShowTheMean) {
 
     must(engine.accumulate(parameter.gradient, bytes_of(Floats(9001, own))));
     must(engine.accumulate(parameter.gradient, bytes_of(Floats(1, 1)), 9000));
-    must(engine.scale_gradients({&parameter, 1}, 2));
+    must(engine.unscale_grad({&parameter, 1}, 0.5));
     expected.assign(9001, 3);
     expected.back() = 5;
     EXPECT_EQ(must(read_all<float>(engine, parameter.gradient, 9001)), expected);
@@ -363,7 +363,7 @@ TEST_F(Ranks, ALostNetworkOrDriveStopsEveryRank) {
       const auto ranks = must(engine::Ranks::join(
           roomy, collectives,
           {[&](auto queue) { return make_faulty_queue(std::move(queue), faults); }}));
-      SmallRun run(engine::engine_on(ranks->core(), ranks), 100'000);
+      SmallRun run(engine::Inside::engine_on(ranks->core(), ranks), 100'000);
       std::string error;
       try {
         run.train(2);

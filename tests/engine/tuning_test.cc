@@ -199,7 +199,7 @@ TEST(DepthTuner, GoesDeeperOnlyForAsLongAsThatShortensTheWaits) {
 }
 
 TEST_F(TuningTest, ThePrefetchDepthAdaptsUnlessItIsSet) {
-  engine::Prefetcher& prefetcher = engine::core_of(engine).prefetcher;
+  engine::Prefetcher& prefetcher = engine::Inside::core(engine).prefetcher;
   for (double waited = 0; engine.prefetch_depth() == Bytes::kib(128);) {
     prefetcher.adapt_depth(++waited);
     std::this_thread::sleep_for(std::chrono::milliseconds(10));

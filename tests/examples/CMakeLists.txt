@@ -3,7 +3,6 @@ if(TARGET wide_matmul)
 endif()
 
 if(TARGET gpt2_finetune)
-  find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
   set(environment
       GPT2_FINETUNE=$<TARGET_FILE:gpt2_finetune>
       SPILLWAY_SCRATCH_DIR=${PROJECT_BINARY_DIR}

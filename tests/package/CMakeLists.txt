@@ -14,11 +14,3 @@ foreach(way tarball subdirectory git)
                    -DWITH_COMMAND=$<TARGET_EXISTS:spillway_command>
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
 endforeach()
-
-# Never built. It puts the consumer's sources in compile_commands.json, for clang-tidy and editors.
-add_library(consumer_sources OBJECT EXCLUDE_FROM_ALL consumer/core_consumer.cc)
-target_link_libraries(consumer_sources PRIVATE spillway)
-if(TARGET spillway_libtorch)
-  target_sources(consumer_sources PRIVATE consumer/libtorch_consumer.cc)
-  target_link_libraries(consumer_sources PRIVATE spillway_libtorch)
-endif()

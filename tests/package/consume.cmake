@@ -1,5 +1,5 @@
-# Copies consumer/ out of the checkout, and lets it get Spillway in one WAY: from CPack's tarball,
-# by add_subdirectory, or by FetchContent from git.
+# Copies consumer/ and the compatibility programs out of the checkout, and lets them get Spillway in
+# one WAY: from CPack's tarball, by add_subdirectory, or by FetchContent from git.
 
 execute_process(COMMAND mktemp -d /var/tmp/spillway-consumer-XXXXXX OUTPUT_VARIABLE scratch
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -13,6 +13,7 @@ function(run)
 endfunction()
 
 file(COPY ${CMAKE_CURRENT_LIST_DIR}/consumer DESTINATION ${scratch})
+file(COPY ${SOURCE_DIR}/tests/compatibility/ DESTINATION ${scratch}/consumer FILES_MATCHING PATTERN *.cc)
 if(WAY STREQUAL tarball)
   run(${CMAKE_CPACK_COMMAND} --config ${BUILD_DIR}/CPackConfig.cmake -B ${scratch}/packed)
   file(GLOB tarball ${scratch}/packed/spillway-${VERSION}-*.tar.gz)
@@ -24,7 +25,7 @@ if(WAY STREQUAL tarball)
   endif()
   set(options -DCMAKE_PREFIX_PATH=${prefix} -DVERSION=${VERSION} -DWITH_LIBTORCH=${WITH_LIBTORCH})
 elseif(WAY STREQUAL subdirectory)
-  set(options -DCHECKOUT=${SOURCE_DIR})
+  set(options -DCHECKOUT=${SOURCE_DIR} -DSPILLWAY_CUDA=OFF -DSPILLWAY_LIBTORCH=OFF)
 else()
   execute_process(COMMAND git -C ${SOURCE_DIR} rev-parse HEAD OUTPUT_VARIABLE commit
                   OUTPUT_STRIP_TRAILING_WHITESPACE)

@@ -1,0 +1,13 @@
+// Scales gradients by a note beside them, which their update applies.
+#pragma once
+
+#include "engine/step.h"
+
+namespace spillway::engine {
+
+absl::Status unscale_grad(Core& core, std::span<const Parameter> parameters, double loss_scale);
+// It calls `add_up` once, before it changes anything.
+absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
+                                        double max_norm, AddUp add_up);
+
+}  // namespace spillway::engine
