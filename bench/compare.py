@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import parts
-from machine import HERE, Setup, print_table
+from machine import HERE, Setup, json_of, print_table
 from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side, time_passes
 
 NEAR_FLOOR = 1.1

@@ -54,10 +54,20 @@ absl::Status move(const fs::path& from, const fs::path& to) {
   return std::rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : failure("replace", to);
 }
 
-// Its owner holds a lock on it for as long as it lives.
+// Beside the folder, since NFS shows other machines only the locks on files open for writing.
+fs::path lock_of(fs::path staging) { return staging.replace_extension(".lock"); }
+
+void remove_staging(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::is_symlink(folder, ignored)) remove_folder_of_files(folder);
+  unlink(lock_of(folder).c_str());
+}
+
+// Its owner holds the lock from before it is made until after it has gone.
 void remove_if_abandoned(const fs::path& folder) {
-  const io::UniqueFd fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
-  if (fd.valid() && flock(fd.get(), LOCK_EX | LOCK_NB) == 0) remove_folder_of_files(folder);
+  const io::UniqueFd lock(open(lock_of(folder).c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC));
+  if (lock.valid() ? flock(lock.get(), LOCK_EX | LOCK_NB) == 0 : errno == ENOENT)
+    remove_staging(folder);
 }
 
 }  // namespace
@@ -132,26 +142,33 @@ fs::path target_of(const fs::path& folder) {
   return name.starts_with(kAside) ? folder.parent_path() / name.substr(kAside.size()) : folder;
 }
 
+bool is_mount_point(const fs::path& folder) {
+  struct statx info{};
+  return statx(AT_FDCWD, folder.c_str(), 0, 0, &info) == 0 &&
+         (info.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
 bool is_staging(const fs::path& folder) { return folder.filename().string().starts_with(kStaging); }
 
 absl::StatusOr<Staging> Staging::create(const fs::path& parent) {
   SPILLWAY_RETURN_IF_ERROR(make_folders(parent));
   for (const std::string& name : names_in(parent)) {
-    if (is_staging(name)) remove_if_abandoned(parent / name);
+    if (is_staging(name)) remove_if_abandoned((parent / name).replace_extension());
   }
-  // Until it is locked, another process may take it for abandoned.
   for (std::random_device random;;) {
     fs::path path = parent / (std::string(kStaging) + absl::StrCat(random(), random()));
-    if (mkdir(path.c_str(), 0777) != 0) return failure("make a folder in", parent);
-    io::UniqueFd lock = open_folder(path);
-    if (!lock.valid() && errno != ENOENT) return failure("open", path);
+    io::UniqueFd lock(open(lock_of(path).c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    if (!lock.valid()) return failure("make a folder in", parent);
     TEMP_FAILURE_RETRY(flock(lock.get(), LOCK_EX));
-    if (lock.valid() && is_there(path)) return Staging(std::move(path), std::move(lock));
+    if (!is_there(lock_of(path))) continue;  // another process took it for abandoned
+    Staging staging(std::move(path), std::move(lock));
+    if (mkdir(staging.path().c_str(), 0777) != 0) return failure("make a folder in", parent);
+    return staging;
   }
 }
 
 Staging::~Staging() {
-  if (lock_.valid()) remove_folder_of_files(path_);
+  if (lock_.valid()) remove_staging(path_);
 }
 
 absl::Status Staging::publish_as(const fs::path& target) {

@@ -31,6 +31,7 @@ absl::StatusOr<std::filesystem::path> resolve(const std::filesystem::path& path)
 std::filesystem::path published_at(const std::filesystem::path& target);
 // The `target` for which `published_at` may give this folder.
 std::filesystem::path target_of(const std::filesystem::path& folder);
+bool is_mount_point(const std::filesystem::path& folder);
 bool is_staging(const std::filesystem::path& folder);
 
 // A hidden folder of files, which goes when this does. So do those that dead processes left there.

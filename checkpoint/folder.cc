@@ -32,6 +32,10 @@ absl::Status check_replaceable(const fs::path& folder) {
   if (fs::exists(folder, ignored) && !fs::is_directory(folder, ignored)) {
     return absl::FailedPreconditionError("it is a file, and a checkpoint is a folder");
   }
+  if (is_mount_point(folder)) {
+    return absl::FailedPreconditionError(
+        "it is a mount point, which cannot be replaced; save to a folder within it");
+  }
   const absl::StatusOr<Manifest> manifest = read_manifest(folder);
   for (const std::string& name : names_in(folder)) {
     if (manifest.ok() && (name == kManifestName || manifest->files.contains(name))) continue;

@@ -111,7 +111,6 @@ absl::StatusOr<ShardIndex> load_index(const fs::path& path) {
   return parse_index(json);
 }
 
-// Sorted, and without hidden files such as the "._" twins that macOS adds to archives.
 std::vector<std::string> ending_in(std::vector<std::string> names, const char* suffix) {
   std::erase_if(names, [&](const std::string& name) { return !name.ends_with(suffix); });
   return names;
@@ -121,8 +120,9 @@ std::vector<std::string> ending_in(std::vector<std::string> names, const char* s
 
 absl::StatusOr<fs::path> find_weights(const fs::path& folder) {
   SPILLWAY_ASSIGN_OR_RETURN(std::vector<std::string> names, list_folder(folder));
+  // Such as the "._" twins that macOS adds to archives.
   std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
-  for (const char* usual : {kIndex, kSingleFile}) {
+  for (const char* usual : {kSingleFile, kIndex}) {
     if (std::ranges::count(names, usual) > 0) return folder / usual;
   }
   for (const char* suffix : {".safetensors.index.json", ".safetensors"}) {

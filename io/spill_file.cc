@@ -1,7 +1,9 @@
 #include "io/spill_file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <linux/magic.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -82,6 +84,14 @@ absl::StatusOr<UniqueFd> open_nameless(const fs::path& folder) {
   return fd;
 }
 
+// Btrfs would copy on each write, beyond the space that is reserved. Others refuse the flag.
+void write_in_place(const UniqueFd& fd) {
+  int flags = 0;
+  if (ioctl(fd.get(), FS_IOC_GETFLAGS, &flags) != 0) return;
+  flags |= FS_NOCOW_FL;
+  ioctl(fd.get(), FS_IOC_SETFLAGS, &flags);
+}
+
 }  // namespace
 
 bool is_in_ram(const fs::path& folder) {
@@ -114,6 +124,7 @@ SpillFile::SpillFile(fs::path folder, UniqueFd fd)
 
 absl::StatusOr<SpillFile> SpillFile::create(const fs::path& folder) {
   SPILLWAY_ASSIGN_OR_RETURN(UniqueFd fd, open_nameless(folder));
+  write_in_place(fd);
   SpillFile file(folder, std::move(fd));
   SPILLWAY_RETURN_IF_ERROR(file.probe());
   file.shrink_to(0);

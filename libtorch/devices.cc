@@ -24,6 +24,7 @@ absl::Status use_device(const std::shared_ptr<Runtime>& runtime, c10::Device dev
   if (device.is_cpu() || runtime->device_index == device.index()) return absl::OkStatus();
   SPILLWAY_RETURN_IF_ERROR(runtime->engine.use_device(device.index()));
   [[maybe_unused]] static const bool watching = (watch_allocator(&make_way), true);
+  const c10::DeviceGuard guard(device);
   const UnwindableLock lock(runtime->mutex);
   if (runtime->device_index < 0) runtime->size_device_tiles();
   runtime->device_index = device.index();

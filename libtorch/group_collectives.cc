@@ -6,6 +6,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <bit>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -34,6 +35,11 @@ class GroupCollectives final : public Collectives {
     if (uses_nccl(group)) split_nccl(group, name);
   }
 
+  // Shutting down would wait for ranks that may have died.
+  ~GroupCollectives() override {
+    if (nccl_) attempt([&] { nccl_->abort(); }).IgnoreError();
+  }
+
   int rank() const override { return host_->getRank(); }
   int ranks() const override { return host_->getSize(); }
   std::chrono::milliseconds timeout() const override { return timeout_; }
@@ -57,7 +63,8 @@ class GroupCollectives final : public Collectives {
         return;
       }
       const c10::StreamGuard guard(*stream_);
-      at::Tensor up = from.to(stream_->device()), down = at::empty(to.sizes(), up.options());
+      at::Tensor up = first_of(up_, from.numel(), stream_->device()).copy_(from);
+      at::Tensor down = first_of(down_, to.numel(), stream_->device());
       nccl_->getBackend(c10::kCUDA)->alltoall_base(down, up, to_sizes, from_sizes)->wait(timeout_);
       to.copy_(down);
     });
@@ -76,9 +83,19 @@ class GroupCollectives final : public Collectives {
                 "init_process_group, or call setBoundDeviceId");
     std::vector<int> all(group.getSize());
     std::iota(all.begin(), all.end(), 0);
-    nccl_ = group.splitGroup(all, timeout_, std::nullopt, name, "spillway");
+    // An exchange is to time out with an error before NCCL's watchdog ends the process.
+    nccl_ = group.splitGroup(all, 2 * timeout_, std::nullopt, name, "spillway");
     // The default stream would make each exchange wait for the model's kernels.
     stream_ = c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(*device);
+  }
+
+  // The buffers are kept, so that a card which fills later cannot fail an exchange.
+  static at::Tensor first_of(at::Tensor& buffer, int64_t bytes, c10::Device device) {
+    if (!buffer.defined() || buffer.numel() < bytes) {
+      const auto room = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
+      buffer = at::empty({room}, at::TensorOptions(device).dtype(c10::kByte));
+    }
+    return buffer.narrow(0, 0, bytes);
   }
 
   template <typename Call>
@@ -99,6 +116,8 @@ class GroupCollectives final : public Collectives {
   c10::intrusive_ptr<c10d::Backend> host_;
   c10::intrusive_ptr<c10d::ProcessGroup> nccl_;
   std::optional<c10::Stream> stream_;
+  at::Tensor up_;
+  at::Tensor down_;
 };
 
 }  // namespace

@@ -23,6 +23,8 @@ namespace {
 constexpr int kReleaseLocked = 24;
 constexpr size_t kSmallestPage = 4096;
 
+size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
 // Keeps memory out of swap as far as the limits allow, and returns how much that is.
 uint64_t lock_pages(std::span<std::byte> memory) {
   // Locking on first touch lets a small model under a large budget stay small.
@@ -110,12 +112,11 @@ void Arena::allow_release(uint64_t unit_bytes) {
 }
 
 uint64_t Arena::resident_bytes() const {
-  const auto page_bytes = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
   const std::span<std::byte> all = memory();
-  std::vector<unsigned char> pages(divide_up(all.size(), page_bytes));
+  std::vector<unsigned char> pages(divide_up(all.size(), page_bytes()));
   if (mincore(all.data(), all.size(), pages.data()) != 0) return 0;
   return std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; }) *
-         page_bytes;
+         page_bytes();
 }
 
 void Arena::touch(std::span<std::byte> part) {
@@ -123,9 +124,12 @@ void Arena::touch(std::span<std::byte> part) {
 }
 
 void Arena::release(std::span<std::byte> part) {
-  if (madvise(part.data(), part.size(), kReleaseLocked) != 0) {
-    madvise(part.data(), part.size(), MADV_DONTNEED);
-  }
+  // The kernel would round outward, and a chunk can be smaller than a page of 16 or 64 KiB.
+  void* start = part.data();
+  size_t bytes = part.size();
+  if (std::align(page_bytes(), page_bytes(), start, bytes) == nullptr) return;
+  bytes -= bytes % page_bytes();
+  if (madvise(start, bytes, kReleaseLocked) != 0) madvise(start, bytes, MADV_DONTNEED);
 }
 
 absl::Status Arena::pin_for(Device& device, uint64_t bytes) {

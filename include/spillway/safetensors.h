@@ -28,7 +28,7 @@ class SafetensorsReader {
  public:
   // `path` is a file, a `*.safetensors.index.json`, or a folder that holds one of them. Every
   // header is checked here, against the size of its file too; the error names the file and fault.
-  // In a folder, model.safetensors.index.json comes first, then model.safetensors, then the only
+  // In a folder, model.safetensors comes first, then model.safetensors.index.json, then the only
   // index, then the only .safetensors file. With an index, the tensors are those that it lists.
   static absl::StatusOr<SafetensorsReader> open(const std::filesystem::path& path);
 

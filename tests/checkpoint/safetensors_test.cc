@@ -344,10 +344,10 @@ TEST_F(Safetensors, AFolderGivesItsMostSpecificWeights) {
   EXPECT_THAT(folder_error(), HasSubstr("'1.safetensors' and '2.safetensors'; pass the one"));
   write_safetensors_index(folder / "other.safetensors.index.json", {{"w", "2.safetensors"}});
   EXPECT_THAT(values(load_folder(), "w"), ElementsAre(2));
-  write_safetensors(file, {floats("w", {3})});
-  EXPECT_THAT(values(load_folder(), "w"), ElementsAre(3));
   write_safetensors_index(index, {{"w", "1.safetensors"}});
   EXPECT_THAT(values(load_folder(), "w"), ElementsAre(1));
+  write_safetensors(file, {floats("w", {3})});
+  EXPECT_THAT(values(load_folder(), "w"), ElementsAre(3));  // as transformers chooses
 }
 
 TEST_F(Safetensors, AHuggingFaceSnapshotOfLinksLoads) {

@@ -180,6 +180,21 @@ TEST_F(CheckpointTest, WhatCannotBeSavedIsRefusedAndLeavesNoFile) {
   EXPECT_THAT(error_of(run.save(path)), HasSubstr("'notes.txt', which is no part"));
   EXPECT_THAT(error_of(run.save(path / "notes.txt")), HasSubstr("it is a file"));
   EXPECT_EQ(file_text(path / "notes.txt"), "mine");
+  EXPECT_THAT(error_of(run.save("/proc")), HasSubstr("it is a mount point"));
+}
+
+TEST_F(CheckpointTest, ASaveClearsUpAfterTheDeadAndLeavesTheLivingAlone) {
+  const auto living = must(checkpoint::Staging::create(folder));
+  std::vector<std::string> expected = names_in(folder);
+  for (const char* dead : {".spillway-partial-1", ".spillway-partial-2"}) {
+    fs::create_directory(folder / dead);
+    put_file(folder / dead / "half", "");
+  }
+  put_file(folder / ".spillway-partial-2.lock", "");
+  put_file(folder / ".spillway-partial-3.lock", "");
+  must(SmallRun(config, 40).save(path));
+  expected.push_back(path.filename());
+  EXPECT_EQ(names_in(folder), expected);
 }
 
 TEST_F(CheckpointTest, AFailureHalfWayThroughALoadStopsTheEngine) {

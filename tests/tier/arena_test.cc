@@ -71,6 +71,17 @@ TEST(Arena, IsInterleavedOverTheNodesUnlessTheUserHasAPolicy) {
   syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
 }
 
+TEST(Arena, ReleasesOnlyThePagesThatAPartCoversWhole) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto arena = must(Arena::create(4 * page, page));
+  const std::span<std::byte> memory = arena->memory();
+  std::ranges::fill(memory, std::byte{1});
+  Arena::release(memory.first(page / 2));
+  Arena::release(memory.subspan(page + page / 2, 2 * page));
+  EXPECT_EQ(std::ranges::count(memory, std::byte{1}), 3 * page);
+  EXPECT_EQ(memory[2 * page], std::byte{});
+}
+
 TEST(Arena, ABudgetBeyondTheAddressSpaceIsAnError) {
   EXPECT_THAT(error_of(Arena::create(uint64_t{1} << 60)), HasSubstr("lower host_budget"));
 }
