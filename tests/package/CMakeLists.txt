@@ -13,4 +13,5 @@ foreach(way tarball subdirectory git)
                    -DWITH_LIBTORCH=$<TARGET_EXISTS:spillway_libtorch>
                    -DWITH_COMMAND=$<TARGET_EXISTS:spillway_command>
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/consume.cmake)
+  set_tests_properties(package_${way} PROPERTIES COST 100)
 endforeach()
