@@ -82,6 +82,8 @@ class Core {
   StallLog stall_log;
   Mutex step_mutex;
   std::atomic<bool> rehearsing = false;  // steps change nothing
+  // A rehearsed step sets it, if it is empty, before its updates start and with the disk idle.
+  std::optional<Stats> stats_before_update ABSL_GUARDED_BY(step_mutex);
   std::atomic<uint64_t> steps = 0;
   std::atomic<uint64_t> skipped_steps = 0;
   Registry registry;

@@ -78,35 +78,50 @@ struct Pass {
   uint64_t written_bytes = 0;
 };
 
-// A pass ends as a step does, with its update in flight. So it includes the update of the one
-// before.
-absl::StatusOr<Pass> run_pass(const Core& core, const std::function<absl::Status()>& step) {
-  const Stats before = core.store->stats();
-  const Stopwatch timed;
-  SPILLWAY_RETURN_IF_ERROR(step());
-  const Stats after = core.store->stats();
-  return Pass{timed.seconds(), after.disk_read_bytes - before.disk_read_bytes,
-              after.disk_written_bytes - before.disk_written_bytes};
-}
+// A pass ends as a step does, with its update in flight. So its traffic is counted from the start of
+// one update to the start of the next, when no transfer can fall on either side.
+class Passes {
+ public:
+  explicit Passes(Core& core) : core_(core) { take_count(); }
+
+  absl::StatusOr<Pass> run(const std::function<absl::Status()>& step) {
+    const Stopwatch timed;
+    SPILLWAY_RETURN_IF_ERROR(step());
+    const double seconds = timed.seconds();
+    const Stats before = std::exchange(counted_, take_count());
+    return Pass{seconds, counted_.disk_read_bytes - before.disk_read_bytes,
+                counted_.disk_written_bytes - before.disk_written_bytes};
+  }
+
+ private:
+  Stats take_count() {
+    const MutexLock lock(core_.step_mutex);
+    return std::exchange(core_.stats_before_update, std::nullopt).value_or(core_.store->stats());
+  }
+
+  Core& core_;
+  Stats counted_ = core_.store->stats();
+};
 
 // The second pass has no moments to read, and the third reads what was evicted before the order of
 // use was known. So traffic is steady only in the fourth.
 absl::StatusOr<Pass> rehearse(Core& core, Steps steps, AddUp add_up) {
+  Passes passes(core);
   const std::function<absl::Status()>* slowest = nullptr;
   double most_seconds = -1;
   for (const auto& step : steps) {
     Stalls unseen;
     SPILLWAY_RETURN_IF_ERROR(core.pipeline.wait_for_all(unseen));
-    SPILLWAY_ASSIGN_OR_RETURN(const Pass pass, run_pass(core, step));
+    SPILLWAY_ASSIGN_OR_RETURN(const Pass pass, passes.run(step));
     SPILLWAY_ASSIGN_OR_RETURN(const double seconds, add_up(pass.seconds));
     if (seconds > most_seconds) slowest = &step, most_seconds = seconds;
   }
-  SPILLWAY_ASSIGN_OR_RETURN(Pass pass, run_pass(core, *slowest));
+  SPILLWAY_ASSIGN_OR_RETURN(Pass pass, passes.run(*slowest));
   for (int more = 0; more < 2; ++more) {
     SPILLWAY_ASSIGN_OR_RETURN(const double moved_bytes,
                               add_up(static_cast<double>(pass.read_bytes + pass.written_bytes)));
     if (moved_bytes == 0) break;
-    SPILLWAY_ASSIGN_OR_RETURN(pass, run_pass(core, *slowest));
+    SPILLWAY_ASSIGN_OR_RETURN(pass, passes.run(*slowest));
   }
   SPILLWAY_RETURN_IF_ERROR(core.store->reserve_for_activations());
   return pass;

@@ -114,8 +114,7 @@ Update make_update(Core& core, const Participant& participant, Tick cycle) {
 // The state that the first of the updates need, as much as is read ahead at a time.
 std::vector<tier::Extent> first_reads_of(const Core& core, std::span<const Update> updates) {
   std::vector<tier::Extent> reads;
-  // A dry run counts each pass's reads, and these would land on either side of a pass's end.
-  if (core.rehearsing || !core.store->spilling()) return reads;
+  if (!core.store->spilling()) return reads;
   uint64_t left_bytes = core.prefetcher.depth_bytes();
   for (const Update& update : updates) {
     for (Segment segment; left_bytes > 0 && segment.end < update.elements;) {
@@ -205,6 +204,10 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups, Ad
   // Every refusal comes here, while nothing has changed.
   SPILLWAY_ASSIGN_OR_RETURN(const double non_finite, add_up(prepare(core, groups, participants)));
   const bool finite = non_finite == 0 || core.rehearsing;
+  if (core.rehearsing && !core.stats_before_update) {
+    core.store->await_transfers();
+    core.stats_before_update = core.store->stats();
+  }
 
   core.store->limit().end_step();
   core.prefetcher.end_phase(optimizer_of(groups));

@@ -285,6 +285,12 @@ void ChunkCache::wait(double& seconds) {
   watch_drive();
 }
 
+void ChunkCache::await_transfers() {
+  const MutexLock lock(mutex_);
+  double unseen = 0;
+  while (residency_.transferring() && !mover_.stalled()) wait(unseen);
+}
+
 // Those who wait keep the time, since the mover's own thread may be what is stuck.
 void ChunkCache::watch_drive() {
   const auto now = std::chrono::steady_clock::now();

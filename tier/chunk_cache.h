@@ -112,6 +112,8 @@ class ChunkCache {
   uint64_t prefetch(std::span<Chunk> chunks);
   void note_tenant(Chunk& chunk, uint64_t tensor_bytes);
 
+  // Returns once nothing is on its way to or from the disk.
+  void await_transfers();
   // Whether some chunks have to be on disk.
   bool spilling() const;
   Thresholds thresholds() const;

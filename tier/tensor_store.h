@@ -139,6 +139,7 @@ class TensorStore {
   // Returns the bytes that have to be read.
   uint64_t prefetch(const Extent& extent, Tick next_use);
 
+  void await_transfers() { cache_->await_transfers(); }
   bool spilling() const { return cache_->spilling(); }
   Thresholds thresholds() const { return cache_->thresholds(); }
   absl::Status set_thresholds(const Thresholds& thresholds) {

@@ -19,10 +19,12 @@ const painted = () => canvas.toDataURL();
 const first = painted();
 document.querySelector("#stalls button").click();
 const row = LANES.findIndex(([activity]) => activity === "wait for disk");
-const pixel = pen.getImageData(xOf((from + to) / 2), AXIS + row * LANE + 10, 1, 1).data;
+const [worst] = summary.stalls;
+const middle = xOf((worst.longest_at_seconds + worst.longest_seconds / 2) * 1e6);
+const pixel = pen.getImageData(middle, AXIS + row * LANE + 10, 1, 1).data;
 document.title = JSON.stringify({
   zoomed: painted() !== first, colour: [...pixel], images: document.images.length,
-  pointed: describePoint(xOf((from + to) / 2), AXIS + row * LANE + 10),
+  pointed: describePoint(middle, AXIS + row * LANE + 10),
   first: document.querySelector("#stalls td").textContent, tiers: TIERS,
   advice: document.getElementById("advice").textContent,
 });

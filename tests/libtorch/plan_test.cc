@@ -59,15 +59,24 @@ TEST_F(Planning, ItsMemoryAndTrafficAreThoseOfTheRun) {
 
   take_step(optimizer, *model);
   rss_bytes();
-  const Stats before = on.stats();
-  for (int step = 0; step < 3; ++step) take_step(optimizer, *model);
+  // When the drive is slow to answer, a step evicts more than usual. The plan is of the usual one.
+  std::array<uint64_t, 9> reads{};
+  std::array<uint64_t, 9> writes{};
+  for (size_t step = 0; step < reads.size(); ++step) {
+    const Stats before = on.stats();
+    take_step(optimizer, *model);
+    reads[step] = on.stats().disk_read_bytes - before.disk_read_bytes;
+    writes[step] = on.stats().disk_written_bytes - before.disk_written_bytes;
+  }
+  const auto median = [](auto bytes) {
+    std::ranges::sort(bytes);
+    return bytes[bytes.size() / 2];
+  };
   const auto expect_within = [](double share, uint64_t planned, uint64_t measured) {
     EXPECT_NEAR(planned, measured, share * static_cast<double>(measured));
   };
-  expect_within(0.05, plan.disk_read_bytes,
-                (on.stats().disk_read_bytes - before.disk_read_bytes) / 3);
-  expect_within(0.05, plan.disk_written_bytes,
-                (on.stats().disk_written_bytes - before.disk_written_bytes) / 3);
+  expect_within(0.05, plan.disk_read_bytes, median(reads));
+  expect_within(0.05, plan.disk_written_bytes, median(writes));
   expect_within(0.1, plan.host.total_bytes, process::peak_rss_bytes());
   expect_within(0.1, plan.host.outside_bytes,
                 process::peak_rss_bytes() - config.host_budget->count());
