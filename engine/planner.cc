@@ -78,8 +78,8 @@ struct Pass {
   uint64_t written_bytes = 0;
 };
 
-// A pass ends as a step does, with its update in flight. So its traffic is counted from the start of
-// one update to the start of the next, when no transfer can fall on either side.
+// A pass ends as a step does, with its update in flight. So its traffic is counted from the start
+// of one update to the start of the next, when no transfer can fall on either side.
 class Passes {
  public:
   explicit Passes(Core& core) : core_(core) { take_count(); }

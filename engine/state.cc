@@ -72,9 +72,9 @@ void remove_state(Core& core, StateId state) {
 
 absl::Status check_arrays(const std::string& name, uint64_t elements, const StateSummary& summary,
                           std::span<const std::span<const std::byte>> arrays) {
-  std::vector<uint64_t> wanted;
-  for (size_t i = 0; i < kVMaxArray + (summary.amsgrad ? 1 : 0); ++i) {
-    wanted.push_back(state_stream(summary.format, i).bytes_of(elements));
+  std::vector<uint64_t> wanted(kVMaxArray + (summary.amsgrad ? 1 : 0));
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    wanted[i] = state_stream(summary.format, i).bytes_of(elements);
   }
   if (std::ranges::equal(wanted, arrays, {}, {}, &std::span<const std::byte>::size)) {
     return absl::OkStatus();

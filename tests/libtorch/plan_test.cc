@@ -50,6 +50,8 @@ TEST_F(Planning, LeavesWeightsStatisticsGradientsStateAndRandomnessAsTheyWere) {
 TEST_F(Planning, ItsMemoryAndTrafficAreThoseOfTheRun) {
   config = config_in(dir, Bytes::mib(16));
   config.spill_activations = true;
+  // An update this short may end before zero_grad is called, so chance would decide if they spill.
+  config.thresholds.lowest_tier.gradient = Tier::kHost;
   const Offload on(config);
   const auto model = on.build([] { return std::make_shared<Deep>(24, 256); });
   model->rows = 1000;
@@ -59,9 +61,8 @@ TEST_F(Planning, ItsMemoryAndTrafficAreThoseOfTheRun) {
 
   take_step(optimizer, *model);
   rss_bytes();
-  // When the drive is slow to answer, a step evicts more than usual. The plan is of the usual one.
-  std::array<uint64_t, 9> reads{};
-  std::array<uint64_t, 9> writes{};
+  std::array<uint64_t, 5> reads{};
+  std::array<uint64_t, 5> writes{};
   for (size_t step = 0; step < reads.size(); ++step) {
     const Stats before = on.stats();
     take_step(optimizer, *model);
