@@ -87,7 +87,7 @@ class Store {
 
   // A tensor of zeros, of any size. It costs no memory until it is used.
   absl::StatusOr<TensorId> add(const TensorSpec& spec);
-  // Its bytes go once no lease or update uses them. An unknown id is ignored.
+  // Its bytes go once no lease, update or transfer uses them. An unknown id is ignored.
   void remove(TensorId tensor);
   // For messages and statistics. An unknown id is ignored.
   void rename(TensorId tensor, const std::string& name);

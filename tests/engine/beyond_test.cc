@@ -46,10 +46,7 @@ TEST_F(Beyond, StateIsReadAheadWhileBackwardEnds) {
   // The gradients alone exceed the budget, so no state has simply stayed.
   const auto state_bytes = [&] { return engine.stats().host.bytes_by_role.optimizer_state; };
   const uint64_t first_layer = 2 * kElements * sizeof(float);
-  for (int i = 0; i < 10'000 && state_bytes() < first_layer; ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  EXPECT_GE(state_bytes(), first_layer);
+  EXPECT_TRUE(eventually([&] { return state_bytes() >= first_layer; })) << state_bytes();
 }
 
 TEST_F(Beyond, SmallTensorsThatOutgrowTheBudgetAreReadAheadToo) {

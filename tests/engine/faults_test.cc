@@ -159,11 +159,12 @@ TEST_F(FaultsTest, AnEngineEndsWithAnUpdateAndItsRequestsInFlight) {
     faults->hold = stalls;
     must(engine.step({&parameter, 1}, {}));
     engine.prefetch(parameter.gradient);
+    ASSERT_TRUE(eventually([&] { return faults->held == stalls; }));
     engine = must(Engine::create(config));
     // The queue, and the memory that its requests name, last until those have ended.
     EXPECT_EQ(faults.use_count(), stalls ? 2 : 1);
     faults->hold = false;
-    while (faults.use_count() > 1) std::this_thread::yield();
+    ASSERT_TRUE(eventually([&] { return faults.use_count() == 1; }));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "engine/core.h"
 #include "spillway/engine.h"
 #include "tests/support/budgets.h"
+#include "tests/support/eventually.h"
 #include "tests/support/faulty_queue.h"
 #include "tests/support/status.h"
 

@@ -256,8 +256,8 @@ TEST_F(StoreTest, LowerWatermarksFreeMemoryAtOnce) {
     for (const TensorId id : add_several(store, 20, 64 * kKiB)) (void)must(store.lease(id));
   }
   must(store.set_thresholds({.host = {0.25, 0.5}}));
-  // Dirty chunks leave in the background, and the test's time limit catches it if they never do.
-  while (store.stats().host.used_bytes > 128 * kKiB) std::this_thread::yield();
+  // Dirty chunks leave in the background.
+  EXPECT_TRUE(eventually([&] { return store.stats().host.used_bytes <= 128 * kKiB; }));
   EXPECT_GT(store.stats().host.used_bytes, 0);
 }
 

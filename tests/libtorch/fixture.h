@@ -10,6 +10,7 @@
 #include "spillway/libtorch.h"
 #include "tests/libtorch/models.h"
 #include "tests/support/budgets.h"
+#include "tests/support/eventually.h"
 
 namespace spillway::testing {
 

@@ -236,9 +236,12 @@ TEST_F(Interception, TensorsKeepTheirOffloadAliveAndFreeTheirBytes) {
     take_step(optimizer, model);
     offload.synchronize();
   }
+  // Weights that are on their way to the device for the next step go when they have arrived.
   for (const Role role : kRoles) {
-    EXPECT_EQ(offload.stats().host.bytes_by_role[role] + offload.stats().device.bytes_by_role[role],
-              0);
+    EXPECT_TRUE(eventually([&] {
+      const Stats stats = offload.stats();
+      return stats.host.bytes_by_role[role] + stats.device.bytes_by_role[role] == 0;
+    })) << to_string(role);
   }
 }
 

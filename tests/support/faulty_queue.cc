@@ -38,7 +38,10 @@ class FaultyQueue final : public io::Queue {
   void reap(std::vector<io::Completion>& completions) override {
     while (!woken_.exchange(false)) {
       // Nothing signals the end of a hold, so it is polled.
-      if (faults_->hold || order_random_() % 8 == 0) {
+      if (faults_->hold) {
+        if (!in_flight_.empty() || !ready_.empty()) faults_->held = true;
+        pause();
+      } else if (order_random_() % 8 == 0) {
         pause();
       } else if (ready_.empty() || (!in_flight_.empty() && order_random_() % 2 == 0)) {
         collect();

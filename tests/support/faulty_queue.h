@@ -26,6 +26,8 @@ struct Faults {
   std::atomic<double> misdirected_write_rate{0};
   // While set, no completion is delivered.
   std::atomic<bool> hold{false};
+  // The queue sets it once `hold` keeps a request from ending.
+  std::atomic<bool> held{false};
 };
 
 // Even with every rate at zero, it reorders requests and delays their completions.
