@@ -8,8 +8,8 @@ file(CONFIGURE OUTPUT report_page.cc @ONLY CONTENT
 spillway_objects(spillway_commands SOURCES main.cc ${CMAKE_CURRENT_BINARY_DIR}/report_page.cc
                  LINK spillway CLI11::CLI11 nlohmann_json::nlohmann_json)
 spillway_together(spillway_commands commands
-  bench.cc checkpoint.cc doctor.cc measure.cc plan.cc report.cc terminal.cc trace_reader.cc
-  trace_summary.cc tune.cc)
+  bench.cc checkpoint.cc computing.cc doctor.cc measure.cc plan.cc report.cc terminal.cc
+  trace_reader.cc trace_summary.cc tune.cc)
 target_compile_definitions(spillway_commands PRIVATE SPILLWAY_VERSION="${PROJECT_VERSION}")
 # What is timed is in the libraries, and optimising the rest further only slows the build.
 target_compile_options(spillway_commands PRIVATE -O1)

@@ -116,12 +116,18 @@ absl::StatusOr<Result> bench(const Config& config, const BenchOptions& options) 
   Result result = findings.result();
   result.text +=
       link ? "\nThe device is " + link->device + ".\n" : "\nThere is no GPU to measure.\n";
+  absl::StrAppendFormat(
+      &result.text,
+      "Side by side, the CPUs compute at %.0f%% of their speed, and the disk runs at %.0f%%.\n",
+      100 * disk.sharing.computing, 100 * disk.sharing.drive);
   result.json["most_bytes_written"] = written_bytes;
   result.json["rates"] = {{"disk_bytes_per_second", disk.both.per_second},
                           {"exact_parameters_per_second", exact.per_second},
                           {"compact_parameters_per_second", compact.per_second},
                           {"link_bytes_per_second", link ? link->up.per_second : 0},
-                          {"cpus", available_cpus()}};
+                          {"cpus", available_cpus()},
+                          {"computing_beside_disk", disk.sharing.computing},
+                          {"disk_beside_computing", disk.sharing.drive}};
   name_bottleneck(StateFormat::kExact, disk.both.per_second, exact.per_second, link, result);
   name_bottleneck(StateFormat::kCompact, disk.both.per_second, compact.per_second, link, result);
   return result;

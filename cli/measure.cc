@@ -6,6 +6,7 @@
 #include <random>
 #include <thread>
 
+#include "cli/computing.h"
 #include "core/machine.h"
 #include "core/status.h"
 #include "engine/device_tier.h"
@@ -14,7 +15,7 @@ namespace spillway::cli {
 namespace {
 
 constexpr int kSamples = 41;
-constexpr uint64_t kDiskPassesThatWrite = 5;
+constexpr uint64_t kDiskPassesThatWrite = 6;
 constexpr uint64_t kLargestTensorBytes = Bytes::mib(8).count();
 constexpr uint64_t kLeastTensors = 64;
 
@@ -98,6 +99,10 @@ uint64_t budget_for(const Config& config, Bytes size) {
 
 absl::StatusOr<DiskSpeeds> measure_disk_rates(const Config& config, Bytes size,
                                               Progress& progress) {
+  SPILLWAY_ASSIGN_OR_RETURN(const double rounds_alone, compute_beside([] {
+                              std::this_thread::sleep_for(std::chrono::milliseconds(300));
+                              return check_interrupt();
+                            }));
   SPILLWAY_ASSIGN_OR_RETURN(Engine engine, Engine::create(config));
   DiskSpeeds speeds{.chunk_bytes = engine.stats().chunk_bytes};
   const uint64_t each_bytes =
@@ -107,21 +112,31 @@ absl::StatusOr<DiskSpeeds> measure_disk_rates(const Config& config, Bytes size,
     const Stats stats = engine.stats();
     return static_cast<double>(stats.disk_read_bytes + stats.disk_written_bytes);
   };
+  const auto pass = [&](Access access, double& rate) {
+    const double before = moved_bytes();
+    const Stopwatch timed;
+    for (const TensorId id : ids) {
+      SPILLWAY_RETURN_IF_ERROR(engine.lease(id, access).status());
+      SPILLWAY_RETURN_IF_ERROR(progress.advance(1.0 / 7 / static_cast<double>(ids.size())));
+    }
+    rate = (moved_bytes() - before) / timed.seconds();
+    return absl::OkStatus();
+  };
   // Writing comes first, since a tensor that has ever been read is read ahead.
   for (const auto& [access, speed] : {std::pair(Access::kOverwrite, &speeds.write),
                                       {Access::kRead, &speeds.read},
                                       {Access::kWrite, &speeds.both}}) {
     // The first pass shows the store the order.
-    for (int pass = 0; pass < 2; ++pass) {
-      const double before = moved_bytes();
-      const Stopwatch timed;
-      for (const TensorId id : ids) {
-        SPILLWAY_RETURN_IF_ERROR(engine.lease(id, access).status());
-        SPILLWAY_RETURN_IF_ERROR(progress.advance(1.0 / 6 / static_cast<double>(ids.size())));
-      }
-      speed->per_second = (moved_bytes() - before) / timed.seconds();
-    }
+    for (int i = 0; i < 2; ++i) SPILLWAY_RETURN_IF_ERROR(pass(access, speed->per_second));
   }
+  double rate_beside = 0;
+  SPILLWAY_ASSIGN_OR_RETURN(const double rounds_beside,
+                            compute_beside([&] { return pass(Access::kWrite, rate_beside); }));
+  const auto share = [](double beside, double alone) {
+    return beside < alone ? beside / alone : 1;
+  };
+  speeds.sharing = {.computing = share(rounds_beside, rounds_alone),
+                    .drive = share(rate_beside, speeds.both.per_second)};
   return speeds;
 }
 

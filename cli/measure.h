@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cli/terminal.h"
+#include "engine/forecast.h"
 #include "spillway/config.h"
 
 namespace spillway::cli {
@@ -20,6 +21,7 @@ struct Speed {
 struct DiskSpeeds {
   Speed read, write, both;
   uint64_t chunk_bytes = 0;
+  engine::Sharing sharing;
 };
 struct LinkSpeeds {
   std::string device;

@@ -78,6 +78,10 @@ absl::StatusOr<engine::Rates> rates_of(const Config& config, const PlanOptions& 
                given.at(config.state == StateFormat::kExact ? "exact_parameters_per_second"
                                                             : "compact_parameters_per_second"),
                given.at("link_bytes_per_second"), std::max(1, given.at("cpus").get<int>())};
+      if (given.contains("computing_beside_disk")) {
+        rates.sharing = engine::Sharing{.computing = given.at("computing_beside_disk"),
+                                        .drive = given.at("disk_beside_computing")};
+      }
     } catch (const Json::exception&) {
       return absl::InvalidArgumentError(
           "'" + options.rates.string() +

@@ -110,9 +110,11 @@ Forecast forecast(const Settings& settings, const Workload& workload) {
 }
 
 // Clipping holds the update back until backward has ended, so only the first forward pass can hide
-// it. On CPUs that pass loses about two of them while Adam runs, and for half of the drive's time.
+// it. On CPUs that pass loses about two of them while Adam runs, and shares them with the drive,
+// which is taken to cost one unless that was measured.
 double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates) {
   constexpr double kForwardShare = 1.0 / 3;
+  constexpr double kLeastShare = 0.05;
   const auto seconds = [](uint64_t amount, double rate) {
     return rate > 0 ? static_cast<double>(amount) / rate : 0;
   };
@@ -120,14 +122,22 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
   const double later = seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
                                rates.disk_bytes_per_second);
   const double adam = seconds(forecast.own_parameters, rates.parameters_per_second);
-  const double lost = rates.link_bytes_per_second > 0 ? 0 : std::min(1.0, 2.0 / rates.cpus);
+  const bool on_cpus = rates.link_bytes_per_second == 0 && rates.pass_seconds > 0;
+  const double lost = on_cpus ? std::min(1.0, 2.0 / rates.cpus) : 0;
+  const Sharing sharing = on_cpus ? rates.sharing.value_or(Sharing{1 - lost / 2}) : Sharing();
+  const double computing_share = std::clamp(sharing.computing, kLeastShare, 1.0);
+  const double drive_share = std::clamp(sharing.drive, kLeastShare, 1.0);
+  // Both run until one has ended, and the other then has the machine.
+  const auto side_by_side = [&](double computing, double moving) {
+    const double together = std::min(computing / computing_share, moving / drive_share);
+    return computing + moving - together * (computing_share + drive_share - 1);
+  };
   const double forward = rates.pass_seconds * kForwardShare;
-  const double slowed = forward > 0 ? forward + lost * (adam + (drive + later) / 2) : 0;
   const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
-  const double rest =
-      std::max({passes, seconds(forecast.link_bytes, rates.link_bytes_per_second),
-                seconds(forecast.network_bytes, rates.network_bytes_per_second), later});
-  return rest - forward + std::max({drive, adam, slowed});
+  const double rest = std::max({side_by_side(passes, later),
+                                seconds(forecast.link_bytes, rates.link_bytes_per_second),
+                                seconds(forecast.network_bytes, rates.network_bytes_per_second)});
+  return rest - forward + std::max(adam, side_by_side(forward + lost * adam, drive));
 }
 
 }  // namespace spillway::engine

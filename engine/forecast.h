@@ -1,6 +1,7 @@
 // The planner for a run that cannot be rehearsed: the same ledger, from the tensors' sizes alone.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/settings.h"
@@ -42,6 +43,12 @@ struct Forecast {
 
 Forecast forecast(const Settings& settings, const Workload& workload);
 
+// The shares of their own speeds that passes on the CPUs and the drive keep while both run.
+struct Sharing {
+  double computing = 1;
+  double drive = 1;
+};
+
 struct Rates {
   double disk_bytes_per_second = 0;  // read and written together
   double parameters_per_second = 0;  // of Adam, on state in memory
@@ -49,6 +56,7 @@ struct Rates {
   int cpus = 1;
   double network_bytes_per_second = 0;  // each way; zero if it is not known
   double pass_seconds = 0;  // forward and backward of one micro-batch, with everything in memory
+  std::optional<Sharing> sharing;  // if it was measured
 };
 
 double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates);

@@ -76,9 +76,9 @@ class Plan(CommandTest):
         (self.folder / "bench.json").write_text(json.dumps({"rates": rates}))
         found = self.json(*SEVEN_B, "--rates=bench.json", "--tokens=1000", "--tflops=1")
         moving = (found["disk_read_bytes"] + found["disk_written_bytes"]) / 4e9
-        # Backward hides the writes that make room for its 14 GB of gradients.
+        # The writes that make room for 14 GB of gradients take one of the CPUs from backward.
         waiting = moving - 14 / 4
-        self.assertAlmostEqual(found["step_seconds"], 28 + waiting)
+        self.assertAlmostEqual(found["step_seconds"], 28 + waiting + 14 / 4 / 2)
         computing = self.json(*SEVEN_B, "--rates=bench.json", "--pass-seconds=168")
         self.assertAlmostEqual(computing["step_seconds"], 168 + 7 / 5 + moving / 2)
         self.assertAlmostEqual(
@@ -87,6 +87,13 @@ class Plan(CommandTest):
         )
         on_gpu = self.json(*SEVEN_B, "--disk-rate=4GB/s", "--link-rate=25GB/s", "--pass-seconds=42")
         self.assertAlmostEqual(on_gpu["step_seconds"], 28 + waiting)
+
+        # Where the two only take turns, the times add up. Where neither slows, the longer counts.
+        for share, seconds in ((0.5, 168 + 7 / 5 + moving), (1, 168 + 7 / 5)):
+            rates |= {"computing_beside_disk": share, "disk_beside_computing": share}
+            (self.folder / "bench.json").write_text(json.dumps({"rates": rates}))
+            shared = self.json(*SEVEN_B, "--rates=bench.json", "--pass-seconds=168")
+            self.assertAlmostEqual(shared["step_seconds"], seconds)
 
     def test_flags_override_variables_and_those_the_file(self) -> None:
         (self.folder / "config.json").write_text('{"host_budget": "1GiB"}')
