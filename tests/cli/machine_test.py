@@ -113,9 +113,9 @@ class Bench(CommandTest):
             assert process.stderr is not None
             said = process.stderr.read().decode()
             _, _, usage = os.wait4(process.pid, 0)
-        self.assertIn("Writing up to 192 MiB", said)
+        self.assertIn("Writing up to 224 MiB", said)
         self.assertNotIn("%", said, "there is a progress bar, and no terminal")
-        self.assertTrue(64 << 20 < usage.ru_oublock * 512 <= 192 << 20, usage.ru_oublock)
+        self.assertTrue(64 << 20 < usage.ru_oublock * 512 <= 224 << 20, usage.ru_oublock)
 
     def test_a_terminal_gets_a_bar_and_an_interrupt_leaves_nothing(self) -> None:
         for arguments in (["bench", "--size=256MiB"], ["tune", "--size=16MiB", "-oconfig.json"]):
