@@ -1,6 +1,6 @@
 """Times Spillway beside its peers, and prints Markdown tables that end with one of the targets.
 
-A machine's speed drifts, so the sides take turns and each figure is a median over the rounds.
+A machine's speed drifts, so the sides take turns, step by step, and each figure is a median.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import parts
 from machine import HERE, Setup, json_of, print_table
-from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side, time_passes
+from steps import GRADIENT_BYTES, IN_RAM, PASSES, ZERO_INFINITY, Race, Side
 
 NEAR_FLOOR = 1.1
 DISK_BYTES = "disk_bytes_per_parameter"
@@ -62,21 +62,25 @@ def roomy_mib(setup: Setup) -> int:
 
 def peers(setup: Setup) -> Iterator[Target]:
     exact, compact = spillway(setup.budget_mib), spillway(setup.budget_mib, compact=True)
-    tight, roomy = spillway(max(1, setup.budget_mib // 4)), spillway(roomy_mib(setup))
-    race = Race(setup, [exact, compact, tight, roomy, IN_RAM, *ZERO_INFINITY], floors=True)
+    tight = spillway(max(1, setup.budget_mib // 4))
+    roomy = replace(spillway(roomy_mib(setup)), variables={})
+    race = Race(setup, [exact, compact, tight, *ZERO_INFINITY], floors=True)
     race.print("256 tokens a step.")
+    # The sides of a race are in memory together, so these two have their own.
+    in_ram = Race(setup, [roomy, IN_RAM], floors=True)
+    in_ram.print("The same, with all in RAM.")
     faster = min(ZERO_INFINITY, key=race.seconds)
     least_rss = min(race.median(side, RSS) for side in ZERO_INFINITY)
     yield speed("Speed ÷ the faster ZeRO-Infinity's", race, exact, faster, 2)
     yield speed("The same with compact state", race, compact, faster, 2.5)
-    yield speed("Speed ÷ training in RAM, when all fits", race, roomy, IN_RAM, 0.97)
+    yield speed("Speed ÷ training in RAM, when all fits", in_ram, roomy, IN_RAM, 0.97)
     for what, side, limit in (
         ("Disk bytes/parameter/step", exact, 27),
         ("The same with compact state", compact, 13.5),
         ("The same when gradients spill", tight, 31),
-        ("The same when all fits", roomy, 0),
     ):
         yield Target(what, race.median(side, DISK_BYTES), at_most=limit)
+    yield Target("The same when all fits", in_ram.median(roomy, DISK_BYTES), at_most=0)
     for side, limit in ((exact, 0.4), (tight, 0.25)):
         what = f"RSS ÷ the smaller ZeRO-Infinity's, at {side.budget_mib} MiB"
         yield Target(what, race.median(side, RSS) / least_rss, at_most=limit)
@@ -98,9 +102,8 @@ def plan(setup: Setup) -> Iterator[Target]:
     command += [f"--dir={setup.spill_dir}", f"--host-budget={setup.budget_mib}MiB"]
     planned, taken = [], []
     for _ in range(setup.rounds):
-        race = Race(once, [side])
-        passes = time_passes(setup, tokens=256)
-        seconds = passes["forward_seconds"] + passes["backward_seconds"]
+        race = Race(once, [side], floors=True)
+        seconds = sum(map(race.pass_seconds, PASSES))
         model = [f"--params={race.median(side, 'parameters'):.0f}", f"--pass-seconds={seconds}"]
         planned.append(json_of([*command, *model])["step_seconds"])
         taken.append(race.seconds(side))
@@ -122,10 +125,13 @@ def batches(setup: Setup) -> Iterator[Target]:
 
 
 def budgets(setup: Setup) -> Iterator[Target]:
-    sizes = [roomy_mib(setup) * eighths // 8 for eighths in range(1, 9)]
+    sizes = [roomy_mib(setup) * eighths // 8 for eighths in (1, 2, 3, 4, 6, 8)]
     race = Race(setup, [spillway(size) for size in sizes])
-    for title, name in (("Seconds a step", "step_seconds"), ("Disk bytes/parameter", DISK_BYTES)):
-        line = [round(race.median(side, name), 2) for side in race.sides]
+    for title, values in (
+        ("Seconds a step", [race.seconds(side) for side in race.sides]),
+        ("Disk bytes/parameter", [race.median(side, DISK_BYTES) for side in race.sides]),
+    ):
+        line = [round(value, 2) for value in values]
         print(f'```mermaid\nxychart-beta\n  x-axis "Host budget, MiB" {sizes}')
         print(f'  y-axis "{title}" 0 --> {math.ceil(max(line))}\n  line {line}\n```\n')
     yield from ()

@@ -2,16 +2,20 @@
 
 import json
 import os
+import signal
 import statistics
-import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 Figures = dict[str, float]
+Variables = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -26,22 +30,91 @@ class Setup:
     no_wide_matmul: bool
 
 
-def json_of(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Any:
-    """The last JSON object that the command prints. DeepSpeed logs to standard output too."""
-    words = [str(word) for word in command]
-    print("==>", *words, file=sys.stderr, flush=True)
-    variables = {**os.environ, **(environment or {})}
-    result = subprocess.run(words, env=variables, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{result.stdout}{result.stderr}error: {words[0]} ended with {result.returncode}")
-    start = ("\n" + result.stdout).rindex("\n{")
-    return json.JSONDecoder().raw_decode(result.stdout, start)[0]
+class Program:
+    """A running program, which may pause so that others can take their turns."""
+
+    def __init__(self, stack: ExitStack, command: Sequence[object], variables: Variables) -> None:
+        self.words = [str(word) for word in command]
+        print("==>", *self.words, file=sys.stderr, flush=True)
+        self.printed = "\n"
+        self.errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        environment = {**os.environ, **variables}
+        self.process = stack.enter_context(
+            Popen(
+                self.words, env=environment, stdin=PIPE, stdout=PIPE, stderr=self.errors, text=True
+            )
+        )
+        # If it still runs then, another has failed. This signal lets Python remove its folders.
+        stack.callback(self.process.send_signal, signal.SIGINT)
+
+    def _read_to_pause(self) -> bool:
+        """False if the program has ended instead."""
+        for line in self.process.stdout or ():
+            if line == "paused\n":
+                return True
+            self.printed += line
+        if (status := self.process.wait()) != 0:
+            self.errors.seek(0)
+            sys.exit(
+                f"{self.printed}{self.errors.read()}error: {self.words[0]} ended with {status}"
+            )
+        return False
+
+    def await_pause(self) -> None:
+        if not self._read_to_pause():
+            sys.exit(f"{self.printed}error: {self.words[0]} ended before its last turn")
+
+    def resume(self) -> None:
+        print(file=self.process.stdin, flush=True)
+
+    def result(self) -> Any:
+        """The last JSON object that it prints. DeepSpeed logs to standard output too."""
+        while self._read_to_pause():
+            self.resume()
+        return json.JSONDecoder().raw_decode(self.printed, self.printed.rindex("\n{") + 1)[0]
+
+
+def json_of(command: Sequence[object], variables: Variables | None = None) -> Any:
+    with ExitStack() as stack:
+        return Program(stack, command, variables or {}).result()
+
+
+@dataclass(frozen=True)
+class Entrant:
+    command: Sequence[object]
+    variables: Variables
+    steps_a_turn: int = 1
+
+
+def take_turns(entrants: Sequence[Entrant], turns: int) -> list[Any]:
+    """Each one's result. Only one runs at a time, and every other round is in reverse order."""
+    with ExitStack() as stack:
+        programs = []
+        for entrant in entrants:
+            programs.append(Program(stack, entrant.command, entrant.variables))
+            programs[-1].await_pause()
+        order = [p for p, e in zip(programs, entrants, strict=True) for _ in range(e.steps_a_turn)]
+        for _ in range(turns):
+            for program in order:
+                program.resume()
+                program.await_pause()
+            order.reverse()
+        results = []
+        for program in programs:
+            program.resume()
+            results.append(program.result())
+        return results
+
+
+def median_of_each(taken: Sequence[Figures]) -> Figures:
+    return {name: statistics.median(figures[name] for figures in taken) for name in taken[0]}
 
 
 def medians(rounds: int, *measurements: Callable[[], Figures]) -> Figures:
     """A machine's speed drifts, so the measurements take turns."""
-    taken = [{k: v for each in measurements for k, v in each().items()} for _ in range(rounds)]
-    return {name: statistics.median(figures[name] for figures in taken) for name in taken[0]}
+    return median_of_each(
+        [{k: v for each in measurements for k, v in each().items()} for _ in range(rounds)]
+    )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -13,6 +13,7 @@ TRAFFIC = {"read": "read", "write": "write", "read_and_write": "rw"}
 CPUS = len(os.sched_getaffinity(0))
 # Request sizes and depths. Each kind of traffic gets the one that is best for it.
 FIO_SETTINGS = (("4M", 16), ("4M", 4), ("1M", 64))
+LARGE_GIB = 8
 
 
 def benchmarks(setup: Setup, program: str, pattern: str, rate: str) -> Figures:
@@ -63,7 +64,9 @@ class Fio:
         return [*self.job, f"--rw={TRAFFIC[kind]}", f"--bs={request}", f"--iodepth={depth}"]
 
     def best_rate(self, kind: str) -> float:
-        runs = ([*self.options(kind, *each), "--loops=2"] for each in FIO_SETTINGS)
+        """Each setting goes over the whole file, and twice unless that is large."""
+        loops = f"--loops={2 if self.gib <= LARGE_GIB else 1}"
+        runs = ([*self.options(kind, *each), loops] for each in FIO_SETTINGS)
         return max(self.run(options)["bw_bytes"] for options in runs)
 
     def copy_rate(self) -> float:

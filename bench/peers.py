@@ -1,6 +1,6 @@
 """Times a peer, or Spillway's Python package, on the reference workload.
 
-It prints one JSON line, which has the same meaning as that of reference_step.cc.
+It pauses as `reference_step --take-turns` does, and prints a JSON line with the same meaning.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -50,24 +51,27 @@ class InMemory:
 
 
 class Spillway:
-    """The twin of reference_step.cc."""
+    """The twin of reference_step.cc. A step starts with the update that its forward pass awaits."""
 
     def __init__(self, model: Model, spill_dir: str, budget_mib: int) -> None:
         import spillway  # noqa: PLC0415 - the peers do without it
 
         offload = spillway.Offload(host_budget=f"{budget_mib}MiB", spill_dirs=spill_dir)
         self.model = model.bfloat16()
+        self.has_gradients = False
         offload.manage(model)
         self.optimizer = spillway.AdamW(
             model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, offload=offload
         )
 
     def step(self, batch: Tensor) -> float:
+        if self.has_gradients:
+            self.optimizer.step()
+        self.has_gradients = True
         self.optimizer.zero_grad()
         loss = self.model(batch)
         loss.backward()
         self.optimizer.clip_grad_norm(MAX_GRADIENT_NORM)
-        self.optimizer.step()
         return float(loss.detach())
 
 
@@ -155,6 +159,12 @@ def disk_bytes() -> int:
     return int(fields["read_bytes"]) + int(fields["write_bytes"])
 
 
+def await_turn() -> None:
+    """Lets the other sides of a comparison run."""
+    print("paused", flush=True)
+    sys.stdin.readline()
+
+
 def measure(trainer: Trainer, batch: Tensor, steps: int, parameters: int) -> dict[str, object]:
     losses = [trainer.step(batch) for _ in range(WARM_UP_STEPS)]
 
@@ -164,9 +174,11 @@ def measure(trainer: Trainer, batch: Tensor, steps: int, parameters: int) -> dic
     disk_bytes_before = disk_bytes()
     seconds = []
     for _ in range(steps):
+        await_turn()
         start = time.perf_counter()
         losses.append(trainer.step(batch))
         seconds.append(time.perf_counter() - start)
+    await_turn()
     return {
         "step_seconds": statistics.median(seconds),
         "each_step_seconds": seconds,

@@ -1,10 +1,8 @@
 // Times Spillway on the reference workload and prints one JSON line. peers.py does the same for the
 // other sides, and `compare` runs them all.
 //
-// `step()` returns before its update is done, so a step is timed from one return to the next. Each
-// such span holds one whole update, the previous step's, because the forward pass waits for every
-// parameter. The warm-up leaves one update in flight as the clock and the byte count start, just as
-// the last step does as they stop.
+// `step()` returns before its update is done, so a step is timed from one call to the next. Each
+// such span holds one whole update, because the forward pass waits for every parameter.
 
 #include <spillway/libtorch.h>
 
@@ -14,7 +12,6 @@
 #include <cmath>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <utility>
 
 #include "bench/reference_model.h"
 #include "bench/small_tensors_model.h"
@@ -41,10 +38,18 @@ struct Options {
   bool compact = false;
   bool gpu = false;
   bool passes_only = false;
+  bool take_turns = false;
 };
 
 double seconds_between(Clock::time_point start, Clock::time_point end) {
   return std::chrono::duration<double>(end - start).count();
+}
+
+// Lets the other sides of a comparison run.
+void await_turn(const Options& options) {
+  if (!options.take_turns) return;
+  std::cout << "paused\n" << std::flush;
+  std::cin.ignore(1);
 }
 
 double median(std::vector<double> values) {
@@ -95,6 +100,7 @@ nlohmann::json time_passes(const Options& options) {
   std::vector<double> forward;
   std::vector<double> backward;
   for (int i = -kWarmUpSteps; i < options.steps; ++i) {
+    if (i >= 0) await_turn(options);
     workload.model->zero_grad();
     const Clock::time_point start = Clock::now();
     const torch::Tensor loss = workload.forward(batch);
@@ -107,6 +113,7 @@ nlohmann::json time_passes(const Options& options) {
     forward.push_back(seconds_between(start, middle));
     backward.push_back(seconds_between(middle, Clock::now()));
   }
+  await_turn(options);
   return {{"forward_seconds", median(forward)}, {"backward_seconds", median(backward)}};
 }
 
@@ -134,6 +141,7 @@ nlohmann::json train(const Options& options) {
 
   std::vector<double> losses;
   const auto step = [&, micro_batches = options.micro_batches] {
+    if (!losses.empty()) optimizer.step();
     optimizer.zero_grad();
     torch::Tensor loss;
     for (int i = 0; i < micro_batches; ++i) {
@@ -141,25 +149,27 @@ nlohmann::json train(const Options& options) {
       (loss / micro_batches).backward();
     }
     optimizer.clip_grad_norm(1.0);
-    optimizer.step();
     losses.push_back(loss.item<double>());
   };
   for (int i = 0; i < kWarmUpSteps; ++i) step();
 
-  Clock::time_point mark = Clock::now();
   const uint64_t disk_bytes_before = process::disk_bytes();
   const spillway::Stats before = offload.stats();
   const uint64_t setup_peak_rss_bytes = process::peak_rss_bytes();
   process::reset_peak_rss();
   std::vector<double> seconds;
   for (int i = 0; i < options.steps; ++i) {
+    await_turn(options);
+    const Clock::time_point start = Clock::now();
     step();
-    const Clock::time_point start = std::exchange(mark, Clock::now());
-    seconds.push_back(seconds_between(start, mark));
+    seconds.push_back(seconds_between(start, Clock::now()));
   }
+  await_turn(options);
   const uint64_t disk_bytes = process::disk_bytes() - disk_bytes_before;
   const spillway::Stats after = offload.stats();
 
+  const Clock::time_point last_start = Clock::now();
+  optimizer.step();
   offload.synchronize();
   const uint64_t skipped_steps = offload.stats().skipped_steps;
   TORCH_CHECK(skipped_steps == 0, skipped_steps, " steps were skipped, so the times mean nothing");
@@ -167,7 +177,7 @@ nlohmann::json train(const Options& options) {
           {"parameters", parameters},
           {"step_seconds", median(seconds)},
           {"each_step_seconds", seconds},
-          {"last_update_seconds", seconds_between(mark, Clock::now())},
+          {"last_update_seconds", seconds_between(last_start, Clock::now())},
           {"losses", losses},
           {"peak_rss_bytes", process::peak_rss_bytes()},
           {"setup_peak_rss_bytes", setup_peak_rss_bytes},
@@ -204,6 +214,8 @@ int main(int argc, char** argv) {
   app.add_flag("--gpu", options.gpu, "Compute on the first GPU");
   app.add_flag("--passes-only", options.passes_only,
                "Time one forward and one backward pass in plain LibTorch instead");
+  app.add_flag("--take-turns", options.take_turns,
+               "Around each timed step, print 'paused' and wait for an empty line");
   app.option_defaults()->always_capture_default();
   const CLI::Range positive(1, 1 << 30, "POSITIVE");
   app.add_option("--layers", options.layers)->check(positive);

@@ -3,14 +3,32 @@
 import math
 import statistics
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import parts
-from machine import HERE, Figures, Setup, json_of, print_table
+from machine import (
+    HERE,
+    Entrant,
+    Figures,
+    Setup,
+    Variables,
+    median_of_each,
+    print_table,
+    take_turns,
+)
 
 FIRST_LOSS_TOLERANCE = 0.002
 LATER_LOSS_TOLERANCE = 0.02
 GRADIENT_BYTES = 2
+PASSES = ("forward", "backward")
+# malloc then keeps what is freed, on huge pages, so that no step pays for page faults.
+NO_PAGE_FAULTS = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0"
+    f":glibc.malloc.trim_threshold={2**40}"
+}
+# An OpenMP thread that waits soon leaves its core to the drive and the optimizer.
+SHORT_SPINS = {"GOMP_SPINCOUNT": "1000"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +37,7 @@ class Side:
     peer: str = ""  # its name in peers.py
     budget_mib: int = 0
     compact: bool = False
+    variables: Variables = field(default_factory=SHORT_SPINS.copy)
     # Sides that differ in these train different models.
     layers: int = 0
     small_tensors: int = 0
@@ -29,10 +48,15 @@ class Side:
 
 
 # Its weights have no fp32 master, so it loses small updates and soon goes its own way.
-IN_RAM = Side("PyTorch, all in RAM, pure bf16", peer="in-memory")
+IN_RAM = Side("PyTorch, all in RAM, pure bf16", peer="in-memory", variables=NO_PAGE_FAULTS)
+# The first is the leanest, and the second spends memory on speed.
 ZERO_INFINITY = (
     Side("DeepSpeed ZeRO-Infinity", peer="zero-infinity"),
-    Side("DeepSpeed ZeRO-Infinity, pipelined", peer="zero-infinity-pipelined"),
+    Side(
+        "DeepSpeed ZeRO-Infinity, pipelined",
+        peer="zero-infinity-pipelined",
+        variables=NO_PAGE_FAULTS | SHORT_SPINS,
+    ),
 )
 
 
@@ -41,31 +65,47 @@ class Run:
     side: Side
     figures: Figures
     losses: list[float]
+    seconds: list[float]
+
+    @staticmethod
+    def of(side: Side, printed: dict[str, Any]) -> "Run":
+        figures = {k: v for k, v in printed.items() if isinstance(v, int | float)}
+        losses = [math.nan if loss is None else loss for loss in printed["losses"]]
+        return Run(side, figures, losses, printed["each_step_seconds"])
 
 
-def run_side(setup: Setup, side: Side, batch: list[str]) -> Run:
-    options = [f"--layers={side.layers or setup.layers}", f"--width={setup.width}", *batch]
-    options += [f"--steps={setup.steps}", f"--spill-dir={setup.spill_dir}"]
+def shape_options(setup: Setup, layers: int, tokens: int, steps: int) -> list[str]:
+    return [
+        f"--layers={layers}",
+        f"--width={setup.width}",
+        f"--tokens={tokens}",
+        f"--steps={steps}",
+    ]
+
+
+def own_command(setup: Setup) -> list[str]:
+    program = [str(setup.bin_dir / "reference_step"), "--take-turns"]
+    return program + ["--no-wide-matmul"] * setup.no_wide_matmul
+
+
+def training(setup: Setup, side: Side, tokens: int, micro_batches: int, each: int) -> Entrant:
+    options = shape_options(setup, side.layers or setup.layers, tokens, each * setup.steps)
+    options += [f"--micro-batches={micro_batches}", f"--spill-dir={setup.spill_dir}"]
+    options += [f"--budget-mib={side.budget_mib}"] * (side.budget_mib > 0)
     if side.peer:
         command = [sys.executable, str(HERE / "peers.py"), side.peer]
-        options += [f"--budget-mib={side.budget_mib}"] * (side.budget_mib > 0)
         if not setup.no_wide_matmul:
             options.append(f"--wide-matmul={setup.bin_dir / 'libwide_matmul.so'}")
     else:
-        command = [str(setup.bin_dir / "reference_step"), f"--budget-mib={side.budget_mib}"]
-        options += ["--no-wide-matmul"] * setup.no_wide_matmul + ["--compact"] * side.compact
+        command = own_command(setup) + ["--compact"] * side.compact
         options += [f"--small-tensors={side.small_tensors}"] * (side.small_tensors > 0)
-    printed = json_of([*command, *options])
-    print(printed, file=sys.stderr)
-    losses = [math.nan if loss is None else loss for loss in printed["losses"]]
-    return Run(side, {k: v for k, v in printed.items() if isinstance(v, int | float)}, losses)
+    return Entrant([*command, *options], side.variables, each)
 
 
-def time_passes(setup: Setup, tokens: int) -> Figures:
-    """The seconds of one forward and one backward pass in plain LibTorch."""
-    options = [f"--layers={setup.layers}", f"--width={setup.width}", f"--tokens={tokens}"]
-    options += [f"--steps={setup.steps}", *["--no-wide-matmul"] * setup.no_wide_matmul]
-    return dict(json_of([setup.bin_dir / "reference_step", "--passes-only", *options]))
+def passes(setup: Setup, tokens: int, each: int) -> Entrant:
+    """One forward and one backward pass in plain LibTorch."""
+    options = shape_options(setup, setup.layers, tokens, each * setup.steps)
+    return Entrant([*own_command(setup), "--passes-only", *options], NO_PAGE_FAULTS, each)
 
 
 def check_answer(run: Run, earlier: list[Run]) -> None:
@@ -85,7 +125,7 @@ def check_answer(run: Run, earlier: list[Run]) -> None:
 
 
 class Race:
-    """Runs the sides in turn. With `floors`, it also measures what the floors need."""
+    """The sides take turns, step by step. With `floors`, it also measures what those need."""
 
     def __init__(
         self,
@@ -96,22 +136,40 @@ class Race:
         *,
         floors: bool = False,
     ) -> None:
-        self.layers = setup.layers
+        self.setup = setup
         self.sides = sides
         self.micro_batches = micro_batches
         self.runs: list[Run] = []
         self.rates: list[Figures] = []
-        batch = [f"--tokens={tokens}", f"--micro-batches={micro_batches}"]
+        self.drives: dict[int, list[Figures]] = {}  # by the GiB of a model's state
+        # Turns are of about one length, so a shallower model takes several steps in each.
+        deepest = max(map(self.depth, sides))
+        entrants = [
+            training(setup, side, tokens, micro_batches, round(deepest / self.depth(side)))
+            for side in sides
+        ]
+        entrants += [passes(setup, tokens, round(deepest) * micro_batches)] * floors
         for _ in range(setup.rounds):
-            for side in sides:
-                run = run_side(setup, side, batch)
+            results = take_turns(entrants, setup.steps)
+            print(*results, sep="\n", file=sys.stderr)
+            if floors:
+                self.rates.append(results.pop() | parts.own_kernels(setup))
+            for side, printed in zip(sides, results, strict=True):
+                run = Run.of(side, printed)
                 check_answer(run, self.runs)
                 self.runs.append(run)
-            if floors:
-                gib = math.ceil(self.median(sides[0], "parameters") * 12 / 2**30)
-                rates = parts.mixed_traffic(setup, gib) | parts.own_kernels(setup)
-                self.rates.append(rates | time_passes(setup, tokens))
-                print(self.rates[-1], file=sys.stderr)
+            for gib in {self.state_gib(side) for side in sides if floors}:
+                self.drives.setdefault(gib, []).append(parts.mixed_traffic(setup, gib))
+        print(self.rates, self.drives, file=sys.stderr)
+
+    def depth(self, side: Side) -> float:
+        return (side.layers or self.setup.layers) / self.setup.layers
+
+    def state_gib(self, side: Side) -> int:
+        return math.ceil(self.median(side, "parameters") * 12 / 2**30)
+
+    def pass_seconds(self, name: str) -> float:
+        return statistics.median(each[f"{name}_seconds"] for each in self.rates)
 
     def values(self, side: Side, name: str) -> list[float]:
         return [run.figures[name] for run in self.runs if run.side == side]
@@ -119,30 +177,40 @@ class Race:
     def median(self, side: Side, name: str) -> float:
         return statistics.median(self.values(side, name))
 
+    def steps(self, side: Side) -> list[float]:
+        return [each for run in self.runs if run.side == side for each in run.seconds]
+
     def seconds(self, side: Side) -> float:
-        return self.median(side, "step_seconds")
+        return statistics.median(self.steps(side))
 
     def floor(self, side: Side) -> float | None:
         """The step's seconds if the drive and the cores overlapped as far as clipping allows.
 
         The update starts when backward ends, and the first forward pass cannot end before it does.
-        What exceeds the budget then has to be read, and its share of the state written. Each such
-        byte takes the cores a checksum, and whatever the drive itself takes from them.
+        What exceeds the budget then has to be read, and its share of the state written. Backward
+        reads the weights and writes the gradients that exceed it. Each such byte takes the cores a
+        checksum, and whatever the drive itself takes from them.
         """
         if side.peer or not self.rates:
             return None
-        rate = {key: statistics.median(each[key] for each in self.rates) for key in self.rates[0]}
-        parameters, budget = self.median(side, "parameters"), side.budget_mib * 2**20
-        read = max(0, parameters * (side.state_bytes + GRADIENT_BYTES) - budget)
-        moved = read + max(0, parameters * side.state_bytes - budget)
+        rate = median_of_each(self.rates) | median_of_each(self.drives[self.state_gib(side)])
         per_byte = (
             1 / (4 * rate["checksums/xxh3"]) + rate["drive_cpu_seconds_per_byte"] / parts.CPUS
         )
+
+        def beside(computing: float, moved: float) -> float:
+            return max(computing + moved * per_byte, moved / rate["drive_bytes_per_second"])
+
+        parameters = self.median(side, "parameters")
+
+        def excess(bytes_each: float) -> float:
+            return max(0, parameters * bytes_each - side.budget_mib * 2**20)
+
         update = parameters / rate["compact/bf16" if side.compact else "adam/bf16"]
-        depth = (side.layers or self.layers) / self.layers
-        forward, backward = depth * rate["forward_seconds"], depth * rate["backward_seconds"]
-        first = max(forward + update + moved * per_byte, moved / rate["drive_bytes_per_second"])
-        return first + backward + (self.micro_batches - 1) * (forward + backward)
+        forward, backward = (self.depth(side) * self.pass_seconds(name) for name in PASSES)
+        moved = excess(side.state_bytes + GRADIENT_BYTES) + excess(side.state_bytes)
+        first = beside(forward + update, moved) + beside(backward, 2 * excess(GRADIENT_BYTES))
+        return first + (self.micro_batches - 1) * (forward + backward)
 
     def print(self, title: str) -> None:
         wide = self.runs[0].figures["wide_matmul"]
@@ -151,7 +219,7 @@ class Race:
         header = ["Side", "Parameters", "s/step", "Range", "Floor", "Peak RSS"]
         rows = []
         for side in self.sides:
-            seconds, floor = self.values(side, "step_seconds"), self.floor(side)
+            seconds, floor = self.steps(side), self.floor(side)
             losses = next(run.losses for run in self.runs if run.side == side)
             rows.append(
                 [
