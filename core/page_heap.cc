@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/sizes.h"
 
@@ -30,8 +31,7 @@ std::unique_ptr<PageHeap> PageHeap::create(uint64_t capacity_bytes, uint64_t idl
 PageHeap::PageHeap(std::span<std::byte> mapping, uint64_t capacity_bytes, uint64_t idle_bytes)
     : mapping_(mapping),
       memory_(aligned_part(mapping, capacity_bytes)),
-      idle_limit_bytes_(idle_bytes),
-      touched_(capacity_bytes / kHugePageBytes) {
+      idle_limit_bytes_(idle_bytes) {
   free_.add({0, capacity_bytes});
 }
 
@@ -50,10 +50,10 @@ void* PageHeap::allocate(uint64_t bytes) {
   if (!address) return nullptr;
   block_bytes_.emplace(*address, bytes);
   live_bytes_ += bytes;
-  for (uint64_t page = *address / kHugePageBytes; page * kHugePageBytes < *address + bytes;
-       ++page) {
-    if (touched_[page]) continue;
-    touched_[page] = true;
+  const uint64_t end = divide_up(*address + bytes, kHugePageBytes);
+  if (end > pages_.size()) pages_.resize(end, Page::kAbsent);
+  for (uint64_t page = *address / kHugePageBytes; page < end; ++page) {
+    if (std::exchange(pages_[page], Page::kTouched) == Page::kTouched) continue;
     ++touched_pages_;
     fresh_pages_.push_back(page);
   }
@@ -79,9 +79,30 @@ uint64_t PageHeap::untouched_bytes() {
   return fresh_pages_.size() * kHugePageBytes;
 }
 
+void PageHeap::end_cycle() {
+  const UnwindableLock lock(mutex_);
+  cycling_ = true;
+  age_kept_pages();
+}
+
 void PageHeap::trim() {
   const UnwindableLock lock(mutex_);
+  if (std::exchange(cycling_, false)) {
+    age_kept_pages();
+    age_kept_pages();
+  }
   release_idle_pages();
+}
+
+void PageHeap::age_kept_pages() {
+  for (uint64_t page = 0; page < pages_.size(); ++page) {
+    if (pages_[page] == Page::kKept) {
+      pages_[page] = Page::kStale;
+    } else if (pages_[page] == Page::kStale) {
+      pages_[page] = Page::kAbsent;
+      madvise(&memory_[page * kHugePageBytes], kHugePageBytes, MADV_DONTNEED);
+    }
+  }
 }
 
 uint64_t PageHeap::idle() const { return touched_pages_ * kHugePageBytes - live_bytes_; }
@@ -90,18 +111,21 @@ void PageHeap::release_idle_pages() {
   for (const auto& [address, bytes] : free_.gaps()) {
     const uint64_t first = divide_up(address, kHugePageBytes);
     uint64_t end = first;
-    for (uint64_t page = first; page < (address + bytes) / kHugePageBytes; ++page) {
-      if (!touched_[page]) continue;
-      touched_[page] = false;
+    const uint64_t limit = std::min<uint64_t>((address + bytes) / kHugePageBytes, pages_.size());
+    for (uint64_t page = first; page < limit; ++page) {
+      if (pages_[page] != Page::kTouched) continue;
+      pages_[page] = cycling_ ? Page::kKept : Page::kAbsent;
       --touched_pages_;
       end = page + 1;
     }
     if (end > first) {
-      madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes, MADV_DONTNEED);
+      madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes,
+              cycling_ ? MADV_FREE : MADV_DONTNEED);
     }
   }
-  std::erase_if(fresh_pages_,
-                [&](uint64_t page) ABSL_NO_THREAD_SAFETY_ANALYSIS { return !touched_[page]; });
+  std::erase_if(fresh_pages_, [&](uint64_t page) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return pages_[page] != Page::kTouched;
+  });
   least_idle_bytes_ = idle();
 }
 

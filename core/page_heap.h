@@ -27,7 +27,10 @@ class PageHeap {
   void free(void* block);
   // The bytes that have been handed out and have yet to become resident.
   uint64_t untouched_bytes();
-  // Gives the pages of all freed memory back to the kernel now.
+  // Says that the allocations since the last call will recur. From then on a freed page stays until
+  // a whole cycle has not used it, or until the kernel is short of memory.
+  void end_cycle();
+  // Gives the pages of all freed memory back to the kernel now, and expects no more cycles.
   void trim();
   // Takes no lock.
   bool owns(const void* block) const;
@@ -36,8 +39,12 @@ class PageHeap {
   Mutex& mutex() ABSL_LOCK_RETURNED(mutex_) { return mutex_; }
 
  private:
+  // Of a huge page. A stale one was already kept when the last cycle ended.
+  enum class Page : uint8_t { kAbsent, kTouched, kKept, kStale };
+
   PageHeap(std::span<std::byte> mapping, uint64_t capacity_bytes, uint64_t idle_bytes);
   void release_idle_pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void age_kept_pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t idle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::span<std::byte> mapping_;
@@ -48,10 +55,10 @@ class PageHeap {
   FreeRanges free_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, uint64_t> block_bytes_ ABSL_GUARDED_BY(mutex_);
   uint64_t live_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The huge pages that may be resident.
-  std::vector<bool> touched_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Page> pages_ ABSL_GUARDED_BY(mutex_);  // up to the last that was ever used
+  bool cycling_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t touched_pages_ ABSL_GUARDED_BY(mutex_) = 0;
-  // Those among them that have not been seen resident.
+  // The touched pages that have not been seen resident.
   std::vector<uint64_t> fresh_pages_ ABSL_GUARDED_BY(mutex_);
   // The least that has been idle since the last release. Gaps within a page cannot be released.
   uint64_t least_idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

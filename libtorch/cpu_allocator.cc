@@ -82,7 +82,18 @@ void install_cpu_allocator() {
   }();
 }
 
-void watch_cpu_allocator(void (*make_way)(size_t)) { watcher = make_way; }
+void watch_cpu_allocator(void (*make_way)(size_t)) {
+  watcher = make_way;
+  trim_cpu_allocator();
+}
+
+void expect_another_step() {
+  if (heap != nullptr && watcher.load() == nullptr) heap->end_cycle();
+}
+
+void trim_cpu_allocator() {
+  if (heap != nullptr) heap->trim();
+}
 
 void page_out(const void* data, size_t bytes) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));

@@ -17,6 +17,12 @@ void install_cpu_allocator();
 // out and are not resident yet. If it throws, the allocation fails.
 void watch_cpu_allocator(void (*make_way)(size_t coming_bytes));
 
+// After a step. The next one finds the pages of its activations still there, and is spared their
+// faults. Nothing is kept while the allocator is watched, since a limit lends idle memory out.
+void expect_another_step();
+// Gives those pages back.
+void trim_cpu_allocator();
+
 // Frees a block so that its pages leave the process, even if it came from malloc.
 void release(at::DataPtr memory, size_t bytes);
 

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "libtorch/accelerator.h"
+#include "libtorch/cpu_allocator.h"
 #include "libtorch/journal.h"
 #include "libtorch/trainer.h"
 
@@ -34,6 +35,7 @@ Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
     runtime.planning = false;
   });
 
+  trim_cpu_allocator();
   std::exception_ptr thrown;
   std::vector<std::function<absl::Status()>> guarded;
   for (const std::function<void()>& step : steps) {

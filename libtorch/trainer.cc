@@ -4,6 +4,7 @@
 
 #include "libtorch/accelerator.h"
 #include "libtorch/adoption.h"
+#include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
 
 namespace spillway::libtorch {
@@ -28,6 +29,7 @@ Trainer::Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> 
 }
 
 Trainer::~Trainer() {
+  trim_cpu_allocator();
   const UnwindableLock lock(runtime_->mutex);
   runtime_->trainers.erase(this);
 }
@@ -163,6 +165,7 @@ void Trainer::step(std::span<const TensorGroup> groups) {
   const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(accelerator_type(), index));
   const bool taken = check(runtime_->engine.step(engine_groups));
   if (runtime_->planning) return;
+  expect_another_step();
   skipped_ = !taken;
   warn_of_old_graphs();
   if (skipped_) return;

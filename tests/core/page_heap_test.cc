@@ -31,6 +31,7 @@ TEST(PageHeap, BlocksKeepTheirBytesWhileOthersComeAndGoAndPagesAreReleased) {
       std::span<char>& block = blocks[slot];
       ASSERT_EQ(std::string_view(block.data(), block.size()), std::string(block.size(), mark));
       if (!block.empty()) heap->free(block.data());
+      if (random() % 16 == 0) random() % 4 == 0 ? heap->trim() : heap->end_cycle();
       const size_t bytes = 1 + random() % (3 * kMib);
       block = {static_cast<char*>(heap->allocate(bytes)), bytes};
       ASSERT_EQ(reinterpret_cast<uintptr_t>(block.data()) % 64, 0);
@@ -61,6 +62,30 @@ TEST(PageHeap, KeepsIdlePagesUpToItsLimitAndNoFurther) {
     heap->free(block);
     EXPECT_EQ(resident_bytes(block, bytes), bytes < 10 * kMib ? bytes : 0);
   }
+}
+
+TEST(PageHeap, KeepsPagesWhileEachCycleUsesThem) {
+  const auto heap = PageHeap::create(64 * kMib, kMib);
+  const auto use = [&](uint64_t bytes) {
+    void* const block = heap->allocate(bytes);
+    std::memset(block, 1, bytes);
+    heap->free(block);
+    return block;
+  };
+  heap->end_cycle();
+  void* const start = use(16 * kMib);
+  heap->end_cycle();
+  EXPECT_EQ(resident_bytes(start, 16 * kMib), 16 * kMib);
+
+  use(6 * kMib);
+  heap->end_cycle();
+  EXPECT_EQ(resident_bytes(start, 16 * kMib), 6 * kMib);
+
+  use(8 * kMib);
+  heap->trim();
+  EXPECT_EQ(resident_bytes(start, 16 * kMib), 0);
+  use(8 * kMib);
+  EXPECT_EQ(resident_bytes(start, 16 * kMib), 0);
 }
 
 }  // namespace
