@@ -84,7 +84,8 @@ class Report(CommandTest):
 
     @unittest.skipUnless(BROWSER, "there is no Chromium")
     def test_the_page_shows_the_planted_tensor_and_its_name_stays_text(self) -> None:
-        text = self.call("report", self.trace_of("unannounced"), "-o", "page.html").stdout
+        # With reading ahead, a fast drive or a busy CPU can leave too little waiting for advice.
+        text = self.call("report", self.trace_of("no_prefetch"), "-o", "page.html").stdout
         self.assertNotIn("\x1b", text)
         page = self.folder / "page.html"
         self.assertNotRegex(page.read_text(), "https?:")
