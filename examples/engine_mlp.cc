@@ -115,6 +115,10 @@ float forward_and_backward(spillway::Engine& engine, const std::vector<Layer>& l
 }  // namespace
 
 int main(int argc, char** argv) {
+  if (argc > 2 || (argc == 2 && argv[1][0] == '-')) {
+    std::fprintf(stderr, "usage: engine_mlp [SPILL_DIR]\n");
+    return 2;
+  }
   spillway::Config config;
   config.host_budget = spillway::Bytes::kib(384);
   if (argc > 1) config.spill_dirs = {argv[1]};
