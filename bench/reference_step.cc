@@ -114,7 +114,7 @@ nlohmann::json time_passes(const Options& options) {
     backward.push_back(seconds_between(middle, Clock::now()));
   }
   await_turn(options);
-  return {{"forward_seconds", median(forward)}, {"backward_seconds", median(backward)}};
+  return {{"forward_seconds", forward}, {"backward_seconds", backward}};
 }
 
 nlohmann::json train(const Options& options) {

@@ -140,6 +140,7 @@ class Race:
         self.sides = sides
         self.micro_batches = micro_batches
         self.runs: list[Run] = []
+        self.passes: list[dict[str, list[float]]] = []
         self.rates: list[Figures] = []
         self.drives: dict[int, list[Figures]] = {}  # by the GiB of a model's state
         # Turns are of about one length, so a shallower model takes several steps in each.
@@ -153,7 +154,8 @@ class Race:
             results = take_turns(entrants, setup.steps)
             print(*results, sep="\n", file=sys.stderr)
             if floors:
-                self.rates.append(results.pop() | parts.own_kernels(setup))
+                self.passes.append(results.pop())
+                self.rates.append(parts.own_kernels(setup))
             for side, printed in zip(sides, results, strict=True):
                 run = Run.of(side, printed)
                 check_answer(run, self.runs)
@@ -169,7 +171,7 @@ class Race:
         return math.ceil(self.median(side, "parameters") * 12 / 2**30)
 
     def pass_seconds(self, name: str) -> float:
-        return statistics.median(each[f"{name}_seconds"] for each in self.rates)
+        return statistics.median(each for run in self.passes for each in run[f"{name}_seconds"])
 
     def values(self, side: Side, name: str) -> list[float]:
         return [run.figures[name] for run in self.runs if run.side == side]
