@@ -13,7 +13,7 @@ from pathlib import Path
 
 import parts
 from machine import HERE, Setup, json_of, print_table
-from steps import GRADIENT_BYTES, IN_RAM, PASSES, ZERO_INFINITY, Race, Side
+from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side, time_passes
 
 NEAR_FLOOR = 1.1
 DISK_BYTES = "disk_bytes_per_parameter"
@@ -102,8 +102,8 @@ def plan(setup: Setup) -> Iterator[Target]:
     command += [f"--dir={setup.spill_dir}", f"--host-budget={setup.budget_mib}MiB"]
     planned, taken = [], []
     for _ in range(setup.rounds):
-        race = Race(once, [side], floors=True)
-        seconds = sum(map(race.pass_seconds, PASSES))
+        race = Race(once, [side])
+        seconds = time_passes(setup, tokens=256)
         model = [f"--params={race.median(side, 'parameters'):.0f}", f"--pass-seconds={seconds}"]
         planned.append(json_of([*command, *model])["step_seconds"])
         taken.append(race.seconds(side))

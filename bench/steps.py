@@ -108,6 +108,12 @@ def passes(setup: Setup, tokens: int, each: int) -> Entrant:
     return Entrant([*own_command(setup), "--passes-only", *options], NO_PAGE_FAULTS, each)
 
 
+def time_passes(setup: Setup, tokens: int) -> float:
+    """The seconds of both."""
+    [printed] = take_turns([passes(setup, tokens, 1)], setup.steps)
+    return float(sum(statistics.median(printed[f"{name}_seconds"]) for name in PASSES))
+
+
 def check_answer(run: Run, earlier: list[Run]) -> None:
     """All sides start from the same weights and tokens, so a wrong one shows in its losses."""
     if not all(map(math.isfinite, run.losses)) or run.losses[-1] >= run.losses[0]:
@@ -173,11 +179,8 @@ class Race:
     def pass_seconds(self, name: str) -> float:
         return statistics.median(each for run in self.passes for each in run[f"{name}_seconds"])
 
-    def values(self, side: Side, name: str) -> list[float]:
-        return [run.figures[name] for run in self.runs if run.side == side]
-
     def median(self, side: Side, name: str) -> float:
-        return statistics.median(self.values(side, name))
+        return statistics.median(run.figures[name] for run in self.runs if run.side == side)
 
     def steps(self, side: Side) -> list[float]:
         return [each for run in self.runs if run.side == side for each in run.seconds]
