@@ -15,6 +15,10 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)
 endif()
+# clang 19 blames the caller of std::stable_sort for a deprecated call within libstdc++ 12.
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 19)
+  add_compile_options(-Wno-deprecated-declarations)
+endif()
 if(SPILLWAY_WERROR)
   add_compile_options(-Werror)
 endif()
