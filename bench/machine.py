@@ -16,6 +16,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 Figures = dict[str, float]
 Variables = Mapping[str, str]
+MALLOC_ON_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from machine import HERE, Figures, Setup, json_of, medians
+from machine import HERE, MALLOC_ON_HUGE_PAGES, Figures, Setup, json_of, medians
 
 # Spillway's name for each kind of traffic, and fio's.
 TRAFFIC = {"read": "read", "write": "write", "read_and_write": "rw"}
@@ -55,7 +55,7 @@ class Fio:
     @staticmethod
     def run(options: list[str]) -> Figures:
         # Its buffers then lie on huge pages, as Spillway's do, which can double the rate.
-        huge_pages = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        huge_pages = {"GLIBC_TUNABLES": MALLOC_ON_HUGE_PAGES}
         job = json_of(["fio", "--output-format=json", *options], huge_pages)["jobs"][0]
         both = {name: job["read"][name] + job["write"][name] for name in ("bw_bytes", "io_bytes")}
         return both | {"seconds": max(job["read"]["runtime"], job["write"]["runtime"]) / 1000}

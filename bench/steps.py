@@ -9,6 +9,7 @@ from typing import Any
 import parts
 from machine import (
     HERE,
+    MALLOC_ON_HUGE_PAGES,
     Entrant,
     Figures,
     Setup,
@@ -24,7 +25,7 @@ GRADIENT_BYTES = 2
 PASSES = ("forward", "backward")
 # malloc then keeps what is freed, on huge pages, so that no step pays for page faults.
 NO_PAGE_FAULTS = {
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0"
+    "GLIBC_TUNABLES": f"{MALLOC_ON_HUGE_PAGES}:glibc.malloc.mmap_max=0"
     f":glibc.malloc.trim_threshold={2**40}"
 }
 # An OpenMP thread that waits soon leaves its core to the drive and the optimizer.
