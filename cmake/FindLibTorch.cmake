@@ -43,6 +43,11 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   target_include_directories(LibTorch::cpu INTERFACE
     ${_libtorch_include} ${_libtorch_include}/torch/csrc/api/include)
   target_link_libraries(LibTorch::cpu INTERFACE ${LibTorch_CPU_LIBRARY} ${LibTorch_C10_LIBRARY})
+  # Later clangs give templates such as const_data_ptr<T> other symbols than LibTorch exports.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
+    target_compile_options(LibTorch::cpu INTERFACE
+      $<$<COMPILE_LANGUAGE:CXX>:-fclang-abi-compat=17>)
+  endif()
   if(LibTorch_PYTHON_LIBRARY AND EXISTS ${LibTorch_ROOT_DIR}/version.py)
     add_library(LibTorch::python INTERFACE IMPORTED)
     target_link_libraries(LibTorch::python INTERFACE ${LibTorch_PYTHON_LIBRARY} LibTorch::cpu)
