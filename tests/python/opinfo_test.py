@@ -21,6 +21,8 @@ from support import OffloadTest, is_offloaded
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", "20"))
 # Their values are whatever the memory held.
 UNINITIALIZED = ("empty", "new_empty")
+# In plain torch 2.11 this solver of lstsq rounds differently from one call to the next.
+GELSY_REPEATS = torch.__version__ >= "2.14"
 
 
 def copied(value: Any, place: Callable[[Tensor], None]) -> Any:
@@ -69,7 +71,9 @@ class OpInfo(OffloadTest):
                 continue
             found = outcome(function, sample, self.offload.manage, backward)
             count += any(each.layout == torch.strided and is_offloaded(each) for each in found[1])
-            if not op.name.startswith(UNINITIALIZED):
+            if sample.kwargs.get("driver") == "gelsy" and not GELSY_REPEATS:
+                torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+            elif not op.name.startswith(UNINITIALIZED):
                 torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
         return count
 
