@@ -13,7 +13,7 @@ from pathlib import Path
 
 import parts
 from machine import HERE, Setup, json_of, print_table
-from steps import GRADIENT_BYTES, IN_RAM, ZERO_INFINITY, Race, Side, time_passes
+from steps import IN_RAM, ZERO_INFINITY, Race, Side, bytes_of_layer, time_passes
 
 NEAR_FLOOR = 1.1
 DISK_BYTES = "disk_bytes_per_parameter"
@@ -48,11 +48,6 @@ def speed(what: str, race: Race, side: Side, peer: Side, at_least: float) -> Tar
 def spillway(budget_mib: int, *, compact: bool = False) -> Side:
     name = f"Spillway, {'compact, ' if compact else ''}{budget_mib} MiB"
     return Side(name, budget_mib=budget_mib, compact=compact)
-
-
-def bytes_of_layer(setup: Setup) -> int:
-    """Of its weights, gradients and exact state."""
-    return (12 + GRADIENT_BYTES) * (12 * setup.width + 13) * setup.width
 
 
 def roomy_mib(setup: Setup) -> int:

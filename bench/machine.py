@@ -87,7 +87,9 @@ class Entrant:
     steps_a_turn: int = 1
 
 
-def take_turns(entrants: Sequence[Entrant], turns: int) -> list[Any]:
+def take_turns(
+    entrants: Sequence[Entrant], turns: int, after_each: Sequence[Callable[[], None]] = ()
+) -> list[Any]:
     """Each one's result. Only one runs at a time, and every other round is in reverse order."""
     with ExitStack() as stack:
         programs = []
@@ -100,6 +102,8 @@ def take_turns(entrants: Sequence[Entrant], turns: int) -> list[Any]:
                 program.resume()
                 program.await_pause()
             order.reverse()
+            for measure in after_each:
+                measure()
         results = []
         for program in programs:
             program.resume()

@@ -4,6 +4,8 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from machine import HERE, MALLOC_ON_HUGE_PAGES, Figures, Setup, json_of, medians
@@ -63,11 +65,13 @@ class Fio:
     def options(self, kind: str, request: str, depth: int) -> list[str]:
         return [*self.job, f"--rw={TRAFFIC[kind]}", f"--bs={request}", f"--iodepth={depth}"]
 
-    def best_rate(self, kind: str) -> float:
-        """Each setting goes over the whole file, and twice unless that is large."""
+    def rate(self, kind: str, setting: tuple[str, int]) -> float:
+        """It goes over the whole file, and twice unless that is large."""
         loops = f"--loops={2 if self.gib <= LARGE_GIB else 1}"
-        runs = ([*self.options(kind, *each), loops] for each in FIO_SETTINGS)
-        return max(self.run(options)["bw_bytes"] for options in runs)
+        return self.run([*self.options(kind, *setting), loops])["bw_bytes"]
+
+    def best_rate(self, kind: str) -> float:
+        return max(self.rate(kind, setting) for setting in FIO_SETTINGS)
 
     def copy_rate(self) -> float:
         """As a save, it reads three quarters of the file, and writes and syncs a new one."""
@@ -99,12 +103,33 @@ def fio(setup: Setup, gib: int) -> Figures:
         return rates | {"fio/copy": statistics.harmonic_mean(file.copy_rate() for _ in range(3))}
 
 
-def mixed_traffic(setup: Setup, gib: int) -> Figures:
-    with tempfile.TemporaryDirectory(prefix="fio-", dir=setup.spill_dir) as folder:
-        file = Fio(folder, gib)
+class MixedTraffic:
+    """What the drive gives to reads and writes together, over a file of some size."""
+
+    def __init__(self, setup: Setup, gib: int) -> None:
+        self.spill_dir, self.gib = setup.spill_dir, gib
+        self.rates: dict[tuple[str, int], list[float]] = {each: [] for each in FIO_SETTINGS}
+        self.cpu_seconds_per_byte: list[float] = []
+
+    @contextmanager
+    def sampler(self) -> Iterator[Callable[[], None]]:
+        """Each call times the next of fio's settings."""
+        with tempfile.TemporaryDirectory(prefix="fio-", dir=self.spill_dir) as folder:
+            file = Fio(folder, self.gib)
+
+            def sample() -> None:
+                setting = min(self.rates, key=lambda each: len(self.rates[each]))
+                self.rates[setting].append(file.rate("read_and_write", setting))
+
+            yield sample
+            while not all(self.rates.values()):
+                sample()
+            self.cpu_seconds_per_byte.append(file.cpu_seconds_per_byte())
+
+    def figures(self) -> Figures:
         return {
-            "drive_bytes_per_second": file.best_rate("read_and_write"),
-            "drive_cpu_seconds_per_byte": file.cpu_seconds_per_byte(),
+            "drive_bytes_per_second": max(map(statistics.median, self.rates.values())),
+            "drive_cpu_seconds_per_byte": statistics.median(self.cpu_seconds_per_byte),
         }
 
 

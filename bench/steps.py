@@ -3,6 +3,7 @@
 import math
 import statistics
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ NO_PAGE_FAULTS = {
 }
 # An OpenMP thread that waits soon leaves its core to the drive and the optimizer.
 SHORT_SPINS = {"GOMP_SPINCOUNT": "1000"}
+UNUSED_DRIVE = {"drive_bytes_per_second": math.inf, "drive_cpu_seconds_per_byte": 0}
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ class Run:
         figures = {k: v for k, v in printed.items() if isinstance(v, int | float)}
         losses = [math.nan if loss is None else loss for loss in printed["losses"]]
         return Run(side, figures, losses, printed["each_step_seconds"])
+
+
+def bytes_of_layer(setup: Setup) -> int:
+    """Of its weights, gradients and exact state."""
+    return (12 + GRADIENT_BYTES) * (12 * setup.width + 13) * setup.width
 
 
 def shape_options(setup: Setup, layers: int, tokens: int, steps: int) -> list[str]:
@@ -149,7 +156,8 @@ class Race:
         self.runs: list[Run] = []
         self.passes: list[dict[str, list[float]]] = []
         self.rates: list[Figures] = []
-        self.drives: dict[int, list[Figures]] = {}  # by the GiB of a model's state
+        sizes = {self.state_gib(side) for side in sides if floors and self.spills(side)}
+        self.drives = {gib: parts.MixedTraffic(setup, gib) for gib in sizes}
         # Turns are of about one length, so a shallower model takes several steps in each.
         deepest = max(map(self.depth, sides))
         entrants = [
@@ -158,7 +166,7 @@ class Race:
         ]
         entrants += [passes(setup, tokens, round(deepest) * micro_batches)] * floors
         for _ in range(setup.rounds):
-            results = take_turns(entrants, setup.steps)
+            results = self.run_round(entrants)
             print(*results, sep="\n", file=sys.stderr)
             if floors:
                 self.passes.append(results.pop())
@@ -167,15 +175,31 @@ class Race:
                 run = Run.of(side, printed)
                 check_answer(run, self.runs)
                 self.runs.append(run)
-            for gib in {self.state_gib(side) for side in sides if floors}:
-                self.drives.setdefault(gib, []).append(parts.mixed_traffic(setup, gib))
-        print(self.rates, self.drives, file=sys.stderr)
+        print(self.rates, [drive.rates for drive in self.drives.values()], file=sys.stderr)
+
+    def run_round(self, entrants: list[Entrant]) -> list[Any]:
+        """The drive drifts too, so fio takes turns, unless its file is too large to add."""
+        with ExitStack() as stack:
+            small = [drive for gib, drive in self.drives.items() if gib <= parts.LARGE_GIB]
+            samplers = [stack.enter_context(drive.sampler()) for drive in small]
+            results = take_turns(entrants, self.setup.steps, samplers)
+        for drive in self.drives.values():
+            if drive not in small:
+                with drive.sampler() as sample:
+                    sample()
+        return results
 
     def depth(self, side: Side) -> float:
         return (side.layers or self.setup.layers) / self.setup.layers
 
+    def training_bytes(self, side: Side) -> int:
+        return (side.layers or self.setup.layers) * bytes_of_layer(self.setup)
+
+    def spills(self, side: Side) -> bool:
+        return not side.peer and self.training_bytes(side) > side.budget_mib * 2**20
+
     def state_gib(self, side: Side) -> int:
-        return math.ceil(self.median(side, "parameters") * 12 / 2**30)
+        return math.ceil(self.training_bytes(side) * 12 / (12 + GRADIENT_BYTES) / 2**30)
 
     def pass_seconds(self, name: str) -> float:
         return statistics.median(each for run in self.passes for each in run[f"{name}_seconds"])
@@ -199,7 +223,8 @@ class Race:
         """
         if side.peer or not self.rates:
             return None
-        rate = median_of_each(self.rates) | median_of_each(self.drives[self.state_gib(side)])
+        drive = self.drives[self.state_gib(side)].figures() if self.spills(side) else UNUSED_DRIVE
+        rate = median_of_each(self.rates) | drive
         per_byte = (
             1 / (4 * rate["checksums/xxh3"]) + rate["drive_cpu_seconds_per_byte"] / parts.CPUS
         )
