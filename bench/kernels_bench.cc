@@ -200,6 +200,21 @@ void sum_of_squares(benchmark::State& state, DType dtype) {
   });
 }
 
+// As a gradient enters the store: from the cache, where backward has just left it.
+void hand_in(benchmark::State& state, bool fused) {
+  constexpr size_t kFew = 32 << 10;
+  const Array source(state, kBf16, -1, 1), target(state, kBf16, 0, 0);
+  time_pieces(state, sizeof(uint16_t), [&](size_t i) {
+    for (size_t at = 0; at < kPieceElements; at += kFew) {
+      uint16_t* const to = target.piece<uint16_t>(i) + at;
+      const ConstValues from{kBf16, source.piece<uint16_t>(i % 4) + at};
+      if (!fused) convert({kBf16, to}, from, kFew);
+      benchmark::DoNotOptimize(fused ? copy_and_add_squares(0, to, from, kFew)
+                                     : add_squares(0, {kBf16, to}, kFew));
+    }
+  });
+}
+
 void conversion(benchmark::State& state, DType from, DType to) {
   const Array source(state, from, -1, 1), target(state, to, 0, 0);
   time_pieces(state, size_of(from) + size_of(to), [&](size_t i) {
@@ -248,6 +263,8 @@ BENCHMARK(stream_only<kFp32>)->Name("stream_only/fp32")->Apply(on_one_and_all_cp
 BENCHMARK_CAPTURE(sum_of_squares, bf16, kBf16)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(sum_of_squares, fp16, kFp16)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(sum_of_squares, fp32, kFp32)->Apply(on_one_and_all_cpus);
+BENCHMARK_CAPTURE(hand_in, fused, true)->Apply(on_one_and_all_cpus);
+BENCHMARK_CAPTURE(hand_in, in_two_passes, false)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(conversion, bf16_to_bf16, kBf16, kBf16)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(conversion, bf16_to_fp32, kBf16, kFp32)->Apply(on_one_and_all_cpus);
 BENCHMARK_CAPTURE(conversion, fp32_to_bf16, kFp32, kBf16)->Apply(on_one_and_all_cpus);

@@ -10,20 +10,28 @@
 namespace spillway::engine {
 namespace {
 
-// Runs `edit` on each piece of the first stream and sums the squares that it leaves there. A
-// failure half way leaves values that mean nothing.
-absl::Status rewrite(Core& core, Tensor& tensor, DType dtype, const Streams& streams, Visit edit)
+// Runs `edit` on each piece of the first stream. It adds the squares that it leaves there to a sum.
+// A failure half way leaves values that mean nothing.
+absl::Status rewrite(Core& core, Tensor& tensor, const Streams& streams,
+                     absl::FunctionRef<double(double, const Piece&)> edit)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
   double squares = 0;
   Gradient& gradient = tensor.gradient;
-  gradient.damage = core.sweep(tensor, streams, {0, tensor.elements}, [&](const Piece& piece) {
-    edit(piece);
-    squares = optim::add_squares(squares, {dtype, piece.data[0]}, piece.elements);
-  });
+  gradient.damage = core.sweep(tensor, streams, {0, tensor.elements},
+                               [&](const Piece& piece) { squares = edit(squares, piece); });
   gradient.squares = squares;
   gradient.squared_elements = gradient.written_elements = tensor.elements;
   if (gradient.sum) tensor.values = nullptr;
   return gradient.damage;
+}
+
+// The same for an `edit` that leaves the squaring to this.
+absl::Status rewrite(Core& core, Tensor& tensor, DType dtype, const Streams& streams, Visit edit)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  return rewrite(core, tensor, streams, [&](double squares, const Piece& piece) {
+    edit(piece);
+    return optim::add_squares(squares, {dtype, piece.data[0]}, piece.elements);
+  });
 }
 
 // One micro-batch is exact in its own dtype, so the fp32 sum starts with the second. Returns the
@@ -102,11 +110,18 @@ absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) 
                                   : core.prefetcher.describe_last_use(tensor.subject, use);
 
   const DType dtype = tensor.dtype;
+  const auto addend = [&](const Piece& piece) {
+    return optim::ConstValues{dtype, values(piece.first * size_of(dtype))};
+  };
+  if (first) {
+    return rewrite(core, tensor, {target.stream}, [&](double squares, const Piece& piece) {
+      return optim::copy_and_add_squares(squares, piece.data[0], addend(piece), piece.elements);
+    });
+  }
   return rewrite(core, tensor, target.dtype, {target.stream, narrow}, [&](const Piece& piece) {
     const optim::Values sum{target.dtype, piece.data[0]};
-    const optim::ConstValues addend{dtype, values(piece.first * size_of(dtype))};
     if (widen) optim::convert(sum, {dtype, piece.data[1]}, piece.elements);
-    (first ? optim::convert : optim::accumulate)(sum, addend, piece.elements);
+    optim::accumulate(sum, addend(piece), piece.elements);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "optim/element.h"
 
@@ -12,6 +13,7 @@
 #define HWY_TARGET_INCLUDE "optim/gradient.cc"
 #include <hwy/foreach_target.h>
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "optim/lanes-inl.h"
@@ -67,22 +69,39 @@ double squares_of_block(const typename Format::Stored* block) {
   return sum;
 }
 
+// An ordinary store would first read each line of the target from memory.
+void stream_block(void* to, const void* from, size_t bytes) {
+  const hn::CappedTag<uint32_t, 16> d;
+  auto* const target = static_cast<uint32_t*>(to);
+  const auto* const source = static_cast<const uint32_t*>(from);
+  for (size_t i = 0; i < bytes / sizeof(uint32_t); i += hn::Lanes(d)) {
+    hn::Stream(hn::LoadU(d, source + i), d, target + i);
+  }
+}
+
 // Each try_ function returns false if the dtypes are not its own.
 
+// `copy` is null, or starts a cache line.
 template <class Format>
-bool try_add_squares(double& total, ConstValues values, size_t elements) {
+bool try_add_squares(double& total, void* copy, ConstValues values, size_t elements) {
   if (values.dtype != Format::kDType) return false;
   using Stored = typename Format::Stored;
-  const auto* next = static_cast<const Stored*>(values.data);
+  const auto* const source = static_cast<const Stored*>(values.data);
+  auto* const target = static_cast<Stored*>(copy);
   double sum = total;
-  for (; elements >= kSumBlockElements; elements -= kSumBlockElements, next += kSumBlockElements) {
-    sum += squares_of_block<Format>(next);
+  size_t at = 0;
+  for (; at + kSumBlockElements <= elements; at += kSumBlockElements) {
+    if (target != nullptr)
+      stream_block(target + at, source + at, kSumBlockElements * sizeof(Stored));
+    sum += squares_of_block<Format>(source + at);
   }
-  if (elements > 0) {
+  if (at < elements) {
     std::array<Stored, kSumBlockElements> padded{};
-    std::copy_n(next, elements, padded.begin());
+    std::copy_n(source + at, elements - at, padded.begin());
+    if (target != nullptr) std::copy_n(padded.begin(), elements - at, target + at);
     sum += squares_of_block<Format>(padded.data());
   }
+  if (target != nullptr) hwy::FlushStream();
   total = sum;
   return true;
 }
@@ -137,9 +156,9 @@ bool try_scale(Values values, float factor, size_t elements) {
   return true;
 }
 
-bool add_squares_kernel(double& sum, ConstValues values, size_t n) {
-  return try_add_squares<Fp32>(sum, values, n) || try_add_squares<Bf16>(sum, values, n) ||
-         try_add_squares<Fp16>(sum, values, n);
+bool add_squares_kernel(double& sum, void* copy, ConstValues values, size_t n) {
+  return try_add_squares<Fp32>(sum, copy, values, n) ||
+         try_add_squares<Bf16>(sum, copy, values, n) || try_add_squares<Fp16>(sum, copy, values, n);
 }
 
 bool convert_kernel(Values target, ConstValues source, size_t n) {
@@ -175,7 +194,15 @@ HWY_EXPORT(accumulate_kernel);
 HWY_EXPORT(scale_kernel);
 
 double add_squares(double sum, ConstValues values, size_t elements) {
-  if (HWY_DYNAMIC_DISPATCH(add_squares_kernel)(sum, values, elements)) return sum;
+  return copy_and_add_squares(sum, nullptr, values, elements);
+}
+
+double copy_and_add_squares(double sum, void* target, ConstValues values, size_t elements) {
+  constexpr size_t kLineBytes = 64;
+  if (reinterpret_cast<uintptr_t>(target) % kLineBytes != 0) {
+    convert({values.dtype, std::exchange(target, nullptr)}, values, elements);
+  }
+  if (HWY_DYNAMIC_DISPATCH(add_squares_kernel)(sum, target, values, elements)) return sum;
   HWY_ABORT("cannot square %s values", to_string(values.dtype).c_str());
 }
 

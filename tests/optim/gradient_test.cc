@@ -78,6 +78,23 @@ TEST_P(GradientKernel, SumOfSquaresShowsOneNonFiniteValueAnywhere) {
   }
 }
 
+TEST_P(GradientKernel, CopyingWhileSquaringGivesTheSameSumAndBytesAtEveryAlignment) {
+  for (const DType dtype : kFloatDTypes) {
+    for (const size_t n : {0, 1, 1023, 1024, 3077}) {
+      const Array array = normal(dtype, n);
+      const auto* const bytes = static_cast<const std::byte*>(array.data());
+      for (size_t offset = 0; offset < 64; offset += size_of(dtype)) {
+        std::vector<std::byte> expected(n * size_of(dtype) + 128, std::byte{7});
+        std::vector<std::byte> actual = expected;
+        std::copy_n(bytes, n * size_of(dtype), &expected[offset]);
+        ASSERT_EQ(copy_and_add_squares(3, &actual[offset], array.view(), n),
+                  add_squares(3, array.view(), n));
+        ASSERT_EQ(actual, expected);
+      }
+    }
+  }
+}
+
 void expect_converts(DType to, const Array& source) {
   Array actual(to, source.size(), 3);
   Array expected = actual;
