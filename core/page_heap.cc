@@ -53,7 +53,9 @@ void* PageHeap::allocate(uint64_t bytes) {
   const uint64_t end = divide_up(*address + bytes, kHugePageBytes);
   if (end > pages_.size()) pages_.resize(end, Page::kAbsent);
   for (uint64_t page = *address / kHugePageBytes; page < end; ++page) {
-    if (std::exchange(pages_[page], Page::kTouched) == Page::kTouched) continue;
+    const Page was = std::exchange(pages_[page], Page::kTouched);
+    if (was == Page::kTouched) continue;
+    if (was != Page::kAbsent) --kept_pages_;
     ++touched_pages_;
     fresh_pages_.push_back(page);
   }
@@ -70,8 +72,9 @@ void PageHeap::free(void* block) {
   if (idle() > least_idle_bytes_ + idle_limit_bytes_) release_idle_pages();
 }
 
-uint64_t PageHeap::untouched_bytes() {
+std::optional<uint64_t> PageHeap::untouched_bytes() {
   const UnwindableLock lock(mutex_);
+  if (fresh_pages_.empty()) return std::nullopt;
   std::erase_if(fresh_pages_, [&](uint64_t page) {
     unsigned char resident = 0;
     return mincore(&memory_[page * kHugePageBytes], 1, &resident) != 0 || (resident & 1) != 0;
@@ -83,6 +86,20 @@ void PageHeap::end_cycle() {
   const UnwindableLock lock(mutex_);
   cycling_ = true;
   age_kept_pages();
+}
+
+uint64_t PageHeap::kept_bytes() {
+  const UnwindableLock lock(mutex_);
+  return kept_pages_ * kHugePageBytes;
+}
+
+void PageHeap::keep_at_most(uint64_t bytes) {
+  const UnwindableLock lock(mutex_);
+  most_kept_pages_ = bytes / kHugePageBytes;
+  for (uint64_t page = pages_.size(); kept_pages_ > most_kept_pages_;) {
+    --page;
+    if (pages_[page] == Page::kKept || pages_[page] == Page::kStale) drop_kept_page(page);
+  }
 }
 
 void PageHeap::trim() {
@@ -99,28 +116,38 @@ void PageHeap::age_kept_pages() {
     if (pages_[page] == Page::kKept) {
       pages_[page] = Page::kStale;
     } else if (pages_[page] == Page::kStale) {
-      pages_[page] = Page::kAbsent;
-      madvise(&memory_[page * kHugePageBytes], kHugePageBytes, MADV_DONTNEED);
+      drop_kept_page(page);
     }
   }
 }
 
+void PageHeap::drop_kept_page(uint64_t page) {
+  pages_[page] = Page::kAbsent;
+  --kept_pages_;
+  madvise(&memory_[page * kHugePageBytes], kHugePageBytes, MADV_DONTNEED);
+}
+
 uint64_t PageHeap::idle() const { return touched_pages_ * kHugePageBytes - live_bytes_; }
+
+void PageHeap::release(uint64_t first, uint64_t end, Page becomes) {
+  if (first == end) return;
+  std::fill_n(&pages_[first], end - first, becomes);
+  touched_pages_ -= end - first;
+  if (becomes == Page::kKept) kept_pages_ += end - first;
+  madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes,
+          becomes == Page::kKept ? MADV_FREE : MADV_DONTNEED);
+}
 
 void PageHeap::release_idle_pages() {
   for (const auto& [address, bytes] : free_.gaps()) {
-    const uint64_t first = divide_up(address, kHugePageBytes);
-    uint64_t end = first;
-    const uint64_t limit = std::min<uint64_t>((address + bytes) / kHugePageBytes, pages_.size());
-    for (uint64_t page = first; page < limit; ++page) {
-      if (pages_[page] != Page::kTouched) continue;
-      pages_[page] = cycling_ ? Page::kKept : Page::kAbsent;
-      --touched_pages_;
-      end = page + 1;
-    }
-    if (end > first) {
-      madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes,
-              cycling_ ? MADV_FREE : MADV_DONTNEED);
+    const uint64_t end = std::min<uint64_t>((address + bytes) / kHugePageBytes, pages_.size());
+    // Each run of touched pages takes one call, or two if only its start can be kept.
+    for (uint64_t page = divide_up(address, kHugePageBytes); page < end; ++page) {
+      const uint64_t first = page;
+      while (page < end && pages_[page] == Page::kTouched) ++page;
+      const uint64_t kept = cycling_ ? std::min(page - first, most_kept_pages_ - kept_pages_) : 0;
+      release(first, first + kept, Page::kKept);
+      release(first + kept, page, Page::kAbsent);
     }
   }
   std::erase_if(fresh_pages_, [&](uint64_t page) ABSL_NO_THREAD_SAFETY_ANALYSIS {

@@ -3,7 +3,9 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <atomic>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,11 +27,15 @@ class PageHeap {
   // Null if there is no room. `bytes` is above zero.
   void* allocate(uint64_t bytes);
   void free(void* block);
-  // The bytes that have been handed out and have yet to become resident.
-  uint64_t untouched_bytes();
+  // The bytes that have been handed out and have yet to become resident. Nothing if there were none
+  // at the last call, and no idle or absent page has been put to use since.
+  std::optional<uint64_t> untouched_bytes();
   // Says that the allocations since the last call will recur. From then on a freed page stays until
   // a whole cycle has not used it, or until the kernel is short of memory.
   void end_cycle();
+  // The freed pages that stay for that reason, and a cap on them that applies at once.
+  uint64_t kept_bytes();
+  void keep_at_most(uint64_t bytes);
   // Gives the pages of all freed memory back to the kernel now, and expects no more cycles.
   void trim();
   // Takes no lock.
@@ -43,8 +49,10 @@ class PageHeap {
   enum class Page : uint8_t { kAbsent, kTouched, kKept, kStale };
 
   PageHeap(std::span<std::byte> mapping, uint64_t capacity_bytes, uint64_t idle_bytes);
+  void release(uint64_t first, uint64_t end, Page becomes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void release_idle_pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void age_kept_pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void drop_kept_page(uint64_t page) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t idle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::span<std::byte> mapping_;
@@ -58,10 +66,17 @@ class PageHeap {
   std::vector<Page> pages_ ABSL_GUARDED_BY(mutex_);  // up to the last that was ever used
   bool cycling_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t touched_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t kept_pages_ ABSL_GUARDED_BY(mutex_) = 0;  // stale ones too
+  uint64_t most_kept_pages_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
   // The touched pages that have not been seen resident.
   std::vector<uint64_t> fresh_pages_ ABSL_GUARDED_BY(mutex_);
   // The least that has been idle since the last release. Gaps within a page cannot be released.
   uint64_t least_idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
+
+// The heap that the framework's tensors come from, or null. A limit on the process caps what it
+// keeps. It is set once and never destroyed, since tensors in static variables may outlive
+// anything.
+inline std::atomic<PageHeap*> process_heap = nullptr;
 
 }  // namespace spillway

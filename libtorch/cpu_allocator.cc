@@ -18,7 +18,6 @@ constexpr size_t kMinBytes = Bytes::kib(64).count();
 constexpr size_t kMaxBytes = Bytes::gib(1).count();
 constexpr size_t kIdleBytes = Bytes::mib(64).count();
 
-// Never destroyed, since tensors in static variables may outlive anything.
 PageHeap* heap = nullptr;
 std::atomic<void (*)(size_t)> watcher = nullptr;
 
@@ -26,9 +25,11 @@ std::atomic<void (*)(size_t)> watcher = nullptr;
 void* allocate_watched(size_t bytes, void (*make_way)(size_t)) {
   for (bool trimmed = false;; trimmed = true) {
     void* const block = heap->allocate(bytes);
-    const size_t coming_bytes = heap->untouched_bytes() + (block == nullptr ? bytes : 0);
+    // Kept pages that are used again add nothing to the process, but they count towards its peak.
+    std::optional<uint64_t> coming_bytes = heap->untouched_bytes();
+    if (block == nullptr) coming_bytes = coming_bytes.value_or(0) + bytes;
     try {
-      if (coming_bytes > 0) make_way(coming_bytes);
+      if (coming_bytes) make_way(*coming_bytes);
       return block;
     } catch (const c10::Error&) {
       if (block != nullptr) heap->free(block);
@@ -75,6 +76,7 @@ void install_cpu_allocator() {
     if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return nullptr;
     heap = PageHeap::create(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), kIdleBytes).release();
     if (heap == nullptr) return nullptr;
+    process_heap = heap;
     pthread_atfork(&lock_heap, &unlock_heap, &unlock_heap);
     auto* const allocator = new CpuAllocator;
     c10::SetCPUAllocator(allocator);
@@ -88,7 +90,7 @@ void watch_cpu_allocator(void (*make_way)(size_t)) {
 }
 
 void expect_another_step() {
-  if (heap != nullptr && watcher.load() == nullptr) heap->end_cycle();
+  if (heap != nullptr) heap->end_cycle();
 }
 
 void trim_cpu_allocator() {

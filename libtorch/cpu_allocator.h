@@ -18,7 +18,7 @@ void install_cpu_allocator();
 void watch_cpu_allocator(void (*make_way)(size_t coming_bytes));
 
 // After a step. The next one finds the pages of its activations still there, and is spared their
-// faults. Nothing is kept while the allocator is watched, since a limit lends idle memory out.
+// faults. A limit lets them stay only in room that nothing else has a claim to.
 void expect_another_step();
 // Gives those pages back.
 void trim_cpu_allocator();

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/machine.h"
+#include "core/page_heap.h"
 #include "core/sizes.h"
 #include "core/status.h"
 
@@ -17,15 +18,25 @@ constexpr uint64_t kMarginShare = 32;
 constexpr size_t kRememberedSteps = 32;
 constexpr auto kWatchInterval = std::chrono::milliseconds(1);
 
+void keep_idle_pages_within(uint64_t bytes) {
+  if (PageHeap* const heap = process_heap) heap->keep_at_most(bytes);
+}
+
 }  // namespace
+
+HostLimit::~HostLimit() {
+  if (settings_.elastic()) keep_idle_pages_within(UINT64_MAX);
+}
 
 uint64_t HostLimit::limit_for(uint64_t bytes) {
   return divide_up((bytes + kMarginBytes) * kMarginShare, kMarginShare - 1);
 }
 
 uint64_t HostLimit::outside_bytes(const ChunkCache::Size& size) const {
+  PageHeap* const heap = process_heap;
+  const uint64_t idle = heap == nullptr ? 0 : heap->kept_bytes();
   return minus_or_zero(resident_bytes(),
-                       size.resident.value_or(size.frames) * settings_.chunk_bytes);
+                       idle + size.resident.value_or(size.frames) * settings_.chunk_bytes);
 }
 
 uint64_t HostLimit::bytes_beside(uint64_t outside_bytes) const {
@@ -96,8 +107,11 @@ absl::Status HostLimit::make_way(uint64_t coming_bytes) {
   }
 
   peaks_.back() = std::max(peaks_.back(), outside);
-  const uint64_t frames = std::max({size.least, frames_beside(std::ranges::max(peaks_)),
-                                    std::min(largest_need_frames_, frames_beside(outside))});
+  const uint64_t peak = std::ranges::max(peaks_);
+  const uint64_t frames = std::max(
+      {size.least, frames_beside(peak), std::min(largest_need_frames_, frames_beside(outside))});
+  const uint64_t claimed = std::max({*size.resident, size.least, largest_need_frames_});
+  keep_idle_pages_within(minus_or_zero(bytes_beside(peak), claimed * settings_.chunk_bytes));
   const absl::Status status = frames == size.frames ? absl::OkStatus() : cache_.resize(frames);
   return strict() ? status : absl::OkStatus();
 }
@@ -130,6 +144,7 @@ bool HostLimit::make_room_for(uint64_t frames) {
   const uint64_t most = strict() ? frames_beside(outside_bytes(size)) : budget_frames();
   if (!size.resident || frames <= size.frames || frames > most) return false;
   largest_need_frames_ = std::max(largest_need_frames_, frames);
+  keep_idle_pages_within(0);
   return cache_.resize(frames).ok();
 }
 
@@ -139,6 +154,7 @@ absl::Status HostLimit::settle() {
   const MutexLock lock(mutex_);
   const ChunkCache::Size size = cache_.size();
   if (!size.resident) return absl::OkStatus();
+  keep_idle_pages_within(0);
   const uint64_t outside = outside_bytes(size);
   return cache_.resize(
       frames_beside(outside + minus_or_zero(settings_.host_limit_bytes, outside) / 4));

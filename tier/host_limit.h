@@ -10,10 +10,12 @@
 namespace spillway::tier {
 
 // Room is kept for the rest's peak over the last steps, so a steady run resizes nothing.
+// The idle pages of the process's heap may stay in what neither that peak nor the cache takes.
 // Safe from several threads. The functions that resize may wait for transfers.
 class HostLimit {
  public:
   HostLimit(const Settings& settings, ChunkCache& cache) : settings_(settings), cache_(cache) {}
+  ~HostLimit();
 
   // The most that the cache may be. Under a limit it may be less.
   uint64_t budget_bytes() const { return budget_bytes_; }
@@ -46,6 +48,7 @@ class HostLimit {
  private:
   // The default limit is only a courtesy to the machine, and is no reason to refuse anything.
   bool strict() const { return settings_.config.host_limit.has_value(); }
+  // Without idle pages.
   uint64_t outside_bytes(const ChunkCache::Size& size) const;
   uint64_t bytes_beside(uint64_t outside_bytes) const;
   uint64_t frames_beside(uint64_t outside_bytes) const;

@@ -88,5 +88,25 @@ TEST(PageHeap, KeepsPagesWhileEachCycleUsesThem) {
   EXPECT_EQ(resident_bytes(start, 16 * kMib), 0);
 }
 
+TEST(PageHeap, KeepsNoMoreThanItIsAllowed) {
+  const auto heap = PageHeap::create(64 * kMib, kMib);
+  heap->end_cycle();
+  heap->keep_at_most(11 * kMib);
+  void* const block = heap->allocate(16 * kMib);
+  EXPECT_EQ(heap->untouched_bytes(), 16 * kMib);
+  std::memset(block, 1, 16 * kMib);
+  heap->free(block);
+  EXPECT_EQ(heap->kept_bytes(), 10 * kMib);
+  EXPECT_EQ(resident_bytes(block, 16 * kMib), 10 * kMib);
+
+  heap->end_cycle();
+  heap->keep_at_most(6 * kMib);
+  EXPECT_EQ(resident_bytes(block, 16 * kMib), 6 * kMib);
+  EXPECT_EQ(heap->untouched_bytes(), std::nullopt);
+  ASSERT_EQ(heap->allocate(4 * kMib), block);
+  EXPECT_EQ(heap->untouched_bytes(), 0);
+  EXPECT_EQ(heap->kept_bytes(), 2 * kMib);
+}
+
 }  // namespace
 }  // namespace spillway

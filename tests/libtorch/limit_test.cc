@@ -4,6 +4,8 @@
 
 #include <random>
 
+#include "core/sizes.h"
+#include "libtorch/cpu_allocator.h"
 #include "tests/libtorch/fixture.h"
 
 namespace spillway::testing {
@@ -52,6 +54,28 @@ TEST_F(HostLimit, SpillwayGivesWayAndAnAllocationBeyondTheLimitIsRefused) {
   EXPECT_THAT(refusal, AllOf(HasSubstr("set host_limit to"), HasSubstr("the rest of the process")));
   EXPECT_GT(suggested("host_limit", refusal), *config.host_limit);
   EXPECT_EQ(weights.sum().item<float>(), 40 << 20);
+  EXPECT_LE(process::peak_rss_bytes(), config.host_limit->count());
+}
+
+TEST_F(HostLimit, IdlePagesStayUntilTheStoreNeedsTheirRoom) {
+  config = limited_to(Bytes::mib(512));
+  const Offload capped(config);
+  Deep model(2, 16);
+  AdamW optimizer(model.parameters(), {}, capped);
+  take_step(optimizer, model);
+  const auto idle_bytes_after_use = [] {
+    torch::ones({32 << 20});
+    const uint64_t with_idle = rss_bytes();
+    libtorch::trim_cpu_allocator();
+    return minus_or_zero(with_idle, rss_bytes());
+  };
+  EXPECT_GT(idle_bytes_after_use(), Bytes::mib(120).count());
+
+  take_step(optimizer, model);
+  torch::ones({32 << 20});
+  const torch::Tensor weights = capped.build([] { return torch::ones({128 << 20}); });
+  EXPECT_GT(capped.stats().disk_written_bytes, 0);
+  EXPECT_LT(idle_bytes_after_use(), Bytes::mib(32).count());
   EXPECT_LE(process::peak_rss_bytes(), config.host_limit->count());
 }
 
