@@ -105,7 +105,8 @@ absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) 
   const bool widen = narrow.buffer != nullptr;
   StoredGradient target =
       stored_gradient(core, tensor, first || widen ? Access::kOverwrite : Access::kWrite);
-  const Use use{target.stream.buffer, target.stream.access};
+  const Use use{
+      .buffer = target.stream.buffer, .access = target.stream.access, .sweep_follows = true};
   target.stream.next_use = is_use ? core.prefetcher.use(tensor.subject, use)
                                   : core.prefetcher.describe_last_use(tensor.subject, use);
 

@@ -79,7 +79,7 @@ void Prefetcher::describe(Known& known, const Use& use) {
   known.bytes = std::min(use.bytes, use.buffer->bytes() - use.offset_bytes);
   known.on_device = use.on_device;
   known.only_overwritten &= use.access == Access::kOverwrite;
-  tell_host(known);
+  use.sweep_follows ? store_.expect(known.extent(), order_.now()) : tell_host(known);
 }
 
 // While everything stays on the device, its uses there mean nothing to the host.

@@ -33,6 +33,8 @@ struct Use {
   // A part is followed by itself, and is known by the chunk in which it starts.
   uint64_t offset_bytes = 0;
   uint64_t bytes = Range::kToEnd;
+  // The bytes are not pinned yet, so they rank as needed now until the caller's sweep passes them.
+  bool sweep_follows = false;
 };
 
 // Safe from several threads.

@@ -49,6 +49,32 @@ TEST_F(Beyond, StateIsReadAheadWhileBackwardEnds) {
   EXPECT_TRUE(eventually([&] { return state_bytes() >= first_layer; })) << state_bytes();
 }
 
+TEST_F(Beyond, AGradientThatIsReadAheadStaysUntilItsMicroBatchAddsToIt) {
+  constexpr size_t kElements = 32 << 10;
+  Engine engine = must(Engine::create(config_in(dir, Bytes::mib(8))));
+  std::vector<Parameter> parameters(48);
+  const std::vector<float> values = random_floats(kElements, 1);
+  for (Parameter& parameter : parameters) {
+    parameter = must(engine.add_parameter({"w", DType::kFloat32, kElements}));
+  }
+  const auto micro_batches = [&](int count) {
+    for (int batch = 0; batch < count; ++batch) {
+      for (const Parameter& parameter : parameters) (void)must(engine.lease(parameter.weights));
+      for (size_t i = parameters.size(); i-- > 0;) {
+        (void)must(engine.lease(parameters[i].weights));
+        must(engine.accumulate(parameters[i].gradient, std::as_bytes(std::span(values))));
+        must(engine.synchronize());
+      }
+    }
+    return engine.stats().disk.traffic_by_role.gradient;
+  };
+  const Traffic before = micro_batches(3);
+  const Traffic after = micro_batches(8);
+  const uint64_t written = after.bytes_in - before.bytes_in;
+  EXPECT_GT(written, 0);
+  EXPECT_LE(after.bytes_out - before.bytes_out, written + written / 20);
+}
+
 TEST_F(Beyond, SmallTensorsThatOutgrowTheBudgetAreReadAheadToo) {
   config = config_in(dir, Bytes::mib(1));
   config.thresholds.min_spill_size = Bytes::kib(16);
