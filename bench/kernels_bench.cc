@@ -209,8 +209,9 @@ void hand_in(benchmark::State& state, bool fused) {
       uint16_t* const to = target.piece<uint16_t>(i) + at;
       const ConstValues from{kBf16, source.piece<uint16_t>(i % 4) + at};
       if (!fused) convert({kBf16, to}, from, kFew);
-      benchmark::DoNotOptimize(fused ? copy_and_add_squares(0, to, from, kFew)
-                                     : add_squares(0, {kBf16, to}, kFew));
+      std::array<double, kFew / kSumBlockElements> sums{};
+      square_blocks(sums.data(), fused ? from : ConstValues{kBf16, to}, kFew, fused ? to : nullptr);
+      benchmark::DoNotOptimize(sums);
     }
   });
 }

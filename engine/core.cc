@@ -158,9 +158,11 @@ absl::Status Core::await_updates(Tensor& tensor, uint64_t end_elements) {
   return absl::OkStatus();
 }
 
-absl::Status Core::sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit) {
+absl::Status Core::sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit,
+                         const Manner& manner) {
   Stalls stall;
-  const absl::Status status = engine::sweep(*store, prefetcher, streams, range, stall, visit);
+  const absl::Status status =
+      engine::sweep(*store, prefetcher, streams, range, stall, visit, manner);
   charge(tensor, stall);
   return status.ok() ? status : annotate(status, tensor.name());
 }

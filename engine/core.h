@@ -58,7 +58,8 @@ class Core {
   absl::Status await_downloads(Tensor& tensor) ABSL_LOCKS_EXCLUDED(tensor.mutex);
   absl::Status await_updates(Tensor& tensor, uint64_t end_elements = Range::kToEnd)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
-  absl::Status sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit);
+  absl::Status sweep(const Tensor& tensor, const Streams& streams, Segment range, Visit visit,
+                     const Manner& manner = {});
   void charge(const Tensor& tensor, const Stalls& stall);
   void charge(const std::string& name, Role role, const Stalls& stall);
   void count_step(bool skipped);

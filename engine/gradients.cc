@@ -1,24 +1,48 @@
 #include "engine/gradients.h"
 
+#include <absl/container/inlined_vector.h>
 #include <absl/strings/str_cat.h>
+
+#include <numeric>
 
 #include <algorithm>
 
 #include "core/status.h"
+#include "core/team.h"
 #include "optim/gradient.h"
 
 namespace spillway::engine {
 namespace {
 
-// Runs `edit` on each piece of the first stream. It adds the squares that it leaves there to a sum.
-// A failure half way leaves values that mean nothing.
+constexpr size_t kSliceElements = Manner{}.piece_elements;
+
+Piece slice_of(Piece piece, const Streams& streams, size_t start) {
+  for (size_t i = 0; i < kMaxStreams; ++i) {
+    if (streams[i].buffer) piece.data[i] += streams[i].bytes_of(start);
+  }
+  return {piece.first + start, std::min(kSliceElements, piece.elements - start), piece.data};
+}
+
+// Runs `edit` on each piece of the first stream, with this thread's team. It reports the squares
+// that it leaves there by block, so their sum is the same for any team. A failure half way leaves
+// values that mean nothing.
 absl::Status rewrite(Core& core, Tensor& tensor, const Streams& streams,
-                     absl::FunctionRef<double(double, const Piece&)> edit)
+                     absl::FunctionRef<void(const Piece&, double* sums)> edit)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  constexpr size_t kBlock = optim::kSumBlockElements;
   double squares = 0;
+  absl::InlinedVector<double, kSliceElements / kBlock> sums;
+  const auto visit = [&](const Piece& piece) {
+    sums.resize(divide_up(piece.elements, kBlock));
+    Team::share(divide_up(piece.elements, kSliceElements), [&](size_t slice) {
+      const size_t start = slice * kSliceElements;
+      edit(slice_of(piece, streams, start), &sums[start / kBlock]);
+    });
+    squares = std::accumulate(sums.begin(), sums.end(), squares);
+  };
   Gradient& gradient = tensor.gradient;
-  gradient.damage = core.sweep(tensor, streams, {0, tensor.elements},
-                               [&](const Piece& piece) { squares = edit(squares, piece); });
+  gradient.damage = core.sweep(tensor, streams, {0, tensor.elements}, visit,
+                               {.piece_elements = Team::present() ? SIZE_MAX : kSliceElements});
   gradient.squares = squares;
   gradient.squared_elements = gradient.written_elements = tensor.elements;
   if (gradient.sum) tensor.values = nullptr;
@@ -28,9 +52,9 @@ absl::Status rewrite(Core& core, Tensor& tensor, const Streams& streams,
 // The same for an `edit` that leaves the squaring to this.
 absl::Status rewrite(Core& core, Tensor& tensor, DType dtype, const Streams& streams, Visit edit)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  return rewrite(core, tensor, streams, [&](double squares, const Piece& piece) {
+  return rewrite(core, tensor, streams, [&](const Piece& piece, double* sums) {
     edit(piece);
-    return optim::add_squares(squares, {dtype, piece.data[0]}, piece.elements);
+    optim::square_blocks(sums, {dtype, piece.data[0]}, piece.elements);
   });
 }
 
@@ -115,8 +139,8 @@ absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) 
     return optim::ConstValues{dtype, values(piece.first * size_of(dtype))};
   };
   if (first) {
-    return rewrite(core, tensor, {target.stream}, [&](double squares, const Piece& piece) {
-      return optim::copy_and_add_squares(squares, piece.data[0], addend(piece), piece.elements);
+    return rewrite(core, tensor, {target.stream}, [&](const Piece& piece, double* sums) {
+      optim::square_blocks(sums, addend(piece), piece.elements, piece.data[0]);
     });
   }
   return rewrite(core, tensor, target.dtype, {target.stream, narrow}, [&](const Piece& piece) {

@@ -27,7 +27,8 @@ class ABSL_SCOPED_LOCKABLE GradientLock {
   const MutexLock lock_;
 };
 
-// `is_use` is false if the order of uses has heard of this one already.
+// `is_use` is false if the order of uses has heard of this one already. On a thread with a Team,
+// `values` is called from any of its threads and in any order.
 absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 

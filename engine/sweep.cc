@@ -173,10 +173,10 @@ std::optional<Segment> ReadAhead::next() {
 }
 
 absl::Status sweep(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,
-                   Segment range, Stalls& stalls, Visit visit) {
+                   Segment range, Stalls& stalls, Visit visit, const Manner& manner) {
   ReadAhead ahead(store, prefetcher, streams, range);
   while (const std::optional<Segment> segment = ahead.next()) {
-    SPILLWAY_RETURN_IF_ERROR(visit_segment(store, streams, *segment, stalls, visit));
+    SPILLWAY_RETURN_IF_ERROR(visit_segment(store, streams, *segment, stalls, visit, manner));
   }
   return absl::OkStatus();
 }

@@ -89,6 +89,6 @@ class ReadAhead {
 
 // Visits [begin, end) in order on this thread, reading ahead.
 absl::Status sweep(tier::TensorStore& store, const Prefetcher& prefetcher, const Streams& streams,
-                   Segment range, Stalls& stalls, Visit visit);
+                   Segment range, Stalls& stalls, Visit visit, const Manner& manner = {});
 
 }  // namespace spillway::engine

@@ -1,11 +1,14 @@
 #include "libtorch/gradients.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "core/team.h"
 #include "libtorch/devices.h"
 #include "libtorch/tiled_autograd.h"
 
@@ -13,6 +16,17 @@ namespace spillway::libtorch {
 namespace {
 
 namespace autograd = torch::autograd;
+
+// at::parallel_for is serial in code that is built without LibTorch's own OpenMP. An iterator's
+// loop is split within LibTorch.
+void on_intra_op_threads(size_t count, Team::Work work) {
+  const at::TensorBase items = at::detail::empty_cpu({static_cast<int64_t>(count)}, at::kByte);
+  const auto* const first = static_cast<const char*>(items.const_data_ptr());
+  const auto loop = [&](char** data, const int64_t* /*strides*/, int64_t size, int64_t /*rows*/) {
+    for (int64_t i = 0; i < size; ++i) work(data[0] - first + i);
+  };
+  at::TensorIteratorConfig().add_const_input(items).build().for_each(loop, /*grain_size=*/1);
+}
 
 // Adds values to a whole managed gradient.
 void accumulate(const at::Tensor& gradient, at::Tensor values) {
@@ -36,8 +50,9 @@ void accumulate(const at::Tensor& gradient, at::Tensor values) {
   const auto hand_in = [&](DeviceStream stream) {
     return engine.accumulate(storage.id(), bytes, stream);
   };
-  check(values.is_cpu() ? engine.accumulate(storage.id(), bytes)
-                        : on_stream(values.device(), hand_in));
+  if (!values.is_cpu()) return check(on_stream(values.device(), hand_in));
+  const Team team(storage.shared() ? nullptr : on_intra_op_threads);
+  check(engine.accumulate(storage.id(), bytes));
 }
 
 // The storage, if the tensor is a whole gradient that the engine may change without a lease.

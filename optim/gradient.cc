@@ -4,8 +4,10 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
+#include "core/sizes.h"
 #include "optim/element.h"
 
 // Highway compiles the rest of this file once for each instruction set.
@@ -83,26 +85,24 @@ void stream_block(void* to, const void* from, size_t bytes) {
 
 // `copy` is null, or starts a cache line.
 template <class Format>
-bool try_add_squares(double& total, void* copy, ConstValues values, size_t elements) {
+bool try_square_blocks(double* sums, void* copy, ConstValues values, size_t elements) {
   if (values.dtype != Format::kDType) return false;
   using Stored = typename Format::Stored;
   const auto* const source = static_cast<const Stored*>(values.data);
   auto* const target = static_cast<Stored*>(copy);
-  double sum = total;
   size_t at = 0;
   for (; at + kSumBlockElements <= elements; at += kSumBlockElements) {
     if (target != nullptr)
       stream_block(target + at, source + at, kSumBlockElements * sizeof(Stored));
-    sum += squares_of_block<Format>(source + at);
+    *sums++ = squares_of_block<Format>(source + at);
   }
   if (at < elements) {
     std::array<Stored, kSumBlockElements> padded{};
     std::copy_n(source + at, elements - at, padded.begin());
     if (target != nullptr) std::copy_n(padded.begin(), elements - at, target + at);
-    sum += squares_of_block<Format>(padded.data());
+    *sums = squares_of_block<Format>(padded.data());
   }
   if (target != nullptr) hwy::FlushStream();
-  total = sum;
   return true;
 }
 
@@ -156,9 +156,10 @@ bool try_scale(Values values, float factor, size_t elements) {
   return true;
 }
 
-bool add_squares_kernel(double& sum, void* copy, ConstValues values, size_t n) {
-  return try_add_squares<Fp32>(sum, copy, values, n) ||
-         try_add_squares<Bf16>(sum, copy, values, n) || try_add_squares<Fp16>(sum, copy, values, n);
+bool square_blocks_kernel(double* sums, void* copy, ConstValues values, size_t n) {
+  return try_square_blocks<Fp32>(sums, copy, values, n) ||
+         try_square_blocks<Bf16>(sums, copy, values, n) ||
+         try_square_blocks<Fp16>(sums, copy, values, n);
 }
 
 bool convert_kernel(Values target, ConstValues source, size_t n) {
@@ -188,21 +189,28 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace spillway::optim {
 
-HWY_EXPORT(add_squares_kernel);
+HWY_EXPORT(square_blocks_kernel);
 HWY_EXPORT(convert_kernel);
 HWY_EXPORT(accumulate_kernel);
 HWY_EXPORT(scale_kernel);
 
 double add_squares(double sum, ConstValues values, size_t elements) {
-  return copy_and_add_squares(sum, nullptr, values, elements);
+  std::array<double, 32> sums{};
+  const auto* const bytes = static_cast<const std::byte*>(values.data);
+  for (size_t at = 0; at < elements; at += sums.size() * kSumBlockElements) {
+    const size_t count = std::min(elements - at, sums.size() * kSumBlockElements);
+    square_blocks(sums.data(), {values.dtype, bytes + at * size_of(values.dtype)}, count);
+    sum = std::accumulate(sums.begin(), sums.begin() + divide_up(count, kSumBlockElements), sum);
+  }
+  return sum;
 }
 
-double copy_and_add_squares(double sum, void* target, ConstValues values, size_t elements) {
+void square_blocks(double* sums, ConstValues values, size_t elements, void* copy) {
   constexpr size_t kLineBytes = 64;
-  if (reinterpret_cast<uintptr_t>(target) % kLineBytes != 0) {
-    convert({values.dtype, std::exchange(target, nullptr)}, values, elements);
+  if (reinterpret_cast<uintptr_t>(copy) % kLineBytes != 0) {
+    convert({values.dtype, std::exchange(copy, nullptr)}, values, elements);
   }
-  if (HWY_DYNAMIC_DISPATCH(add_squares_kernel)(sum, target, values, elements)) return sum;
+  if (HWY_DYNAMIC_DISPATCH(square_blocks_kernel)(sums, copy, values, elements)) return;
   HWY_ABORT("cannot square %s values", to_string(values.dtype).c_str());
 }
 

@@ -26,9 +26,9 @@ struct ConstValues {
 // Returns `sum` plus the squares of the values. Finite exactly if `sum` and every value are.
 double add_squares(double sum, ConstValues values, size_t elements);
 
-// The same, and copies the values to `target`, which they do not overlap. It writes past the caches
-// where it can, so it suits what will not be read soon.
-double copy_and_add_squares(double sum, void* target, ConstValues values, size_t elements);
+// Writes the sum of each block's squares, which `add_squares` would add in that order. It also
+// gives the values to a `copy` that they do not overlap, past the caches where it can.
+void square_blocks(double* sums, ConstValues values, size_t elements, void* copy = nullptr);
 
 // target = source. The dtypes are equal, or one is kFloat32.
 void convert(Values target, ConstValues source, size_t elements);

@@ -1,5 +1,6 @@
 // Unmodified modules and everyday training patterns, beside plain LibTorch.
 
+#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/optim/sgd.h>
@@ -271,6 +272,30 @@ TEST_F(Patterns, MicroBatchesAreSummedInFp32WhenAsked) {
     for (int i = 0; i < 8; ++i) (weight.sum() / 2).backward();
     expect_identical({weight.grad()}, {torch::full({30'000}, in_fp32 ? 260.0 : 256.0)});
   }
+}
+
+TEST_F(Patterns, LargeGradientsAndTheirNormAreTheSameOnAnyNumberOfLibTorchsThreads) {
+  const int usual_threads = at::get_num_threads();
+  const auto addends = torch::randn({3, 700'001}).to(torch::kBFloat16);
+  config = config_with(Bytes::mib(32));
+  config.chunk_size = Bytes::kib(512);
+  for (const bool in_fp32 : {false, true}) {
+    config.accumulate_in_fp32 = in_fp32;
+    const auto terms = addends.to(in_fp32 ? torch::kFloat : torch::kBFloat16);
+    const auto sum = terms[0] + terms[1] + terms[2];
+    std::vector<double> norms;
+    for (const int threads : {1, 2, 5}) {
+      at::set_num_threads(threads);
+      const auto weight = torch::zeros_like(addends[0]).requires_grad_();
+      AdamW optimizer({weight}, {}, Offload(config));
+      for (const auto& addend : addends.unbind()) weight.backward(addend);
+      norms.push_back(optimizer.clip_grad_norm(1e9));
+      expect_identical({weight.grad()}, {sum.to(torch::kBFloat16)});
+    }
+    EXPECT_THAT(norms, ::testing::Each(norms[0]));
+    EXPECT_NEAR(norms[0], sum.to(torch::kDouble).norm().item<double>(), 1e-3);
+  }
+  at::set_num_threads(usual_threads);
 }
 
 TEST_F(Patterns, LoraOverAFrozenBaseThatIsWrittenOnce) {

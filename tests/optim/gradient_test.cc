@@ -87,8 +87,9 @@ TEST_P(GradientKernel, CopyingWhileSquaringGivesTheSameSumAndBytesAtEveryAlignme
         std::vector<std::byte> expected(n * size_of(dtype) + 128, std::byte{7});
         std::vector<std::byte> actual = expected;
         std::copy_n(bytes, n * size_of(dtype), &expected[offset]);
-        ASSERT_EQ(copy_and_add_squares(3, &actual[offset], array.view(), n),
-                  add_squares(3, array.view(), n));
+        std::array<double, 4> sums{};
+        square_blocks(sums.data(), array.view(), n, &actual[offset]);
+        ASSERT_EQ(3 + sums[0] + sums[1] + sums[2] + sums[3], add_squares(3, array.view(), n));
         ASSERT_EQ(actual, expected);
       }
     }
