@@ -218,7 +218,8 @@ class Race:
 
         The update starts when backward ends, and the first forward pass cannot end before it does.
         What exceeds the budget then has to be read, and its share of the state written. Backward
-        reads the weights and writes the gradients that exceed it. Each such byte takes the cores a
+        reads the weights and writes the gradients that exceed it. In a further micro-batch the two
+        share the budget, and what exceeds it moves twice. Each such byte takes the cores a
         checksum, and whatever the drive itself takes from them.
         """
         if side.peer or not self.rates:
@@ -241,7 +242,8 @@ class Race:
         forward, backward = (self.depth(side) * self.pass_seconds(name) for name in PASSES)
         moved = excess(side.state_bytes + GRADIENT_BYTES) + excess(side.state_bytes)
         first = beside(forward + update, moved) + beside(backward, 2 * excess(GRADIENT_BYTES))
-        return first + (self.micro_batches - 1) * (forward + backward)
+        further = beside(forward + backward, 2 * excess(2 * GRADIENT_BYTES))
+        return first + (self.micro_batches - 1) * further
 
     def print(self, title: str) -> None:
         wide = self.runs[0].figures["wide_matmul"]
