@@ -3,9 +3,8 @@
 #include <absl/container/inlined_vector.h>
 #include <absl/strings/str_cat.h>
 
-#include <numeric>
-
 #include <algorithm>
+#include <numeric>
 
 #include "core/status.h"
 #include "core/team.h"
