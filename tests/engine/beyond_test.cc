@@ -1,5 +1,6 @@
 // What lets a run go beyond the budget: parts of tensors, an elastic budget, and the dry run.
 
+#include <array>
 #include <thread>
 
 #include "core/machine.h"
@@ -26,47 +27,52 @@ class Beyond : public ::testing::Test {
   Config config = config_in(dir, Bytes::kib(128));
 };
 
-TEST_F(Beyond, StateIsReadAheadWhileBackwardEnds) {
-  constexpr size_t kElements = 32 << 10;
-  Engine engine = must(Engine::create(config_in(dir, Bytes::mib(4))));
-  std::vector<Parameter> parameters(48);
-  const std::vector<float> values = random_floats(kElements, 1);
-  for (Parameter& parameter : parameters) {
-    parameter = must(engine.add_parameter({"w", DType::kFloat32, kElements}));
+// A model of equal fp32 layers on an engine of its own.
+struct Layers {
+  static constexpr size_t kElements = 32 << 10;
+
+  explicit Layers(const Config& config) : engine(must(Engine::create(config))) {
+    for (Parameter& parameter : parameters) {
+      parameter = must(engine.add_parameter({"w", DType::kFloat32, kElements}));
+    }
   }
-  for (int step = 0; step < 4; ++step) {
-    if (step > 0) must(engine.step(parameters, {}));
-    for (const Parameter& parameter : parameters) must(engine.clear(parameter.gradient));
+
+  void forward_and_backward(std::span<const float> gradient, bool synchronize_each = false) {
     for (const Parameter& parameter : parameters) (void)must(engine.lease(parameter.weights));
     for (size_t i = parameters.size(); i-- > 0;) {
       (void)must(engine.lease(parameters[i].weights));
-      must(engine.accumulate(parameters[i].gradient, std::as_bytes(std::span(values))));
+      must(engine.accumulate(parameters[i].gradient, std::as_bytes(gradient)));
+      if (synchronize_each) must(engine.synchronize());
     }
+  }
+
+  Engine engine;
+  std::array<Parameter, 48> parameters;
+};
+
+TEST_F(Beyond, StateIsReadAheadWhileBackwardEnds) {
+  Layers model(config_in(dir, Bytes::mib(4)));
+  Engine& engine = model.engine;
+  const std::vector<float> values = random_floats(Layers::kElements, 1);
+  for (int step = 0; step < 4; ++step) {
+    if (step > 0) must(engine.step(model.parameters, {}));
+    for (const Parameter& parameter : model.parameters) must(engine.clear(parameter.gradient));
+    model.forward_and_backward(values);
   }
   // The gradients alone exceed the budget, so no state has simply stayed.
   const auto state_bytes = [&] { return engine.stats().host.bytes_by_role.optimizer_state; };
-  const uint64_t first_layer = 2 * kElements * sizeof(float);
+  const uint64_t first_layer = 2 * Layers::kElements * sizeof(float);
   EXPECT_TRUE(eventually([&] { return state_bytes() >= first_layer; })) << state_bytes();
 }
 
 TEST_F(Beyond, AGradientThatIsReadAheadStaysUntilItsMicroBatchAddsToIt) {
-  constexpr size_t kElements = 32 << 10;
-  Engine engine = must(Engine::create(config_in(dir, Bytes::mib(8))));
-  std::vector<Parameter> parameters(48);
-  const std::vector<float> values = random_floats(kElements, 1);
-  for (Parameter& parameter : parameters) {
-    parameter = must(engine.add_parameter({"w", DType::kFloat32, kElements}));
-  }
+  Layers model(config_in(dir, Bytes::mib(8)));
+  const std::vector<float> values = random_floats(Layers::kElements, 1);
   const auto micro_batches = [&](int count) {
     for (int batch = 0; batch < count; ++batch) {
-      for (const Parameter& parameter : parameters) (void)must(engine.lease(parameter.weights));
-      for (size_t i = parameters.size(); i-- > 0;) {
-        (void)must(engine.lease(parameters[i].weights));
-        must(engine.accumulate(parameters[i].gradient, std::as_bytes(std::span(values))));
-        must(engine.synchronize());
-      }
+      model.forward_and_backward(values, /*synchronize_each=*/true);
     }
-    return engine.stats().disk.traffic_by_role.gradient;
+    return model.engine.stats().disk.traffic_by_role.gradient;
   };
   const Traffic before = micro_batches(3);
   const Traffic after = micro_batches(8);
