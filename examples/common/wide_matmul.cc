@@ -122,6 +122,10 @@ torch::Library register_kernels() {
 
 // LibTorch's fast bf16 products are oneDNN's, and a build without oneDNN lacks this operation.
 bool libtorch_has_fast_bf16() {
+#ifdef __x86_64__
+  // With plain AVX-512 oneDNN emulates them, at a third of the tiles' speed.
+  if (!__builtin_cpu_supports("avx512bf16")) return false;
+#endif
   const auto op =
       c10::Dispatcher::singleton().findSchema({"mkldnn::_is_mkldnn_bf16_supported", ""});
   if (!op) return false;
