@@ -140,18 +140,22 @@ nlohmann::json train(const Options& options) {
   for (const torch::Tensor& parameter : model->parameters()) parameters += parameter.numel();
 
   std::vector<double> losses;
+  std::vector<double> forward_seconds;  // of each step's first pass, which waits for the update
   const auto step = [&, micro_batches = options.micro_batches] {
+    const Clock::time_point start = Clock::now();
     if (!losses.empty()) optimizer.step();
     optimizer.zero_grad();
     torch::Tensor loss;
     for (int i = 0; i < micro_batches; ++i) {
       loss = workload.forward(batch);
+      if (i == 0) forward_seconds.push_back(seconds_between(start, Clock::now()));
       (loss / micro_batches).backward();
     }
     optimizer.clip_grad_norm(1.0);
     losses.push_back(loss.item<double>());
   };
   for (int i = 0; i < kWarmUpSteps; ++i) step();
+  forward_seconds.clear();
 
   const uint64_t disk_bytes_before = process::disk_bytes();
   const spillway::Stats before = offload.stats();
@@ -177,6 +181,7 @@ nlohmann::json train(const Options& options) {
           {"parameters", parameters},
           {"step_seconds", median(seconds)},
           {"each_step_seconds", seconds},
+          {"forward_seconds", forward_seconds},
           {"last_update_seconds", seconds_between(last_start, Clock::now())},
           {"losses", losses},
           {"peak_rss_bytes", process::peak_rss_bytes()},
