@@ -105,9 +105,10 @@ class Stages {
 
 // One vector's update is a chain of dependent operations too long for a CPU to overlap with the
 // next, and run in order it keeps up with only two thirds of what memory delivers. So each turn of
-// the main loop runs the four stages on four different vectors.
+// the main loop runs the four stages on four different vectors. Inlined, g++ would compare floats
+// for the options at each turn.
 template <class Kernel>
-HWY_INLINE void run_pipelined(size_t elements, const Kernel stages) {
+HWY_NOINLINE void run_pipelined(size_t elements, const Kernel stages) {
   constexpr size_t kPrefetchElements = 512;
   const hn::ScalableTag<float> d;
   const size_t lanes = hn::Lanes(d);
@@ -136,7 +137,7 @@ HWY_INLINE void run_pipelined(size_t elements, const Kernel stages) {
 
 // False if the dtypes are not this kernel's.
 template <class Master, class Gradient>
-HWY_NOINLINE bool try_update(const AdamCoefficients& c, const AdamArrays& a) {
+bool try_update(const AdamCoefficients& c, const AdamArrays& a) {
   if (a.weight_dtype != Master::kDType || a.gradient_dtype != Gradient::kDType) return false;
   run_pipelined(a.elements, Stages<Master, Gradient>(c, a));
   return true;

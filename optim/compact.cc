@@ -12,24 +12,27 @@
 #include <hwy/highway.h>
 
 #include "optim/masters-inl.h"
+#include "optim/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace spillway::optim::HWY_NAMESPACE {
 namespace {
 
+#if HWY_TARGET == HWY_SCALAR
+
+bool compact_kernel(const AdamCoefficients& c, const CompactArrays& a) {
+  reference::compact_update(c, a);
+  return true;
+}
+
+#else
+
 using reference::kBitsOfTwo;
 using reference::kFractionBits;
 
-// Its lanes divide a group.
-using D = hn::CappedTag<float, 16>;
-using Floats = hn::Vec<D>;
-using Bits = hn::Vec<hn::RebindToUnsigned<D>>;
-constexpr D kD;
-constexpr hn::RebindToUnsigned<D> kBits;
-constexpr hn::RebindToSigned<D> kInts;
-
 // The update makes three passes over a block, which stays in the first-level cache. Each is short
-// enough for a CPU to overlap one vector with the next.
+// enough for a CPU to overlap one pair of vectors with the next. The block keeps pairs as they were
+// dealt.
 constexpr size_t kBlockGroups = 16;
 constexpr size_t kBlockElements = kBlockGroups * kGroupElements;
 
@@ -47,8 +50,7 @@ struct Block {
 };
 
 // It halves all groups at once, which takes a third of the work of reducing each one's vector.
-HWY_INLINE void fold([[maybe_unused]] uint32_t* largest) {
-#if HWY_TARGET != HWY_SCALAR
+HWY_INLINE void fold(uint32_t* largest) {
   const size_t lanes = hn::Lanes(kBits);
   for (size_t left = kBlockGroups * lanes / 2; left >= kBlockGroups; left /= 2) {
     for (size_t i = 0; i < left; i += lanes) {
@@ -58,7 +60,6 @@ HWY_INLINE void fold([[maybe_unused]] uint32_t* largest) {
                 largest + i);
     }
   }
-#endif
 }
 
 // reference::Scaling, for each group of a block.
@@ -74,12 +75,26 @@ struct Scalings {
   HWY_ALIGN_MAX float inverse[kBlockGroups];
 };
 
-HWY_INLINE Bits bits_of(Floats value) { return hn::BitCast(kBits, value); }
-HWY_INLINE Floats float_of(Bits bits) { return hn::BitCast(kD, bits); }
+// One field of the elements' random bits. Flipping commutes with taking it out, so each vector
+// costs one instruction.
+template <class Order, int Lowest, int Width>
+struct Random {
+  static constexpr uint32_t kMask = (1 << Width) - 1;
+  static constexpr auto kFlips = [] {
+    std::array<uint32_t, kGroupElements> flips{};
+    for (size_t i = 0; i < flips.size(); ++i) {
+      flips[i] = reference::kFlips[Order::element(i, kGroupElements)] >> Lowest & kMask;
+    }
+    return flips;
+  }();
 
-HWY_INLINE Bits random_of(const Block& block, size_t group, size_t lane) {
-  return hn::Xor(hn::Set(kBits, block.random[group]), hn::LoadU(kBits, &reference::kFlips[lane]));
-}
+  static HWY_INLINE Bits of_group(uint32_t bits) {
+    return hn::And(hn::ShiftRight<Lowest>(hn::Set(kBits, bits)), hn::Set(kBits, kMask));
+  }
+  static HWY_INLINE Bits of_elements(Bits of_group, size_t first, size_t half) {
+    return hn::Xor(of_group, hn::LoadU(kBits, &kFlips[Order::place(first, half, kGroupElements)]));
+  }
+};
 
 // These two are the curve from 2 on.
 HWY_INLINE Floats expand(Floats code) {
@@ -90,8 +105,7 @@ HWY_INLINE Floats compress(Floats magnitude) {
 }
 // The code is in the eight bits above the fraction.
 HWY_INLINE Bits round_code(Floats code, Bits random) {
-  return hn::Add(bits_of(hn::Add(code, hn::Set(kD, reference::kFixedPoint))),
-                 hn::And(random, hn::Set(kBits, (1 << kFractionBits) - 1)));
+  return hn::Add(bits_of(hn::Add(code, hn::Set(kD, reference::kFixedPoint))), random);
 }
 
 // A bf16 weight and the signed byte below it.
@@ -107,28 +121,57 @@ struct ShortMaster {
     hwy::Prefetch(weight + i);
     hwy::Prefetch(remainder + i);
   }
-  HWY_INLINE Floats load(D d, size_t i) const {
-    const auto bytes = hn::LoadU(hn::Rebind<int8_t, D>(), reinterpret_cast<int8_t*>(remainder + i));
-    const auto bottom = hn::ShiftLeft<8>(hn::BitCast(kBits, hn::PromoteTo(kInts, bytes)));
-    return float_of(hn::Add(bits_of(Bf16::load(d, weight + i)), bottom));
+  template <class Order>
+  HWY_INLINE Floats load(size_t i, size_t half) const {
+    const hn::RebindToSigned<decltype(kWords)> d16;
+    const hn::Rebind<int8_t, decltype(kWords)> d8;
+    const auto bytes = hn::PromoteTo(d16, hn::LoadU(d8, reinterpret_cast<int8_t*>(remainder + i)));
+    const auto bottom = hn::BitCast(kInts, Order::deal(hn::BitCast(kWords, bytes), half));
+    return float_of(hn::Add(Order::deal(hn::LoadU(kWords, weight + i), half),
+                            hn::BitCast(kBits, hn::ShiftRight<8>(bottom))));
   }
-  HWY_INLINE void store(Floats value, Bits random, size_t i) const {
-    const hn::Rebind<uint16_t, D> d16;
-    const hn::Rebind<uint8_t, D> d8;
-    const Bits bits = hn::Add(bits_of(value), hn::ShiftRight<24>(random));
-    const Bits top = hn::ShiftRight<16>(hn::Add(bits, hn::Set(kBits, 0x8000)));
-    hn::StoreU(hn::TruncateTo(d16, top), d16, weight + i);
-    hn::StoreU(hn::TruncateTo(d8, hn::ShiftRight<8>(bits)), d8, remainder + i);
+  template <class Order>
+  HWY_INLINE void store(Bits first, Bits second, size_t i) const {
+    const hn::RebindToSigned<decltype(kWords)> d16;
+    const hn::Rebind<uint8_t, decltype(kWords)> d8;
+    const Words top = Order::gather(first, second);
+    const Words bottom = Order::gather(hn::ShiftLeft<16>(first), hn::ShiftLeft<16>(second));
+    hn::StoreU(hn::Add(top, hn::ShiftRight<15>(bottom)), kWords, weight + i);
+    hn::StoreU(hn::DemoteTo(d8, hn::BitCast(d16, hn::ShiftRight<8>(bottom))), d8, remainder + i);
   }
 };
 
-// It changes only the block. False if a moment is not finite.
-template <class Master, class Gradient>
-HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a, Block& block) {
+// These two load a half of the pair that starts at `i`.
+template <class Order, class Master>
+HWY_INLINE Floats load_master(const Master& master, size_t i, size_t half) {
+  if constexpr (std::is_same_v<Master, ShortMaster>) {
+    return master.template load<Order>(i, half);
+  } else {
+    return master.load(kD, i + half * hn::Lanes(kD));
+  }
+}
+template <class Order, class Gradient>
+HWY_INLINE Floats load_gradient(const typename Gradient::Stored* gradient, size_t i, size_t half) {
+  if constexpr (std::is_same_v<Order, EvenAndOdd>) {
+    return float_of(Order::deal(hn::LoadU(kWords, gradient + i), half));
+  } else {
+    return Gradient::load(kD, gradient + i + half * hn::Lanes(kD));
+  }
+}
+
+template <class Each>
+HWY_INLINE void both_halves(Each each) {
+  each(0);
+  each(1);
+}
+
+// It changes only the block. False if a moment is not finite. The flags are arguments because g++
+// would otherwise compare the floats again for each vector.
+template <class Order, class Master, class Gradient>
+HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a, bool scaled,
+                                 bool decayed, Block& block) {
   const Master master(a.weight, a.master);
   const auto* const gradient = static_cast<const typename Gradient::Stored*>(a.gradient);
-  const bool scaled = c.gradient_scale != 1;
-  const bool decayed = c.gradient_decay != 0;
   const size_t first_group = block.first_group;
   const size_t groups = block.groups;
   for (size_t group = 0; group < groups; ++group) {
@@ -140,28 +183,34 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
     hwy::Prefetch(a.codes + ahead);
 
     Bits largest_m = hn::Zero(kBits), largest_v = hn::Zero(kBits);
-    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kD)) {
+    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kWords)) {
       const size_t i = first + lane;
-      Floats g = Gradient::load(kD, gradient + i);
-      if (scaled) g = Gradient::scale(kD, g, c.gradient_scale);
-      if (HWY_UNLIKELY(decayed)) g = hn::Add(g, times(kD, c.gradient_decay, master.load(kD, i)));
+      const Words codes = hn::LoadU(kWords, a.codes + i);
+      const Words root_codes = hn::And(codes, hn::Set(kWords, 0xff));
+      both_halves([&](size_t half) HWY_ATTR {
+        Floats g = load_gradient<Order, Gradient>(gradient, i, half);
+        if (scaled) g = Gradient::scale(kD, g, c.gradient_scale);
+        if (HWY_UNLIKELY(decayed)) {
+          g = hn::Add(g, times(kD, c.gradient_decay, load_master<Order>(master, i, half)));
+        }
 
-      const auto codes = hn::PromoteTo(
-          kInts, hn::LoadU(hn::Rebind<int16_t, D>(), reinterpret_cast<int16_t*>(a.codes + i)));
-      const Floats m_code = hn::ConvertTo(kD, hn::ShiftRight<8>(codes));
-      const Floats magnitude = hn::Max(hn::Abs(m_code), expand(m_code));
-      const Floats old_m = times(kD, scales.m, hn::CopySignToAbs(magnitude, m_code));
-      // This code is below 2 only while its scale is zero.
-      const Floats root_code = hn::ConvertTo(kD, hn::And(codes, hn::Set(kInts, 0xff)));
-      const Floats old_root = times(kD, scales.root, expand(root_code));
+        const auto m_bits = hn::BitCast(kInts, Order::deal(codes, half));
+        const Floats m_code = hn::ConvertTo(kD, hn::ShiftRight<24>(m_bits));
+        const Floats magnitude = hn::Max(hn::Abs(m_code), expand(m_code));
+        const Floats old_m = times(kD, scales.m, hn::CopySignToAbs(magnitude, m_code));
+        // This code is below 2 only while its scale is zero.
+        const auto root_bits = hn::BitCast(kInts, Order::extend(root_codes, half));
+        const Floats old_root = times(kD, scales.root, expand(hn::ConvertTo(kD, root_bits)));
 
-      const Floats m = hn::Add(times(kD, c.beta1, old_m), times(kD, c.one_minus_beta1, g));
-      const Floats v = hn::Add(hn::Mul(times(kD, c.beta2, old_root), old_root),
-                               hn::Mul(times(kD, c.one_minus_beta2, g), g));
-      hn::Store(m, kD, block.m + group * kGroupElements + lane);
-      hn::Store(v, kD, block.v + group * kGroupElements + lane);
-      largest_m = hn::Max(largest_m, bits_of(hn::Abs(m)));
-      largest_v = hn::Max(largest_v, bits_of(v));
+        const Floats m = hn::Add(times(kD, c.beta1, old_m), times(kD, c.one_minus_beta1, g));
+        const Floats v = hn::Add(hn::Mul(times(kD, c.beta2, old_root), old_root),
+                                 hn::Mul(times(kD, c.one_minus_beta2, g), g));
+        const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
+        hn::Store(m, kD, block.m + at);
+        hn::Store(v, kD, block.v + at);
+        largest_m = hn::Max(largest_m, bits_of(hn::Abs(m)));
+        largest_v = hn::Max(largest_v, bits_of(v));
+      });
     }
     hn::Store(largest_m, kBits, block.largest_m + group * hn::Lanes(kD));
     hn::Store(largest_v, kBits, block.largest_v + group * hn::Lanes(kD));
@@ -176,39 +225,53 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
   return largest < std::bit_cast<uint32_t>(std::numeric_limits<float>::infinity());
 }
 
-template <class Master>
+template <class Order, class Master>
 HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a, Block& block) {
+  using OfMaster = Random<Order, 24, 8>;
   constexpr float kLargest = reference::kLargestShortMaster;
   const Master master(a.weight, a.master);
   const size_t first = block.first_group * kGroupElements;
-  const size_t elements = block.groups * kGroupElements;
-  for (size_t at = 0; at < elements; at += hn::Lanes(kD)) {
-    const size_t i = first + at;
-    const Floats v = hn::Load(kD, block.v + at);
-    Floats root = hn::Sqrt(v);
-    hn::Store(root, kD, block.root + at);
-    if (HWY_UNLIKELY(a.v_max != nullptr)) {
-      const Floats old_max = hn::LoadU(kD, a.v_max + i);
-      const Floats v_max = hn::IfThenElse(hn::Gt(old_max, v), old_max, v);
-      hn::StoreU(v_max, kD, a.v_max + i);
-      root = hn::Sqrt(v_max);
-    }
-    const Floats denominator = hn::Add(times(kD, c.root_correction, root), hn::Set(kD, c.eps));
-    const Floats step = hn::Div(times(kD, c.step_size, hn::Load(kD, block.m + at)), denominator);
-    Floats w = hn::Sub(times(kD, c.weight_factor, master.load(kD, i)), step);
-    const bool rare = !hn::AllTrue(kD, hn::Le(hn::Abs(w), hn::Set(kD, kLargest)));
-    if (HWY_UNLIKELY(rare)) w = canonical(kD, w);
-    if constexpr (std::is_same_v<Master, ShortMaster>) {
-      if (HWY_UNLIKELY(rare)) w = saturate(kD, w, kLargest);
-      master.store(w, random_of(block, at / kGroupElements, at % kGroupElements), i);
-    } else {
-      master.store(kD, w, i);
+  const size_t groups = block.groups;
+  for (size_t group = 0; group < groups; ++group) {
+    const Bits random = OfMaster::of_group(block.random[group]);
+    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kWords)) {
+      const size_t i = first + group * kGroupElements + lane;
+      const auto updated = [&](size_t half) HWY_ATTR {
+        const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
+        const Floats v = hn::Load(kD, block.v + at);
+        Floats root = hn::Sqrt(v);
+        hn::Store(root, kD, block.root + at);
+        if (std::is_same_v<Order, InTurn> && HWY_UNLIKELY(a.v_max != nullptr)) {
+          const Floats old_max = hn::LoadU(kD, a.v_max + first + at);
+          const Floats v_max = hn::IfThenElse(hn::Gt(old_max, v), old_max, v);
+          hn::StoreU(v_max, kD, a.v_max + first + at);
+          root = hn::Sqrt(v_max);
+        }
+        const Floats denominator = hn::Add(times(kD, c.root_correction, root), hn::Set(kD, c.eps));
+        return hn::Sub(times(kD, c.weight_factor, load_master<Order>(master, i, half)),
+                       hn::Div(times(kD, c.step_size, hn::Load(kD, block.m + at)), denominator));
+      };
+      Floats w0 = updated(0), w1 = updated(1);
+      const auto larger = hn::Max(bits_of(hn::Abs(w0)), bits_of(hn::Abs(w1)));
+      const bool rare = !hn::AllTrue(kD, hn::Le(float_of(larger), hn::Set(kD, kLargest)));
+      if (HWY_UNLIKELY(rare)) w0 = canonical(kD, w0), w1 = canonical(kD, w1);
+      if constexpr (std::is_same_v<Master, ShortMaster>) {
+        if (HWY_UNLIKELY(rare)) w0 = saturate(kD, w0, kLargest), w1 = saturate(kD, w1, kLargest);
+        master.template store<Order>(hn::Add(bits_of(w0), OfMaster::of_elements(random, lane, 0)),
+                                     hn::Add(bits_of(w1), OfMaster::of_elements(random, lane, 1)),
+                                     i);
+      } else {
+        master.store(kD, w0, i);
+        master.store(kD, w1, i + hn::Lanes(kD));
+      }
     }
   }
 }
 
+template <class Order>
 HWY_NOINLINE void store_moments(const CompactArrays a, const Block& block) {
-  const hn::Rebind<uint16_t, D> d16;
+  using OfM = Random<Order, kFractionBits, kFractionBits>;
+  using OfRoot = Random<Order, 0, kFractionBits>;
   const size_t first_group = block.first_group;
   const size_t groups = block.groups;
   Scalings of_m, of_root;
@@ -219,36 +282,42 @@ HWY_NOINLINE void store_moments(const CompactArrays a, const Block& block) {
   }
   for (size_t group = 0; group < groups; ++group) {
     a.scales[first_group + group] = {of_m.scale[group], of_root.scale[group]};
-    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kD)) {
-      const size_t at = group * kGroupElements + lane;
-      const Floats m = hn::Load(kD, block.m + at);
-      const Floats magnitude = times(kD, of_m.inverse[group], hn::Abs(m));
-      const Floats m_code = hn::CopySignToAbs(hn::Min(magnitude, compress(magnitude)), m);
-      const Floats root = times(kD, of_root.inverse[group], hn::Load(kD, block.root + at));
-      const Floats root_code = compress(hn::Max(root, hn::Set(kD, reference::kSmallestRoot)));
+    const Bits m_random = OfM::of_group(block.random[group]);
+    const Bits root_random = OfRoot::of_group(block.random[group]);
+    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kWords)) {
+      const auto codes = [&](size_t half) HWY_ATTR {
+        const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
+        const Floats m = hn::Load(kD, block.m + at);
+        const Floats magnitude = times(kD, of_m.inverse[group], hn::Abs(m));
+        const Floats m_code = hn::CopySignToAbs(hn::Min(magnitude, compress(magnitude)), m);
+        const Floats root = times(kD, of_root.inverse[group], hn::Load(kD, block.root + at));
+        const Floats root_code = compress(hn::Max(root, hn::Set(kD, reference::kSmallestRoot)));
 
-      const Bits random = random_of(block, group, lane);
-      const Bits high = hn::ShiftRight<kFractionBits - 8>(
-          round_code(m_code, hn::ShiftRight<kFractionBits>(random)));
-      const Bits low = hn::ShiftRight<kFractionBits>(round_code(root_code, random));
-      const Bits codes =
-          hn::Or(hn::And(high, hn::Set(kBits, 0xff00)), hn::And(low, hn::Set(kBits, 0xff)));
-      hn::StoreU(hn::TruncateTo(d16, codes), d16, a.codes + first_group * kGroupElements + at);
+        const Bits high = round_code(m_code, OfM::of_elements(m_random, lane, half));
+        const Bits low = round_code(root_code, OfRoot::of_elements(root_random, lane, half));
+        const hn::Repartition<uint8_t, D> d8;
+        return hn::BitCast(kBits,
+                           hn::OddEven(hn::BitCast(d8, hn::ShiftLeft<24 - kFractionBits>(high)),
+                                       hn::BitCast(d8, hn::ShiftLeft<16 - kFractionBits>(low))));
+      };
+      hn::StoreU(Order::gather(codes(0), codes(1)), kWords,
+                 a.codes + (first_group + group) * kGroupElements + lane);
     }
   }
 }
 
 // False if the dtypes are not this kernel's. A short group, and a block with a moment that is not
-// finite, go through the scalar version.
-template <class Master, class Gradient>
+// finite, go through the scalar version. Only InTurn can serve arrays of fp32 or fp16.
+template <class Master, class Gradient, class Order = InTurn>
 bool try_update(const AdamCoefficients& c, const CompactArrays& a) {
   if (a.weight_dtype != Master::kDType || a.gradient_dtype != Gradient::kDType) return false;
   const size_t whole_groups = a.elements / kGroupElements;
   for (Block block; block.first_group < whole_groups; block.first_group += block.groups) {
     block.groups = std::min(kBlockGroups, whole_groups - block.first_group);
-    if (update_moments<Master, Gradient>(c, a, block)) {
-      update_weights<Master>(c, a, block);
-      store_moments(a, block);
+    if (update_moments<Order, Master, Gradient>(c, a, c.gradient_scale != 1, c.gradient_decay != 0,
+                                                block)) {
+      update_weights<Order, Master>(c, a, block);
+      store_moments<Order>(a, block);
     } else {
       for (size_t i = 0; i < block.groups; ++i)
         reference::update_group(c, a, block.first_group + i);
@@ -259,10 +328,13 @@ bool try_update(const AdamCoefficients& c, const CompactArrays& a) {
 }
 
 bool compact_kernel(const AdamCoefficients& c, const CompactArrays& a) {
-  return try_update<ShortMaster, Bf16>(c, a) || try_update<ShortMaster, Fp32>(c, a) ||
+  return (a.v_max == nullptr && try_update<ShortMaster, Bf16, EvenAndOdd>(c, a)) ||
+         try_update<ShortMaster, Bf16>(c, a) || try_update<ShortMaster, Fp32>(c, a) ||
          try_update<Fp16Master, Fp16>(c, a) || try_update<Fp16Master, Fp32>(c, a) ||
          try_update<Fp32Master, Fp32>(c, a);
 }
+
+#endif
 
 }  // namespace
 }  // namespace spillway::optim::HWY_NAMESPACE
