@@ -218,9 +218,9 @@ class Race:
 
         The update starts when backward ends, and the first forward pass cannot end before it does.
         What exceeds the budget then has to be read, and its share of the state written. Backward
-        reads the weights and writes the gradients that exceed it. In a further micro-batch the two
-        share the budget, and what exceeds it moves twice. Each such byte takes the cores a
-        checksum, and whatever the drive itself takes from them.
+        reads the weights that exceed it, and writes as much as its gradients push out. In a further
+        micro-batch weights and gradients share the budget, and what exceeds it moves twice. Each
+        such byte takes the cores a checksum, and whatever the drive itself takes from them.
         """
         if side.peer or not self.rates:
             return None
@@ -240,8 +240,9 @@ class Race:
 
         update = parameters / rate["compact/bf16" if side.compact else "adam/bf16"]
         forward, backward = (self.depth(side) * self.pass_seconds(name) for name in PASSES)
-        moved = excess(side.state_bytes + GRADIENT_BYTES) + excess(side.state_bytes)
-        first = beside(forward + update, moved) + beside(backward, 2 * excess(GRADIENT_BYTES))
+        read, written = excess(side.state_bytes + GRADIENT_BYTES), excess(side.state_bytes)
+        first = beside(forward + update, read + written)
+        first += beside(backward, excess(GRADIENT_BYTES) + read - written)
         further = beside(forward + backward, 2 * excess(2 * GRADIENT_BYTES))
         return first + (self.micro_batches - 1) * further
 
