@@ -225,8 +225,50 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
   return largest < std::bit_cast<uint32_t>(std::numeric_limits<float>::infinity());
 }
 
+// It leaves the roots in the block, so that no pass has both a root and a division to wait for.
+template <class Order>
+HWY_NOINLINE void store_moments(const CompactArrays a, Block& block) {
+  using OfM = Random<Order, kFractionBits, kFractionBits>;
+  using OfRoot = Random<Order, 0, kFractionBits>;
+  const size_t first_group = block.first_group;
+  const size_t groups = block.groups;
+  Scalings of_m, of_root;
+  for (size_t group = 0; group < groups; group += hn::Lanes(kD)) {
+    of_m.set(group, float_of(hn::Load(kBits, block.largest_m + group)), reference::kLargestM);
+    of_root.set(group, hn::Sqrt(float_of(hn::Load(kBits, block.largest_v + group))),
+                reference::kLargestRoot);
+  }
+  for (size_t group = 0; group < groups; ++group) {
+    a.scales[first_group + group] = {of_m.scale[group], of_root.scale[group]};
+    const Bits m_random = OfM::of_group(block.random[group]);
+    const Bits root_random = OfRoot::of_group(block.random[group]);
+    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kWords)) {
+      const auto codes = [&](size_t half) HWY_ATTR {
+        const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
+        const Floats m = hn::Load(kD, block.m + at);
+        const Floats magnitude = times(kD, of_m.inverse[group], hn::Abs(m));
+        const Floats m_code = hn::CopySignToAbs(hn::Min(magnitude, compress(magnitude)), m);
+        const Floats exact_root = hn::Sqrt(hn::Load(kD, block.v + at));
+        hn::Store(exact_root, kD, block.root + at);
+        const Floats root = times(kD, of_root.inverse[group], exact_root);
+        const Floats root_code = compress(hn::Max(root, hn::Set(kD, reference::kSmallestRoot)));
+
+        const Bits high = round_code(m_code, OfM::of_elements(m_random, lane, half));
+        const Bits low = round_code(root_code, OfRoot::of_elements(root_random, lane, half));
+        const hn::Repartition<uint8_t, D> d8;
+        return hn::BitCast(kBits,
+                           hn::OddEven(hn::BitCast(d8, hn::ShiftLeft<24 - kFractionBits>(high)),
+                                       hn::BitCast(d8, hn::ShiftLeft<16 - kFractionBits>(low))));
+      };
+      hn::StoreU(Order::gather(codes(0), codes(1)), kWords,
+                 a.codes + (first_group + group) * kGroupElements + lane);
+    }
+  }
+}
+
 template <class Order, class Master>
-HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a, Block& block) {
+HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a,
+                                 const Block& block) {
   using OfMaster = Random<Order, 24, 8>;
   constexpr float kLargest = reference::kLargestShortMaster;
   const Master master(a.weight, a.master);
@@ -238,10 +280,9 @@ HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a
       const size_t i = first + group * kGroupElements + lane;
       const auto updated = [&](size_t half) HWY_ATTR {
         const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
-        const Floats v = hn::Load(kD, block.v + at);
-        Floats root = hn::Sqrt(v);
-        hn::Store(root, kD, block.root + at);
+        Floats root = hn::Load(kD, block.root + at);
         if (std::is_same_v<Order, InTurn> && HWY_UNLIKELY(a.v_max != nullptr)) {
+          const Floats v = hn::Load(kD, block.v + at);
           const Floats old_max = hn::LoadU(kD, a.v_max + first + at);
           const Floats v_max = hn::IfThenElse(hn::Gt(old_max, v), old_max, v);
           hn::StoreU(v_max, kD, a.v_max + first + at);
@@ -268,44 +309,6 @@ HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a
   }
 }
 
-template <class Order>
-HWY_NOINLINE void store_moments(const CompactArrays a, const Block& block) {
-  using OfM = Random<Order, kFractionBits, kFractionBits>;
-  using OfRoot = Random<Order, 0, kFractionBits>;
-  const size_t first_group = block.first_group;
-  const size_t groups = block.groups;
-  Scalings of_m, of_root;
-  for (size_t group = 0; group < groups; group += hn::Lanes(kD)) {
-    of_m.set(group, float_of(hn::Load(kBits, block.largest_m + group)), reference::kLargestM);
-    of_root.set(group, hn::Sqrt(float_of(hn::Load(kBits, block.largest_v + group))),
-                reference::kLargestRoot);
-  }
-  for (size_t group = 0; group < groups; ++group) {
-    a.scales[first_group + group] = {of_m.scale[group], of_root.scale[group]};
-    const Bits m_random = OfM::of_group(block.random[group]);
-    const Bits root_random = OfRoot::of_group(block.random[group]);
-    for (size_t lane = 0; lane < kGroupElements; lane += hn::Lanes(kWords)) {
-      const auto codes = [&](size_t half) HWY_ATTR {
-        const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
-        const Floats m = hn::Load(kD, block.m + at);
-        const Floats magnitude = times(kD, of_m.inverse[group], hn::Abs(m));
-        const Floats m_code = hn::CopySignToAbs(hn::Min(magnitude, compress(magnitude)), m);
-        const Floats root = times(kD, of_root.inverse[group], hn::Load(kD, block.root + at));
-        const Floats root_code = compress(hn::Max(root, hn::Set(kD, reference::kSmallestRoot)));
-
-        const Bits high = round_code(m_code, OfM::of_elements(m_random, lane, half));
-        const Bits low = round_code(root_code, OfRoot::of_elements(root_random, lane, half));
-        const hn::Repartition<uint8_t, D> d8;
-        return hn::BitCast(kBits,
-                           hn::OddEven(hn::BitCast(d8, hn::ShiftLeft<24 - kFractionBits>(high)),
-                                       hn::BitCast(d8, hn::ShiftLeft<16 - kFractionBits>(low))));
-      };
-      hn::StoreU(Order::gather(codes(0), codes(1)), kWords,
-                 a.codes + (first_group + group) * kGroupElements + lane);
-    }
-  }
-}
-
 // False if the dtypes are not this kernel's. A short group, and a block with a moment that is not
 // finite, go through the scalar version. Only InTurn can serve arrays of fp32 or fp16.
 template <class Master, class Gradient, class Order = InTurn>
@@ -316,8 +319,8 @@ bool try_update(const AdamCoefficients& c, const CompactArrays& a) {
     block.groups = std::min(kBlockGroups, whole_groups - block.first_group);
     if (update_moments<Order, Master, Gradient>(c, a, c.gradient_scale != 1, c.gradient_decay != 0,
                                                 block)) {
-      update_weights<Order, Master>(c, a, block);
       store_moments<Order>(a, block);
+      update_weights<Order, Master>(c, a, block);
     } else {
       for (size_t i = 0; i < block.groups; ++i)
         reference::update_group(c, a, block.first_group + i);
