@@ -180,7 +180,15 @@ def large(setup: Setup) -> Iterator[Target]:
     room = int(0.9 * shutil.disk_usage(setup.spill_dir).free / bytes_of_layer(setup))
     layers = min(10 * setup.layers, room)
     usual = spillway(setup.budget_mib)
-    deep = Side(f"{usual.name}, {layers} layers", budget_mib=setup.budget_mib, layers=layers)
+    # As docs/tuning.md advises where the budget holds almost none of the state.
+    streaming = {
+        "SPILLWAY_QUEUE_DEPTH": "64",
+        "SPILLWAY_THRESHOLDS_PREFETCH_DEPTH": "33%",
+        "SPILLWAY_THRESHOLDS_HOST_HIGH": "0.84",
+        "SPILLWAY_THRESHOLDS_HOST_LOW": "0.82",
+    }
+    name, variables = f"{usual.name}, {layers} layers", {**usual.variables, **streaming}
+    deep = replace(usual, name=name, layers=layers, variables=variables)
     race = Race(setup, [usual, deep], floors=True)
     limited = " The drive has room for no more." if layers == room else ""
     race.print(f"256 tokens a step, on {setup.layers} layers and on {layers}.{limited}")
