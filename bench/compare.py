@@ -180,23 +180,18 @@ def large(setup: Setup) -> Iterator[Target]:
     room = int(0.9 * shutil.disk_usage(setup.spill_dir).free / bytes_of_layer(setup))
     layers = min(10 * setup.layers, room)
     usual = spillway(setup.budget_mib)
-    # As docs/tuning.md advises where the budget holds almost none of the state.
-    streaming = {
-        "SPILLWAY_QUEUE_DEPTH": "64",
-        "SPILLWAY_THRESHOLDS_PREFETCH_DEPTH": "33%",
-        "SPILLWAY_THRESHOLDS_HOST_HIGH": "0.84",
-        "SPILLWAY_THRESHOLDS_HOST_LOW": "0.82",
-    }
-    name, variables = f"{usual.name}, {layers} layers", {**usual.variables, **streaming}
-    deep = replace(usual, name=name, layers=layers, variables=variables)
+    deep = Side(f"{usual.name}, {layers} layers", budget_mib=setup.budget_mib, layers=layers)
     race = Race(setup, [usual, deep], floors=True)
     limited = " The drive has room for no more." if layers == room else ""
     race.print(f"256 tokens a step, on {setup.layers} layers and on {layers}.{limited}")
     each = [race.seconds(side) / race.median(side, "parameters") for side in race.sides]
     times = f"{layers / setup.layers:.3g} times the parameters"
-    at_floor = (race.floor(deep) or 0) / race.median(deep, "parameters") / each[0]
+    # Both floors rest on the same timed passes, so drift in those cancels.
+    least = [
+        (race.floor(side) or math.nan) / race.median(side, "parameters") for side in race.sides
+    ]
     what = f"Time per parameter, at {times}"
-    yield Target(what, each[1] / each[0], at_most=1.15, at_floor=at_floor)
+    yield Target(what, each[1] / each[0], at_most=1.15, at_floor=least[1] / least[0])
     held = race.median(deep, "host_peak_bytes") / (setup.budget_mib * 2**20)
     yield Target(f"Spillway's memory ÷ its budget, at {times}", held, at_most=1)
 
