@@ -32,8 +32,8 @@ class Stages {
         m_(a.m),
         v_(a.v),
         v_max_(a.v_max),
-        scaled_(c.gradient_scale != 1),
-        decayed_(c.gradient_decay != 0) {}
+        scaled_(c.scales_gradient()),
+        decayed_(c.decays_gradient()) {}
 
   HWY_INLINE void prefetch(size_t i) const {
     master_.prefetch(i);

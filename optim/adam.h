@@ -14,6 +14,9 @@ struct AdamCoefficients {
   // `step` counts from 1.
   static AdamCoefficients make(const AdamOptions& options, uint64_t step, float gradient_scale);
 
+  bool scales_gradient() const { return gradient_scale != 1; }
+  bool decays_gradient() const { return gradient_decay != 0; }
+
   float gradient_scale = 1;
   float gradient_decay = 0;  // Adam's weight decay: this much of the weight joins the gradient
   float weight_factor = 1;   // AdamW's: 1 - lr * weight_decay
@@ -25,6 +28,10 @@ struct AdamCoefficients {
   float root_correction = 1;  // 1 / sqrt(1 - beta2^step)
   float eps = 0;
 };
+
+constexpr bool can_update(DType weight, DType gradient) {
+  return weight != DType::kByte && (gradient == weight || gradient == DType::kFloat32);
+}
 
 // Bytes for each element that a weight of `dtype` needs beside it to make its master. fp32 needs
 // none, bf16 the bits below its own, and fp16 a whole master.

@@ -21,6 +21,7 @@ namespace {
 #if HWY_TARGET == HWY_SCALAR
 
 bool compact_kernel(const AdamCoefficients& c, const CompactArrays& a) {
+  if (!can_update(a.weight_dtype, a.gradient_dtype)) return false;
   reference::compact_update(c, a);
   return true;
 }
@@ -281,7 +282,7 @@ HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a
       const auto updated = [&](size_t half) HWY_ATTR {
         const size_t at = group * kGroupElements + lane + half * hn::Lanes(kD);
         Floats root = hn::Load(kD, block.root + at);
-        if (std::is_same_v<Order, InTurn> && HWY_UNLIKELY(a.v_max != nullptr)) {
+        if (Order::kMatchesFloats && HWY_UNLIKELY(a.v_max != nullptr)) {
           const Floats v = hn::Load(kD, block.v + at);
           const Floats old_max = hn::LoadU(kD, a.v_max + first + at);
           const Floats v_max = hn::IfThenElse(hn::Gt(old_max, v), old_max, v);
@@ -309,15 +310,18 @@ HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a
   }
 }
 
-// False if the dtypes are not this kernel's. A short group, and a block with a moment that is not
-// finite, go through the scalar version. Only InTurn can serve arrays of fp32 or fp16.
+// False if the arrays are not this kernel's. A short group, and a block with a moment that is not
+// finite, go through the scalar version.
 template <class Master, class Gradient, class Order = InTurn>
 bool try_update(const AdamCoefficients& c, const CompactArrays& a) {
+  static_assert(Order::kMatchesFloats ||
+                (Master::kDType == DType::kBFloat16 && Gradient::kDType == DType::kBFloat16));
   if (a.weight_dtype != Master::kDType || a.gradient_dtype != Gradient::kDType) return false;
+  if (!Order::kMatchesFloats && a.v_max != nullptr) return false;
   const size_t whole_groups = a.elements / kGroupElements;
   for (Block block; block.first_group < whole_groups; block.first_group += block.groups) {
     block.groups = std::min(kBlockGroups, whole_groups - block.first_group);
-    if (update_moments<Order, Master, Gradient>(c, a, c.gradient_scale != 1, c.gradient_decay != 0,
+    if (update_moments<Order, Master, Gradient>(c, a, c.scales_gradient(), c.decays_gradient(),
                                                 block)) {
       store_moments<Order>(a, block);
       update_weights<Order, Master>(c, a, block);
@@ -331,10 +335,9 @@ bool try_update(const AdamCoefficients& c, const CompactArrays& a) {
 }
 
 bool compact_kernel(const AdamCoefficients& c, const CompactArrays& a) {
-  return (a.v_max == nullptr && try_update<ShortMaster, Bf16, EvenAndOdd>(c, a)) ||
-         try_update<ShortMaster, Bf16>(c, a) || try_update<ShortMaster, Fp32>(c, a) ||
-         try_update<Fp16Master, Fp16>(c, a) || try_update<Fp16Master, Fp32>(c, a) ||
-         try_update<Fp32Master, Fp32>(c, a);
+  return try_update<ShortMaster, Bf16, EvenAndOdd>(c, a) || try_update<ShortMaster, Bf16>(c, a) ||
+         try_update<ShortMaster, Fp32>(c, a) || try_update<Fp16Master, Fp16>(c, a) ||
+         try_update<Fp16Master, Fp32>(c, a) || try_update<Fp32Master, Fp32>(c, a);
 }
 
 #endif

@@ -36,8 +36,10 @@ HWY_INLINE Floats float_of(Bits bits) { return hn::BitCast(kD, bits); }
 // otherwise zero, and `deal` into their tops. `gather` collects the tops. A table of `count` values
 // has that of `element` at each place, and the lanes of a half then start at `place`.
 
-// It matches arrays of fp32.
 struct InTurn {
+  // So it can serve arrays of fp32, and those of fp16, which are converted a vector at a time.
+  static constexpr bool kMatchesFloats = true;
+
   static HWY_INLINE Bits extend(Words words, size_t half) {
     const hn::Half<decltype(kWords)> d16;
     return hn::PromoteTo(kBits, half == 0 ? hn::LowerHalf(d16, words) : hn::UpperHalf(d16, words));
@@ -56,6 +58,8 @@ struct InTurn {
 
 // No word leaves its lane, which saves the shuffles.
 struct EvenAndOdd {
+  static constexpr bool kMatchesFloats = false;
+
   static HWY_INLINE Bits extend(Words words, size_t half) {
     const Bits bits = hn::BitCast(kBits, words);
     return half == 0 ? hn::And(bits, hn::Set(kBits, 0xffff)) : hn::ShiftRight<16>(bits);

@@ -103,6 +103,13 @@ class CompactKernel : public TargetTest {
 };
 SPILLWAY_TEST_ON_EVERY_TARGET(CompactKernel);
 
+TEST_P(CompactKernel, RefusesGradientsOfAnotherDType) {
+  Compact parameter(normal(DType::kBFloat16, 64));
+  const Array gradient = normal(DType::kFloat16, 64);
+  EXPECT_DEATH(compact_update({}, parameter.arrays(gradient, false)),
+               "bf16 weights from fp16 gradients");
+}
+
 TEST_P(CompactKernel, GivesTheBitsOfTheReferenceAtEveryLength) {
   const auto ordinary = [&](DType dtype, size_t length) { return normal(dtype, length); };
   for (const size_t length : {0, 1, 31, 32, 33, 511, 512, 544, 1100}) {
