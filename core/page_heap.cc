@@ -82,8 +82,10 @@ std::optional<uint64_t> PageHeap::untouched_bytes() {
   return fresh_pages_.size() * kHugePageBytes;
 }
 
-void PageHeap::end_cycle() {
+void PageHeap::end_cycle(absl::FunctionRef<uint64_t()> firm_bytes) {
   const UnwindableLock lock(mutex_);
+  if (pages_.size() * kHugePageBytes > idle_limit_bytes_)
+    firm_pages_ = firm_bytes() / kHugePageBytes;
   cycling_ = true;
   age_kept_pages();
 }
@@ -98,7 +100,7 @@ void PageHeap::keep_at_most(uint64_t bytes) {
   most_kept_pages_ = bytes / kHugePageBytes;
   for (uint64_t page = pages_.size(); kept_pages_ > most_kept_pages_;) {
     --page;
-    if (pages_[page] == Page::kKept || pages_[page] == Page::kStale) drop_kept_page(page);
+    if (pages_[page] == Page::kKept || pages_[page] == Page::kStale) drop(page, page + 1);
   }
 }
 
@@ -116,26 +118,32 @@ void PageHeap::age_kept_pages() {
     if (pages_[page] == Page::kKept) {
       pages_[page] = Page::kStale;
     } else if (pages_[page] == Page::kStale) {
-      drop_kept_page(page);
+      drop(page, page + 1);
     }
   }
 }
 
-void PageHeap::drop_kept_page(uint64_t page) {
-  pages_[page] = Page::kAbsent;
-  --kept_pages_;
-  madvise(&memory_[page * kHugePageBytes], kHugePageBytes, MADV_DONTNEED);
-}
-
 uint64_t PageHeap::idle() const { return touched_pages_ * kHugePageBytes - live_bytes_; }
 
-void PageHeap::release(uint64_t first, uint64_t end, Page becomes) {
-  if (first == end) return;
-  std::fill_n(&pages_[first], end - first, becomes);
+// Some kernels take lazily freed pages as soon as they are cold, with memory to spare, and those
+// come back a small page at a time.
+void PageHeap::keep(uint64_t first, uint64_t end) {
+  for (uint64_t page = first; page < end; ++page) pages_[page] = Page::kKept;
   touched_pages_ -= end - first;
-  if (becomes == Page::kKept) kept_pages_ += end - first;
-  madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes,
-          becomes == Page::kKept ? MADV_FREE : MADV_DONTNEED);
+  kept_pages_ += end - first;
+  advise(std::max(first, firm_pages_), end, MADV_FREE);
+}
+
+void PageHeap::drop(uint64_t first, uint64_t end) {
+  for (uint64_t page = first; page < end; ++page) {
+    --(std::exchange(pages_[page], Page::kAbsent) == Page::kTouched ? touched_pages_ : kept_pages_);
+  }
+  advise(first, end, MADV_DONTNEED);
+}
+
+void PageHeap::advise(uint64_t first, uint64_t end, int advice) const {
+  if (first < end)
+    madvise(&memory_[first * kHugePageBytes], (end - first) * kHugePageBytes, advice);
 }
 
 void PageHeap::release_idle_pages() {
@@ -146,8 +154,8 @@ void PageHeap::release_idle_pages() {
       const uint64_t first = page;
       while (page < end && pages_[page] == Page::kTouched) ++page;
       const uint64_t kept = cycling_ ? std::min(page - first, most_kept_pages_ - kept_pages_) : 0;
-      release(first, first + kept, Page::kKept);
-      release(first + kept, page, Page::kAbsent);
+      keep(first, first + kept);
+      drop(first + kept, page);
     }
   }
   std::erase_if(fresh_pages_, [&](uint64_t page) ABSL_NO_THREAD_SAFETY_ANALYSIS {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/functional/function_ref.h>
 
 #include <atomic>
 #include <memory>
@@ -31,8 +32,9 @@ class PageHeap {
   // at the last call, and no idle or absent page has been put to use since.
   std::optional<uint64_t> untouched_bytes();
   // Says that the allocations since the last call will recur. From then on a freed page stays until
-  // a whole cycle has not used it, or until the kernel is short of memory.
-  void end_cycle();
+  // a whole cycle has not used it. The kernel may take it meanwhile, unless it lies within the
+  // first `firm_bytes` of the heap. A heap too small to give pages back does not call that.
+  void end_cycle(absl::FunctionRef<uint64_t()> firm_bytes);
   // The freed pages that stay for that reason, and a cap on them that applies at once.
   uint64_t kept_bytes();
   void keep_at_most(uint64_t bytes);
@@ -49,10 +51,12 @@ class PageHeap {
   enum class Page : uint8_t { kAbsent, kTouched, kKept, kStale };
 
   PageHeap(std::span<std::byte> mapping, uint64_t capacity_bytes, uint64_t idle_bytes);
-  void release(uint64_t first, uint64_t end, Page becomes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These three take the pages from `first` to before `end`.
+  void keep(uint64_t first, uint64_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void drop(uint64_t first, uint64_t end) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void advise(uint64_t first, uint64_t end, int advice) const;
   void release_idle_pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void age_kept_pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void drop_kept_page(uint64_t page) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t idle() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::span<std::byte> mapping_;
@@ -67,6 +71,7 @@ class PageHeap {
   bool cycling_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t touched_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t kept_pages_ ABSL_GUARDED_BY(mutex_) = 0;  // stale ones too
+  uint64_t firm_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t most_kept_pages_ ABSL_GUARDED_BY(mutex_) = UINT64_MAX;
   // The touched pages that have not been seen resident.
   std::vector<uint64_t> fresh_pages_ ABSL_GUARDED_BY(mutex_);

@@ -7,6 +7,7 @@
 
 #include <atomic>
 
+#include "core/machine.h"
 #include "core/page_heap.h"
 #include "spillway/types.h"
 
@@ -17,6 +18,8 @@ constexpr size_t kMinBytes = Bytes::kib(64).count();
 // Beyond this, malloc maps each block by itself, and the kernel can refuse one that cannot fit.
 constexpr size_t kMaxBytes = Bytes::gib(1).count();
 constexpr size_t kIdleBytes = Bytes::mib(64).count();
+// Of the available memory, the idle pages that the kernel cannot take are at most one part in this.
+constexpr uint64_t kFirmShare = 4;
 
 PageHeap* heap = nullptr;
 std::atomic<void (*)(size_t)> watcher = nullptr;
@@ -90,7 +93,7 @@ void watch_cpu_allocator(void (*make_way)(size_t)) {
 }
 
 void expect_another_step() {
-  if (heap != nullptr) heap->end_cycle();
+  if (heap != nullptr) heap->end_cycle([] { return available_memory_bytes() / kFirmShare; });
 }
 
 void trim_cpu_allocator() {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -20,6 +21,17 @@ uint64_t resident_bytes(void* start, uint64_t bytes) {
   return page * std::ranges::count_if(pages, [](unsigned char flags) { return (flags & 1) != 0; });
 }
 
+uint64_t lazily_freed_bytes() {
+  std::ifstream rollup("/proc/self/smaps_rollup");
+  std::string word;
+  while (rollup >> word && word != "LazyFree:") continue;
+  uint64_t kib = 0;
+  EXPECT_TRUE(rollup >> kib);
+  return kib << 10;
+}
+
+uint64_t nothing_firm() { return 0; }
+
 TEST(PageHeap, BlocksKeepTheirBytesWhileOthersComeAndGoAndPagesAreReleased) {
   const auto heap = PageHeap::create(256 * kMib, 2 * kMib);
   const auto churn = [&](int seed) {
@@ -31,7 +43,7 @@ TEST(PageHeap, BlocksKeepTheirBytesWhileOthersComeAndGoAndPagesAreReleased) {
       std::span<char>& block = blocks[slot];
       ASSERT_EQ(std::string_view(block.data(), block.size()), std::string(block.size(), mark));
       if (!block.empty()) heap->free(block.data());
-      if (random() % 16 == 0) random() % 4 == 0 ? heap->trim() : heap->end_cycle();
+      if (random() % 16 == 0) random() % 4 == 0 ? heap->trim() : heap->end_cycle(nothing_firm);
       const size_t bytes = 1 + random() % (3 * kMib);
       block = {static_cast<char*>(heap->allocate(bytes)), bytes};
       ASSERT_EQ(reinterpret_cast<uintptr_t>(block.data()) % 64, 0);
@@ -72,13 +84,13 @@ TEST(PageHeap, KeepsPagesWhileEachCycleUsesThem) {
     heap->free(block);
     return block;
   };
-  heap->end_cycle();
+  heap->end_cycle(nothing_firm);
   void* const start = use(16 * kMib);
-  heap->end_cycle();
+  heap->end_cycle(nothing_firm);
   EXPECT_EQ(resident_bytes(start, 16 * kMib), 16 * kMib);
 
   use(6 * kMib);
-  heap->end_cycle();
+  heap->end_cycle(nothing_firm);
   EXPECT_EQ(resident_bytes(start, 16 * kMib), 6 * kMib);
 
   use(8 * kMib);
@@ -88,9 +100,28 @@ TEST(PageHeap, KeepsPagesWhileEachCycleUsesThem) {
   EXPECT_EQ(resident_bytes(start, 16 * kMib), 0);
 }
 
+TEST(PageHeap, OffersTheKernelOnlyTheKeptPagesBeyondTheFirmOnes) {
+  const auto heap = PageHeap::create(64 * kMib, kMib);
+  heap->end_cycle([]() -> uint64_t {
+    ADD_FAILURE() << "an empty heap has no need to ask";
+    return 0;
+  });
+  void* const block = heap->allocate(16 * kMib);
+  std::memset(block, 1, 16 * kMib);
+  heap->end_cycle([] { return 10 * kMib; });
+  const uint64_t before = lazily_freed_bytes();
+  heap->free(block);
+  EXPECT_EQ(heap->kept_bytes(), 16 * kMib);
+  // The kernel counts small pages in batches.
+  EXPECT_NEAR(static_cast<double>(lazily_freed_bytes() - before), 6 * kMib, kMib);
+
+  heap->keep_at_most(4 * kMib);
+  EXPECT_EQ(resident_bytes(block, 16 * kMib), 4 * kMib);
+}
+
 TEST(PageHeap, KeepsNoMoreThanItIsAllowed) {
   const auto heap = PageHeap::create(64 * kMib, kMib);
-  heap->end_cycle();
+  heap->end_cycle(nothing_firm);
   heap->keep_at_most(11 * kMib);
   void* const block = heap->allocate(16 * kMib);
   EXPECT_EQ(heap->untouched_bytes(), 16 * kMib);
@@ -99,7 +130,7 @@ TEST(PageHeap, KeepsNoMoreThanItIsAllowed) {
   EXPECT_EQ(heap->kept_bytes(), 10 * kMib);
   EXPECT_EQ(resident_bytes(block, 16 * kMib), 10 * kMib);
 
-  heap->end_cycle();
+  heap->end_cycle(nothing_firm);
   heap->keep_at_most(6 * kMib);
   EXPECT_EQ(resident_bytes(block, 16 * kMib), 6 * kMib);
   EXPECT_EQ(heap->untouched_bytes(), std::nullopt);
