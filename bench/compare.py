@@ -181,7 +181,9 @@ def large(setup: Setup) -> Iterator[Target]:
     layers = min(10 * setup.layers, room)
     usual = spillway(setup.budget_mib)
     deep = Side(f"{usual.name}, {layers} layers", budget_mib=setup.budget_mib, layers=layers)
-    race = Race(setup, [usual, deep], floors=True)
+    # Step by step, each of the deep model's steps would follow minutes of rest, as no step of a
+    # real run does, and only a tenth of the usual one's. A virtual drive can be slower after those.
+    race = Race(setup, [usual, deep], floors=True, whole_runs=True)
     limited = " The drive has room for no more." if layers == room else ""
     race.print(f"256 tokens a step, on {setup.layers} layers and on {layers}.{limited}")
     each = [race.seconds(side) / race.median(side, "parameters") for side in race.sides]

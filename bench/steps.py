@@ -3,6 +3,7 @@
 import math
 import statistics
 import sys
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from machine import (
     Figures,
     Setup,
     Variables,
+    json_of,
     median_of_each,
     print_table,
     take_turns,
@@ -138,8 +140,17 @@ def check_answer(run: Run, earlier: list[Run]) -> None:
             sys.exit(f"error: the losses of two sides disagree: {run} and {other}")
 
 
+def sample_once(drives: Iterable[parts.MixedTraffic]) -> None:
+    for drive in drives:
+        with drive.sampler() as sample:
+            sample()
+
+
 class Race:
-    """The sides take turns, step by step. With `floors`, it also measures what those need."""
+    """The sides take turns, step by step or with `whole_runs` run by run.
+
+    With `floors`, it also measures what those need.
+    """
 
     def __init__(
         self,
@@ -149,6 +160,7 @@ class Race:
         micro_batches: int = 1,
         *,
         floors: bool = False,
+        whole_runs: bool = False,
     ) -> None:
         self.setup = setup
         self.sides = sides
@@ -166,7 +178,7 @@ class Race:
         ]
         entrants += [passes(setup, tokens, round(deepest) * micro_batches)] * floors
         for _ in range(setup.rounds):
-            results = self.run_round(entrants)
+            results = self.run_in_turn(entrants) if whole_runs else self.step_in_turn(entrants)
             print(*results, sep="\n", file=sys.stderr)
             if floors:
                 self.passes.append(results.pop())
@@ -177,16 +189,18 @@ class Race:
                 self.runs.append(run)
         print(self.rates, [drive.rates for drive in self.drives.values()], file=sys.stderr)
 
-    def run_round(self, entrants: list[Entrant]) -> list[Any]:
+    def step_in_turn(self, entrants: list[Entrant]) -> list[Any]:
         """The drive drifts too, so fio takes turns, unless its file is too large to add."""
         with ExitStack() as stack:
             small = [drive for gib, drive in self.drives.items() if gib <= parts.LARGE_GIB]
             samplers = [stack.enter_context(drive.sampler()) for drive in small]
             results = take_turns(entrants, self.setup.steps, samplers)
-        for drive in self.drives.values():
-            if drive not in small:
-                with drive.sampler() as sample:
-                    sample()
+        sample_once(drive for drive in self.drives.values() if drive not in small)
+        return results
+
+    def run_in_turn(self, entrants: list[Entrant]) -> list[Any]:
+        results = [json_of(entrant.command, entrant.variables) for entrant in entrants]
+        sample_once(self.drives.values())
         return results
 
     def depth(self, side: Side) -> float:
