@@ -180,7 +180,9 @@ def large(setup: Setup) -> Iterator[Target]:
     room = int(0.9 * shutil.disk_usage(setup.spill_dir).free / bytes_of_layer(setup))
     layers = min(10 * setup.layers, room)
     usual = spillway(setup.budget_mib)
-    deep = Side(f"{usual.name}, {layers} layers", budget_mib=setup.budget_mib, layers=layers)
+    # At the usual rate its loss swings too widely for a few steps to show that it falls.
+    name = f"{usual.name}, {layers} layers"
+    deep = Side(name, budget_mib=setup.budget_mib, layers=layers, learning_rate=1e-5)
     # Step by step, each of the deep model's steps would follow minutes of rest, as no step of a
     # real run does, and only a tenth of the usual one's. A virtual drive can be slower after those.
     race = Race(setup, [usual, deep], floors=True, whole_runs=True)

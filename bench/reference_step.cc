@@ -32,6 +32,7 @@ struct Options {
   int64_t small_tensors = 0;
   int micro_batches = 1;
   int steps = 5;
+  double learning_rate = 1e-4;
   uint64_t budget_mib = 768;
   std::vector<std::string> spill_dirs;
   bool stock_matmul = false;
@@ -135,7 +136,8 @@ nlohmann::json train(const Options& options) {
       },
       {.device = device});
   const torch::Tensor batch = make_batch(options, device);
-  spillway::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-4), offload);
+  spillway::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(options.learning_rate),
+                            offload);
   int64_t parameters = 0;
   for (const torch::Tensor& parameter : model->parameters()) parameters += parameter.numel();
 
@@ -231,6 +233,7 @@ int main(int argc, char** argv) {
   app.add_option("--small-tensors", options.small_tensors, "Train that many instead of the GPT")
       ->check(positive);
   app.add_option("--steps", options.steps, "Timed after two that warm up")->check(positive);
+  app.add_option("--learning-rate", options.learning_rate)->check(CLI::PositiveNumber);
   app.add_option("--budget-mib", options.budget_mib, "The host budget")->check(positive);
   CLI11_PARSE(app, argc, argv);
   try {

@@ -46,6 +46,7 @@ class Side:
     # Sides that differ in these train different models.
     layers: int = 0
     small_tensors: int = 0
+    learning_rate: float = 0  # Spillway's, if not the workload's
 
     @property
     def state_bytes(self) -> float:
@@ -109,6 +110,7 @@ def training(setup: Setup, side: Side, tokens: int, micro_batches: int, each: in
     else:
         command = own_command(setup) + ["--compact"] * side.compact
         options += [f"--small-tensors={side.small_tensors}"] * (side.small_tensors > 0)
+        options += [f"--learning-rate={side.learning_rate}"] * (side.learning_rate > 0)
     return Entrant([*command, *options], side.variables, each)
 
 
