@@ -218,7 +218,8 @@ class Race:
         return math.ceil(self.training_bytes(side) * 12 / (12 + GRADIENT_BYTES) / 2**30)
 
     def pass_seconds(self, name: str) -> float:
-        return statistics.median(each for run in self.passes for each in run[f"{name}_seconds"])
+        """The fastest, so that a slow minute cannot bring a floor nearer."""
+        return min(each for run in self.passes for each in run[f"{name}_seconds"])
 
     def median(self, side: Side, name: str) -> float:
         return statistics.median(run.figures[name] for run in self.runs if run.side == side)
