@@ -183,9 +183,7 @@ def large(setup: Setup) -> Iterator[Target]:
     # At the usual rate its loss swings too widely for a few steps to show that it falls.
     name = f"{usual.name}, {layers} layers"
     deep = Side(name, budget_mib=setup.budget_mib, layers=layers, learning_rate=1e-5)
-    # Step by step, each of the deep model's steps would follow minutes of rest, as no step of a
-    # real run does, and only a tenth of the usual one's. A virtual drive can be slower after those.
-    race = Race(setup, [usual, deep], floors=True, whole_runs=True)
+    race = Race(setup, [usual, deep], floors=True)
     limited = " The drive has room for no more." if layers == room else ""
     race.print(f"256 tokens a step, on {setup.layers} layers and on {layers}.{limited}")
     each = [race.seconds(side) / race.median(side, "parameters") for side in race.sides]

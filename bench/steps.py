@@ -149,10 +149,7 @@ def sample_once(drives: Iterable[parts.MixedTraffic]) -> None:
 
 
 class Race:
-    """The sides take turns, step by step or with `whole_runs` run by run.
-
-    With `floors`, it also measures what those need.
-    """
+    """The sides take turns. With `floors`, it also measures what those need."""
 
     def __init__(
         self,
@@ -162,7 +159,6 @@ class Race:
         micro_batches: int = 1,
         *,
         floors: bool = False,
-        whole_runs: bool = False,
     ) -> None:
         self.setup = setup
         self.sides = sides
@@ -172,13 +168,16 @@ class Race:
         self.rates: list[Figures] = []
         sizes = {self.state_gib(side) for side in sides if floors and self.spills(side)}
         self.drives = {gib: parts.MixedTraffic(setup, gib) for gib in sizes}
-        # Turns are of about one length, so a shallower model takes several steps in each.
+        # Turns are of about one length, so a shallower model takes more steps.
         deepest = max(map(self.depth, sides))
         entrants = [
             training(setup, side, tokens, micro_batches, round(deepest / self.depth(side)))
             for side in sides
         ]
         entrants += [passes(setup, tokens, round(deepest) * micro_batches)] * floors
+        # Step by step, each of a deep model's steps would follow a long rest, and few of a shallow
+        # one's. A real run has none, and a virtual drive can be slower after one.
+        whole_runs = len(set(map(self.depth, sides))) > 1
         for _ in range(setup.rounds):
             results = self.run_in_turn(entrants) if whole_runs else self.step_in_turn(entrants)
             print(*results, sep="\n", file=sys.stderr)
