@@ -180,8 +180,8 @@ def large(setup: Setup) -> Iterator[Target]:
     room = int(0.9 * shutil.disk_usage(setup.spill_dir).free / bytes_of_layer(setup))
     layers = min(10 * setup.layers, room)
     usual = spillway(setup.budget_mib)
-    # At the usual rate its loss swings too widely for a few steps to show that it falls.
     name = f"{usual.name}, {layers} layers"
+    # At the usual rate its loss swings too widely for a few steps to show that it falls.
     deep = Side(name, budget_mib=setup.budget_mib, layers=layers, learning_rate=1e-5)
     race = Race(setup, [usual, deep], floors=True)
     limited = " The drive has room for no more." if layers == room else ""

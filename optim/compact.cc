@@ -21,7 +21,6 @@ namespace {
 #if HWY_TARGET == HWY_SCALAR
 
 bool compact_kernel(const AdamCoefficients& c, const CompactArrays& a) {
-  if (!can_update(a.weight_dtype, a.gradient_dtype)) return false;
   reference::compact_update(c, a);
   return true;
 }
@@ -356,7 +355,10 @@ uint64_t noise_of(uint64_t parameter, uint64_t step, uint64_t first_group) {
 }
 
 void compact_update(const AdamCoefficients& coefficients, const CompactArrays& arrays) {
-  if (HWY_DYNAMIC_DISPATCH(compact_kernel)(coefficients, arrays)) return;
+  if (can_update(arrays.weight_dtype, arrays.gradient_dtype) &&
+      HWY_DYNAMIC_DISPATCH(compact_kernel)(coefficients, arrays)) {
+    return;
+  }
   HWY_ABORT("Adam cannot update %s weights from %s gradients",
             to_string(arrays.weight_dtype).c_str(), to_string(arrays.gradient_dtype).c_str());
 }

@@ -5,9 +5,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <fstream>
 #include <random>
 #include <thread>
+
+#include "examples/common/process.h"
 
 namespace spillway {
 namespace {
@@ -22,12 +23,7 @@ uint64_t resident_bytes(void* start, uint64_t bytes) {
 }
 
 uint64_t lazily_freed_bytes() {
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  std::string word;
-  while (rollup >> word && word != "LazyFree:") continue;
-  uint64_t kib = 0;
-  EXPECT_TRUE(rollup >> kib);
-  return kib << 10;
+  return process::read_counter("/proc/self/smaps_rollup", "LazyFree:") << 10;
 }
 
 uint64_t nothing_firm() { return 0; }
