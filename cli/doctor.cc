@@ -112,10 +112,11 @@ Check check_gpu() {
             absl::StrFormat("%s, with %s free of %s", (*device)->name(),
                             format_bytes(card->free_bytes), format_bytes(card->total_bytes))};
   }
-  return {"GPU", std::string(card.status().message()),
-          "nothing, to train on the CPU; otherwise check nvidia-smi, and build with the CUDA "
-          "Toolkit 12 or later",
-          absl::IsUnavailable(card.status()) ? Check::Verdict::kOk : Check::Verdict::kError};
+  return {
+      "GPU", std::string(card.status().message()),
+      "nothing, to train on the CPU; otherwise check nvidia-smi, and build against a CUDA build "
+      "of torch or with the CUDA Toolkit 12 or later",
+      absl::IsUnavailable(card.status()) ? Check::Verdict::kOk : Check::Verdict::kError};
 }
 
 std::string file_system_of(const std::string& device, const fs::path& root) {

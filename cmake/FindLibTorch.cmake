@@ -53,8 +53,15 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
     target_link_libraries(LibTorch::python INTERFACE ${LibTorch_PYTHON_LIBRARY} LibTorch::cpu)
   endif()
   if(LibTorch_CUDA_LIBRARY AND LibTorch_C10_CUDA_LIBRARY)
+    # LibTorch's headers call the CUDA runtime. This asks which one the loader gives LibTorch.
+    execute_process(COMMAND ldd ${LibTorch_C10_CUDA_LIBRARY} OUTPUT_VARIABLE _libtorch_needs)
+    string(REGEX MATCH "libcudart[^ ]* => (/[^\n]*) \\(0x" _libtorch_needs "${_libtorch_needs}")
+    cmake_path(SET LibTorch_CUDART_LIBRARY NORMALIZE "${CMAKE_MATCH_1}")
+  endif()
+  if(LibTorch_CUDA_LIBRARY AND LibTorch_CUDART_LIBRARY)
     add_library(LibTorch::c10_cuda INTERFACE IMPORTED)
-    target_link_libraries(LibTorch::c10_cuda INTERFACE ${LibTorch_C10_CUDA_LIBRARY} LibTorch::cpu)
+    target_link_libraries(LibTorch::c10_cuda INTERFACE
+      ${LibTorch_C10_CUDA_LIBRARY} ${LibTorch_CUDART_LIBRARY} LibTorch::cpu)
     # It registers its kernels as it loads, so no symbol tells the linker that it is needed.
     add_library(LibTorch::cuda INTERFACE IMPORTED)
     target_link_libraries(LibTorch::cuda INTERFACE

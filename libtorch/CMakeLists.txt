@@ -25,7 +25,7 @@ add_library(spillway::libtorch ALIAS spillway_libtorch)
 
 if(SPILLWAY_WITH_CUDA AND TARGET LibTorch::c10_cuda)
   target_sources(spillway_libtorch PRIVATE cuda_accelerator.cc)
-  target_link_libraries(spillway_libtorch PRIVATE LibTorch::c10_cuda CUDA::cudart_static)
+  target_link_libraries(spillway_libtorch PRIVATE LibTorch::c10_cuda $<BUILD_INTERFACE:spillway_cuda_headers>)
 else()
   target_sources(spillway_libtorch PRIVATE no_accelerator.cc)
 endif()

@@ -29,6 +29,10 @@ foreach(folder core io tier optim checkpoint engine device)
   add_subdirectory(${folder})
 endforeach()
 
+if(SPILLWAY_WITH_CUDA)
+  add_subdirectory(cuda)
+endif()
+
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 if(TARGET spillway_python)
   # The interpreter may have no torch of its own, or another.

@@ -7,11 +7,12 @@ spillway_together(spillway_tier cache
 spillway_together(spillway_tier store
   arena.cc host_limit.cc packer.cc refusal.cc sealer.cc tensor_store.cc)
 
-# The static runtime loads the driver when it is first called, so programs start without one. Tests
-# that define `open_device` themselves never pull either file out of the archive.
+# Tests that define `open_device` themselves never pull these files out of the archive.
 if(SPILLWAY_WITH_CUDA)
-  target_sources(spillway_tier PRIVATE cuda_device.cc)
-  target_link_libraries(spillway_tier PRIVATE CUDA::cudart_static)
+  target_sources(spillway_tier PRIVATE cuda_device.cc cuda_library.cc)
+  target_link_libraries(spillway_tier PRIVATE $<BUILD_INTERFACE:spillway_cuda_headers> ${CMAKE_DL_LIBS})
+  set_source_files_properties(cuda_library.cc PROPERTIES
+    COMPILE_DEFINITIONS SPILLWAY_CUDA_RUNTIME="${SPILLWAY_CUDA_RUNTIME}")
 else()
   target_sources(spillway_tier PRIVATE no_device.cc)
 endif()

@@ -1,7 +1,6 @@
 // The device on the CUDA runtime.
 
 #include <absl/strings/str_cat.h>
-#include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
 
 #include <atomic>
@@ -12,18 +11,23 @@
 #include "core/mutex.h"
 #include "core/status.h"
 #include "core/trace.h"
+#include "tier/cuda_library.h"
 #include "tier/device.h"
 
 namespace spillway::tier {
 namespace {
 
+// `open_device` has found it before any other call.
+const CudaLibrary& cuda() { return *CudaLibrary::find(); }
+
 absl::Status check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return absl::OkStatus();
   // Left in place, it would be blamed on the caller's next kernel launch.
-  cudaGetLastError();
-  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
-                                             : absl::StatusCode::kInternal,
-          absl::StrCat(call, " gave CUDA error ", error, " (", cudaGetErrorString(error), ")")};
+  cuda().cudaGetLastError();
+  return {
+      error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                         : absl::StatusCode::kInternal,
+      absl::StrCat(call, " gave CUDA error ", error, " (", cuda().cudaGetErrorString(error), ")")};
 }
 
 // A store in a static variable is destroyed after the runtime, and its threads may be in a call
@@ -48,13 +52,26 @@ absl::Status on_device(int index, const char* name, const Call& call) {
   const std::shared_lock inside(ExitGate::instance().calls);
   if (ExitGate::instance().closed) return absl::CancelledError("the process is exiting");
   int before = 0;
-  SPILLWAY_RETURN_IF_ERROR(check(cudaGetDevice(&before), "cudaGetDevice"));
-  // Even if it is current: on a new thread this is what binds the device's context.
-  SPILLWAY_RETURN_IF_ERROR(check(cudaSetDevice(index), "cudaSetDevice"));
+  SPILLWAY_RETURN_IF_ERROR(check(cuda().cudaGetDevice(&before), "cudaGetDevice"));
+  if (before == index) return check(call(), name);
+  SPILLWAY_RETURN_IF_ERROR(check(cuda().cudaSetDevice(index), "cudaSetDevice"));
   absl::Status status = check(call(), name);
-  if (before != index) status.Update(check(cudaSetDevice(before), "cudaSetDevice"));
+  status.Update(check(cuda().cudaSetDevice(before), "cudaSetDevice"));
   return status;
 }
+
+// While any thread captures a graph, CUDA by default fails every call of the process that waits or
+// allocates, and the capture with it. A thread in the relaxed mode is exempt.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cuda().cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cuda().cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
 
 cudaStream_t native(DeviceStream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
@@ -76,11 +93,11 @@ class CudaDevice final : public Device {
     adopt_thread();
     cudaDeviceProp properties{};
     SPILLWAY_RETURN_IF_ERROR(
-        check(cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties"));
+        check(cuda().cudaGetDeviceProperties(&properties, index_), "cudaGetDeviceProperties"));
     name_ = absl::StrCat(properties.name, " (cuda:", index_, ")");
     for (cudaStream_t& stream : streams_) {
       SPILLWAY_RETURN_IF_ERROR(call("cudaStreamCreateWithFlags", [&] {
-        return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+        return cuda().cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
       }));
     }
     return absl::OkStatus();
@@ -89,47 +106,50 @@ class CudaDevice final : public Device {
   // Here and in `free` and `unpin`, an error means that the context or the runtime is gone already.
   ~CudaDevice() override {
     for (cudaEvent_t event : spare_events_) {
-      call("cudaEventDestroy", [&] { return cudaEventDestroy(event); }).IgnoreError();
+      call("cudaEventDestroy", [&] { return cuda().cudaEventDestroy(event); }).IgnoreError();
     }
     for (cudaStream_t stream : streams_) {
       if (stream == nullptr) continue;
-      call("cudaStreamDestroy", [&] { return cudaStreamDestroy(stream); }).IgnoreError();
+      call("cudaStreamDestroy", [&] { return cuda().cudaStreamDestroy(stream); }).IgnoreError();
     }
   }
 
   std::string name() const override { return name_; }
 
   // A failure comes again with the thread's first call.
-  void adopt_thread() override { check(cudaSetDevice(index_), "cudaSetDevice").IgnoreError(); }
+  void adopt_thread() override {
+    check(cuda().cudaSetDevice(index_), "cudaSetDevice").IgnoreError();
+  }
 
   absl::StatusOr<DeviceMemory> memory() override {
     size_t free = 0;
     size_t total = 0;
-    SPILLWAY_RETURN_IF_ERROR(call("cudaMemGetInfo", [&] { return cudaMemGetInfo(&free, &total); }));
+    SPILLWAY_RETURN_IF_ERROR(
+        call("cudaMemGetInfo", [&] { return cuda().cudaMemGetInfo(&free, &total); }));
     return DeviceMemory{total, free};
   }
 
   absl::StatusOr<std::byte*> allocate(uint64_t bytes) override {
     void* memory = nullptr;
-    SPILLWAY_RETURN_IF_ERROR(call("cudaMalloc", [&] { return cudaMalloc(&memory, bytes); }));
+    SPILLWAY_RETURN_IF_ERROR(call("cudaMalloc", [&] { return cuda().cudaMalloc(&memory, bytes); }));
     return static_cast<std::byte*>(memory);
   }
 
   void free(std::byte* memory) override {
-    call("cudaFree", [&] { return cudaFree(memory); }).IgnoreError();
+    call("cudaFree", [&] { return cuda().cudaFree(memory); }).IgnoreError();
   }
 
   absl::Status pin(std::span<std::byte> host) override {
     return call("cudaHostRegister", [&] {
-      return cudaHostRegister(host.data(), host.size(), cudaHostRegisterDefault);
+      return cuda().cudaHostRegister(host.data(), host.size(), cudaHostRegisterDefault);
     });
   }
 
   void unpin(std::span<std::byte> host) override {
-    for (cudaStream_t stream : streams_) {
-      call("cudaStreamSynchronize", [&] { return cudaStreamSynchronize(stream); }).IgnoreError();
-    }
-    call("cudaHostUnregister", [&] { return cudaHostUnregister(host.data()); }).IgnoreError();
+    call("cudaDeviceSynchronize", [] { return cuda().cudaDeviceSynchronize(); }).IgnoreError();
+    call("cudaHostUnregister", [&] {
+      return cuda().cudaHostUnregister(host.data());
+    }).IgnoreError();
   }
 
   DeviceStream upload_stream() const override { return {streams_[0]}; }
@@ -138,8 +158,8 @@ class CudaDevice final : public Device {
   // Any other error comes again with the next call, which names the tensor.
   absl::Status check_stream(DeviceStream stream) override {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    call("cudaStreamIsCapturing", [&] {
-      return cudaStreamIsCapturing(native(stream), &capture);
+    on_device(index_, "cudaStreamIsCapturing", [&] {
+      return cuda().cudaStreamIsCapturing(native(stream), &capture);
     }).IgnoreError();
     if (capture == cudaStreamCaptureStatusNone) return absl::OkStatus();
     return absl::FailedPreconditionError(
@@ -153,24 +173,34 @@ class CudaDevice final : public Device {
                                 : direction == Direction::kDown ? cudaMemcpyDeviceToHost
                                                                 : cudaMemcpyDeviceToDevice;
     return call("cudaMemcpyAsync",
-                [&] { return cudaMemcpyAsync(to, from, bytes, kind, native(stream)); });
+                [&] { return cuda().cudaMemcpyAsync(to, from, bytes, kind, native(stream)); });
+  }
+
+  absl::Status copy(DeviceStream stream, const Rows& rows) override {
+    return call("cudaMemcpy2DAsync", [&] {
+      return cuda().cudaMemcpy2DAsync(rows.to, rows.to_stride_bytes, rows.from,
+                                      rows.from_stride_bytes, rows.row_bytes, rows.count,
+                                      cudaMemcpyDeviceToDevice, native(stream));
+    });
   }
 
   absl::StatusOr<EventPtr> record(DeviceStream stream) override {
     SPILLWAY_ASSIGN_OR_RETURN(cudaEvent_t handle, take_event());
     auto event = std::make_shared<const CudaEvent>(*this, handle);
-    SPILLWAY_RETURN_IF_ERROR(
-        call("cudaEventRecord", [&] { return cudaEventRecord(handle, native(stream)); }));
+    SPILLWAY_RETURN_IF_ERROR(on_device(
+        index_, "cudaEventRecord", [&] { return cuda().cudaEventRecord(handle, native(stream)); }));
     return event;
   }
 
   absl::Status wait(DeviceStream stream, const Event& event, Reason /*reason*/) override {
-    return call("cudaStreamWaitEvent",
-                [&] { return cudaStreamWaitEvent(native(stream), handle_of(event), 0); });
+    return on_device(index_, "cudaStreamWaitEvent", [&] {
+      return cuda().cudaStreamWaitEvent(native(stream), handle_of(event), 0);
+    });
   }
 
   absl::Status synchronize(const Event& event, Reason /*reason*/) override {
-    return call("cudaEventSynchronize", [&] { return cudaEventSynchronize(handle_of(event)); });
+    return call("cudaEventSynchronize",
+                [&] { return cuda().cudaEventSynchronize(handle_of(event)); });
   }
 
  private:
@@ -193,7 +223,10 @@ class CudaDevice final : public Device {
 
   template <typename Call>
   absl::Status call(const char* name, const Call& call) const {
-    return on_device(index_, name, call);
+    return on_device(index_, name, [&] {
+      const RelaxedCapture relaxed;
+      return call();
+    });
   }
 
   absl::StatusOr<cudaEvent_t> take_event() {
@@ -201,7 +234,8 @@ class CudaDevice final : public Device {
     const MutexLock lock(mutex_);
     if (spare_events_.empty()) {
       SPILLWAY_RETURN_IF_ERROR(call("cudaEventCreateWithFlags", [&] {
-        return cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync);
+        return cuda().cudaEventCreateWithFlags(&event,
+                                               cudaEventDisableTiming | cudaEventBlockingSync);
       }));
     } else {
       event = spare_events_.back();
@@ -222,7 +256,7 @@ const char* remedy_for(cudaError_t error) {
     case cudaErrorStubLibrary:
       return "libcuda is the toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH";
     case cudaErrorInsufficientDriver:
-      return "the NVIDIA driver is missing, or older than the CUDA Toolkit that built Spillway";
+      return "the NVIDIA driver is missing, or older than the CUDA runtime";
     case cudaErrorNoDevice:
       return "the driver finds none; check CUDA_VISIBLE_DEVICES, and the container's devices";
     default:
@@ -233,11 +267,12 @@ const char* remedy_for(cudaError_t error) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> open_device(int index) {
+  SPILLWAY_RETURN_IF_ERROR(annotate(CudaLibrary::find().status(), "there is no GPU"));
   int count = 0;
-  cudaError_t error = cudaGetDeviceCount(&count);
+  cudaError_t error = cuda().cudaGetDeviceCount(&count);
   if (error == cudaSuccess && count == 0) error = cudaErrorNoDevice;
   if (error != cudaSuccess) {
-    cudaGetLastError();
+    cuda().cudaGetLastError();
     return absl::UnavailableError(
         absl::StrCat("there is no GPU: ", remedy_for(error), " (CUDA error ", error, ")"));
   }

@@ -32,13 +32,23 @@ enum class Reason {
 
 enum class Direction { kUp, kDown, kWithin };
 
+// Stretches of device memory at regular distances, to be copied to other such stretches.
+struct Rows {
+  std::byte* to = nullptr;
+  uint64_t to_stride_bytes = 0;
+  const std::byte* from = nullptr;
+  uint64_t from_stride_bytes = 0;
+  uint64_t row_bytes = 0;
+  uint64_t count = 0;
+};
+
 struct DeviceMemory {
   uint64_t total_bytes = 0;
   uint64_t free_bytes = 0;
 };
 
 // Safe from any thread, and it leaves each thread's current device as it was. Only `free` and
-// `unpin` may wait for the whole device.
+// `unpin` may wait for the whole device. No other call disturbs a graph that is being captured.
 class Device {
  public:
   // Enough for any vendor library's loads.
@@ -56,9 +66,10 @@ class Device {
   // No stream may still have work on it.
   virtual void free(std::byte* memory) = 0;
 
-  // Makes copies asynchronous that lie within `host`. Its contents are unchanged.
+  // Makes copies asynchronous that lie within `host`. Its contents are unchanged. From then on a
+  // copy that lies only partly within it fails, whoever makes it.
   virtual absl::Status pin(std::span<std::byte> host) = 0;
-  // Waits for the work on `upload_stream` and `download_stream` first.
+  // Waits for the work on every stream first, since anyone's copy may be using the memory.
   virtual void unpin(std::span<std::byte> host) = 0;
 
   // They are ordered with no other stream.
@@ -69,6 +80,7 @@ class Device {
   virtual absl::Status check_stream(DeviceStream stream) = 0;
   virtual absl::Status copy(DeviceStream stream, Direction direction, std::byte* to,
                             const std::byte* from, uint64_t bytes) = 0;
+  virtual absl::Status copy(DeviceStream stream, const Rows& rows) = 0;
   // The point after the work that the stream has been given so far.
   virtual absl::StatusOr<EventPtr> record(DeviceStream stream) = 0;
   // Holds back the stream's later work, and returns at once.

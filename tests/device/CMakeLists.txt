@@ -26,10 +26,8 @@ foreach(line IN LISTS reasons)
 endforeach()
 
 if(SPILLWAY_WITH_CUDA)
-  spillway_test(cuda_stand_in_test PREFIX StandIn. FILTER -*/Host
-                SOURCES cuda_back_end.cc cuda_stand_in.cc cuda_test.cc
-                LINK device_tests spillway_simulated_gpu CUDA::toolkit)
-  target_compile_definitions(cuda_stand_in_test PRIVATE SPILLWAY_CUDA_STAND_IN)
-  spillway_test(gpu_test PREFIX Gpu. FILTER -*/Host SOURCES cuda_back_end.cc
-                LINK device_tests CUDA::cudart_static)
+  spillway_objects(cuda_back_end SOURCES cuda_back_end.cc LINK spillway_core spillway_cuda_runtime)
+  spillway_test(cuda_stand_in_test PREFIX StandIn. FILTER -*/Host SOURCES cuda_test.cc
+                LINK cuda_stand_in cuda_back_end device_tests)
+  spillway_test(gpu_test PREFIX Gpu. FILTER -*/Host LINK cuda_back_end device_tests)
 endif()

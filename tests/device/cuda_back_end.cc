@@ -7,10 +7,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "tests/cuda/stand_in.h"
 #include "tests/device/back_end.h"
-#ifdef SPILLWAY_CUDA_STAND_IN
-#include "tests/device/cuda_stand_in.h"
-#endif
 
 namespace spillway::testing::back_end {
 namespace {
@@ -42,11 +40,7 @@ void finish(DeviceStream stream) {
 }
 
 std::string take_violations() {
-#ifdef SPILLWAY_CUDA_STAND_IN
-  return cuda_stand_in().take_violations();
-#else
-  return "";
-#endif
+  return cuda_stand_in_violations != nullptr ? cuda_stand_in_violations() : "";
 }
 
 }  // namespace spillway::testing::back_end

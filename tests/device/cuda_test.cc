@@ -1,6 +1,6 @@
 // The CUDA device against what the runtime may do to it.
 
-#include "tests/device/cuda_stand_in.h"
+#include "tests/cuda/stand_in.h"
 #include "tests/device/workbench.h"
 #include "tests/engine/fixture.h"
 
@@ -16,7 +16,7 @@ class Cuda : public ::testing::Test {
  protected:
   Cuda() { reset_cuda_stand_in(); }
   ~Cuda() override {
-    EXPECT_EQ(cuda_stand_in().open_handles, 0);
+    EXPECT_EQ(cuda_stand_in()->open_handles, 0);
     EXPECT_EQ(cudaGetLastError(), cudaSuccess) << "it would be blamed on the caller's next kernel";
     reset_cuda_stand_in();
   }
@@ -37,6 +37,13 @@ class Cuda : public ::testing::Test {
     return engine.synchronize();
   }
 
+  static cudaError_t end_capture(cudaStream_t stream) {
+    cudaGraph_t graph = nullptr;
+    const cudaError_t result = cudaStreamEndCapture(stream, &graph);
+    cudaGraphDestroy(graph);
+    return result;
+  }
+
   const ScratchDir dir;
   const Config config = config_in(dir, Bytes::kib(256));
 };
@@ -45,7 +52,7 @@ TEST_F(Cuda, AStubAnOldDriverAndNoCardAllMeanNoGpuAndTheStoreWorksOn) {
   for (const auto& [error, reason] : {std::pair(cudaErrorStubLibrary, "stub"),
                                       {cudaErrorInsufficientDriver, "driver is missing, or older"},
                                       {cudaErrorNoDevice, "CUDA_VISIBLE_DEVICES"}}) {
-    cuda_stand_in().driver = error;
+    cuda_stand_in()->driver = error;
     Store store = must(Store::create(config));
     EXPECT_THAT(error_of(store.use_device()), AllOf(HasSubstr("UNAVAILABLE"), HasSubstr(reason)));
     EXPECT_EQ(copy_of(must(store.lease(add_random(store, kBytes, 0)))), random_bytes(kBytes, 0));
@@ -55,7 +62,7 @@ TEST_F(Cuda, AStubAnOldDriverAndNoCardAllMeanNoGpuAndTheStoreWorksOn) {
 TEST_F(Cuda, AStoreThatUsesNoDeviceMakesNoContext) {
   Store store = must(Store::create(config));
   add_random(store, kBytes, 0);
-  EXPECT_FALSE(cuda_stand_in().has_context[0] || cuda_stand_in().has_context[1]);
+  EXPECT_FALSE(cuda_stand_in()->has_context[0] || cuda_stand_in()->has_context[1]);
 }
 
 TEST_F(Cuda, TheCallersCurrentDeviceStaysAsItWas) {
@@ -66,7 +73,7 @@ TEST_F(Cuda, TheCallersCurrentDeviceStaysAsItWas) {
   int current = -1;
   ASSERT_EQ(cudaGetDevice(&current), cudaSuccess);
   EXPECT_EQ(current, 0);
-  EXPECT_EQ(cuda_stand_in().cards[0].memory().free_bytes, GpuModel{}.memory_bytes);
+  EXPECT_EQ(cuda_stand_in()->cards[0].memory().free_bytes, GpuModel{}.memory_bytes);
   EXPECT_EQ(engine.stats().device_name, "Stand-in (cuda:1)");
 }
 
@@ -75,21 +82,31 @@ TEST_F(Cuda, TrainingOnTheSecondDeviceNeverWakesTheFirst) {
   must(engine.use_device(1));
   Workbench bench;  // makes it current
   must(train(engine, bench));
-  EXPECT_FALSE(cuda_stand_in().has_context[0]);
+  EXPECT_FALSE(cuda_stand_in()->has_context[0]);
 }
 
 TEST_F(Cuda, AStreamThatCapturesAGraphIsRefusedAndNothingIsLost) {
   Workbench bench;
   Engine engine = must(Engine::create(config));
-  cuda_stand_in().capture = cudaStreamCaptureStatusActive;
+  auto* const stream = static_cast<cudaStream_t>(bench.stream().handle);
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
   EXPECT_THAT(error_of(train(engine, bench)), HasSubstr("capturing a CUDA graph"));
-  cuda_stand_in().capture = cudaStreamCaptureStatusNone;
+  EXPECT_EQ(end_capture(stream), cudaSuccess);
   must(train(engine, bench));
+}
+
+TEST_F(Cuda, AWholeRunLeavesTheCaptureOfAnotherStreamIntact) {
+  Workbench bench;
+  Engine engine = must(Engine::create(config));
+  auto* const stream = static_cast<cudaStream_t>(bench.other_stream().handle);
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+  EXPECT_EQ(error_of(train(engine, bench)), "OK");
+  EXPECT_EQ(end_capture(stream), cudaSuccess);
 }
 
 TEST_F(Cuda, WhereTheHostBudgetCannotBePinnedItTrainsUnpinnedAndSaysSo) {
   Workbench bench;
-  cuda_stand_in().registration = cudaErrorMemoryAllocation;
+  cuda_stand_in()->registration = cudaErrorMemoryAllocation;
   Engine engine = must(Engine::create(config));
   ::testing::internal::CaptureStderr();
   must(train(engine, bench));
@@ -105,10 +122,10 @@ TEST_F(Cuda, AStickyErrorAtAnyCallIsNamedAndLeaksNothing) {
     {
       Workbench bench;
       Engine engine = must(Engine::create(config));
-      cuda_stand_in().cards[1].fail_after(calls);
+      cuda_stand_in()->cards[1].fail_after(calls);
       EXPECT_THAT(error_of(train(engine, bench)), HasSubstr("CUDA error 700 (an illegal address)"));
     }
-    EXPECT_EQ(cuda_stand_in().open_handles, 0);
+    EXPECT_EQ(cuda_stand_in()->open_handles, 0);
     reset_cuda_stand_in();
   }
 }

@@ -44,7 +44,7 @@ class SimulatedDevice final : public tier::Device {
     return absl::OkStatus();
   }
   void unpin(std::span<std::byte> host) override {
-    for (const DeviceStream stream : streams_) gpu_->finish(simulated(stream));
+    gpu_->finish_all();
     gpu_->unpin(host.data());
   }
 
@@ -56,6 +56,11 @@ class SimulatedDevice final : public tier::Device {
                     const std::byte* from, uint64_t bytes) override {
     SPILLWAY_RETURN_IF_ERROR(health());
     gpu_->copy(simulated(stream), direction, to, from, bytes);
+    return absl::OkStatus();
+  }
+  absl::Status copy(DeviceStream stream, const tier::Rows& rows) override {
+    SPILLWAY_RETURN_IF_ERROR(health());
+    gpu_->copy_rows(simulated(stream), rows);
     return absl::OkStatus();
   }
   absl::StatusOr<tier::EventPtr> record(DeviceStream stream) override {

@@ -24,6 +24,8 @@ namespace spillway::testing {
 struct GpuModel {
   uint64_t seed = 0;
   uint64_t memory_bytes = Bytes::mib(256).count();
+  // No address is used twice, so a stale one is always caught.
+  uint64_t address_bytes = Bytes::gib(16).count();
   // Each direction has its own.
   double link_bytes_per_second = HUGE_VAL;
   std::chrono::microseconds latency{0};
@@ -39,6 +41,17 @@ class SimulatedGpu {
   using Seconds = std::chrono::duration<double>;
   struct Stream;
   struct Point;
+  enum class Pinning { kNone, kWithinOne, kPartly };
+  struct Copies {
+    uint64_t bytes = 0;
+    uint64_t most_queued = 0;  // at one moment
+  };
+  struct Counts {
+    Copies up, down, within;
+    uint64_t freed_bytes = 0;
+    uint64_t peak_bytes = 0;
+    uint64_t pinned_bytes = 0;  // now
+  };
 
   explicit SimulatedGpu(const GpuModel& model);
   ~SimulatedGpu();
@@ -47,9 +60,15 @@ class SimulatedGpu {
   std::byte* allocate(uint64_t bytes);
   // It waits for nothing.
   void free(std::byte* address);
+  // The halves of those two: the card's room, and addresses that have memory behind them.
+  bool take(uint64_t bytes);
+  void give_back(uint64_t bytes);
+  std::byte* reserve(uint64_t bytes);
+  void map(std::byte* address, uint64_t bytes);
+  uint64_t unmap(std::byte* address);
   tier::DeviceMemory memory() const;
   bool owns(const void* address) const;
-  // How a kernel sees device memory. A range that is not in one allocation is a violation.
+  // How a kernel sees device memory. A range that is not mapped throughout is a violation.
   std::byte* view(const void* address, uint64_t bytes);
 
   Stream* create_stream();
@@ -57,14 +76,23 @@ class SimulatedGpu {
   // `work` runs on the stream's thread at the end of `duration`, and is told when that began.
   void launch(Stream* stream, Seconds duration, std::function<void(Clock::time_point)> work = {});
   void copy(Stream* stream, tier::Direction direction, void* to, const void* from, uint64_t bytes);
+  // The same for host memory that need not be pinned.
+  void copy_unchecked(Stream* stream, tier::Direction direction, void* to, const void* from,
+                      uint64_t bytes);
+  void copy_rows(Stream* stream, const tier::Rows& rows);
   std::shared_ptr<Point> record(Stream* stream);
   void wait(Stream* stream, std::shared_ptr<Point> point);
   void synchronize(const Point& point);
+  bool has_reached(const Point& point) const;
   void finish(Stream* stream) { synchronize(*record(stream)); }
+  void finish_all();
+  bool has_work() const;
 
   // Host memory that copies may use.
   void pin(std::span<std::byte> host);
-  void unpin(const void* host);
+  // Returns how many bytes that was.
+  uint64_t unpin(const void* host);
+  Pinning pinning_of(const void* host, uint64_t bytes) const;
 
   // After this many more calls of `healthy` the card fails for good, and does no more work.
   void fail_after(int64_t calls) { calls_left_ = calls; }
@@ -73,7 +101,7 @@ class SimulatedGpu {
   void violate(const std::string& rule);
   // One line for each broken rule since the last call.
   std::string take_violations();
-  uint64_t frees() const { return frees_; }
+  Counts counts() const;
 
  private:
   struct Operation {
@@ -91,11 +119,9 @@ class SimulatedGpu {
   void poison(std::byte* memory, uint64_t bytes) const;
 
   const GpuModel model_;
-  // Addresses are never used twice, so a stale one is always caught.
   std::byte* addresses_;
   std::byte* backing_;
   std::atomic<int64_t> calls_left_ = INT64_MAX;
-  std::atomic<uint64_t> frees_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable reached_;
@@ -104,6 +130,8 @@ class SimulatedGpu {
   std::map<const std::byte*, uint64_t> pinned_;
   uint64_t next_offset_ = 0;
   uint64_t used_bytes_ = 0;
+  Counts counts_;
+  std::array<uint64_t, 3> queued_copies_{};  // by direction
   std::list<Stream> streams_;
   std::string violations_;
 };
@@ -112,7 +140,7 @@ struct SimulatedGpu::Stream {
   std::deque<Operation> operations;
   std::condition_variable has_work;
   bool stopping = false;
-  std::thread thread;
+  std::thread thread;  // from its first work on, since LibTorch makes streams by the dozen
 };
 
 }  // namespace spillway::testing

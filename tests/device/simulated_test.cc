@@ -130,9 +130,10 @@ TEST_F(SimulatedCard, NoStepFreesDeviceMemoryOnceItRuns) {
     if (tensors > 0) config.device_budget = Bytes(tensors * kBytes);
     start(40);
     for (int i = 0; i < 2; ++i) must(step());
-    const uint64_t frees = gpu->frees();
+    const uint64_t freed_bytes = gpu->counts().freed_bytes;
     for (int i = 0; i < 3; ++i) must(step());
-    EXPECT_EQ(gpu->frees(), frees) << "freeing synchronises a real device; budget " << tensors;
+    EXPECT_EQ(gpu->counts().freed_bytes, freed_bytes)
+        << "freeing synchronises a real device; budget " << tensors;
   }
 }
 

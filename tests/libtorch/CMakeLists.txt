@@ -12,16 +12,17 @@ spillway_libtorch_tests(tests_beyond_budget
   activations_test.cc recompute_test.cc tiling_test.cc workloads_test.cc)
 target_link_libraries(tests_beyond_budget PUBLIC workloads)
 spillway_libtorch_tests(tests_on_cpu on_cpu.cc limit_test.cc plan_test.cc setup_test.cc)
-spillway_libtorch_tests(tests_on_device device_test.cc)
-spillway_libtorch_tests(simulated_libtorch on_simulated_gpu.cc simulated_kernels.cc)
 
 set(everywhere tests_anywhere tests_beyond_budget)
 spillway_test(libtorch_test LINK ${everywhere} tests_on_cpu)
-spillway_test(libtorch_simulated_test PREFIX Simulated. FILTER -Host*
-              SOURCES ../device/simulated_back_end.cc
-              LINK ${everywhere} tests_on_device simulated_libtorch spillway_simulated_device)
 
-if(SPILLWAY_WITH_CUDA AND TARGET LibTorch::cuda)
-  spillway_test(libtorch_gpu_test PREFIX Gpu. FILTER -Host* SOURCES on_gpu.cc ../device/cuda_back_end.cc
-                LINK ${everywhere} tests_on_device LibTorch::cuda CUDA::cudart_static)
+# One program serves for a GPU and for the stand-in, which is preloaded.
+if(TARGET torch_stand_in)
+  spillway_libtorch_tests(tests_on_device device_test.cc on_gpu.cc)
+  target_link_libraries(tests_on_device PUBLIC spillway_cuda_headers)
+  spillway_test(libtorch_gpu_test PREFIX Gpu. FILTER -Host*
+                LINK ${everywhere} tests_on_device cuda_back_end LibTorch::cuda)
+  gtest_discover_tests(libtorch_gpu_test TEST_PREFIX StandIn. TEST_FILTER -Host*
+                       DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES ENVIRONMENT LD_PRELOAD=${stand_in_libraries})
 endif()
