@@ -8,6 +8,7 @@
 #include "core/status.h"
 #include "engine/device_tier.h"
 #include "engine/gradients.h"
+#include "engine/state.h"
 #include "optim/compact_reference.h"
 #include "tier/refusal.h"
 
@@ -176,7 +177,9 @@ void prefetch(Core& core, const Range& range, Tier tier) {
   if (!part.ok() || !values) return;
   const Tick now = core.prefetcher.now();
   DeviceTier* const device = tier == Tier::kDevice ? core.device() : nullptr;
-  if (device != nullptr && device->prefetch(*found, values, now)) return;
+  if (device != nullptr &&
+      device->prefetch(range.tile ? Region{*found, *part} : Region::whole(*found), values, now))
+    return;
   const size_t width = size_of(wanted.dtype);
   core.store->prefetch({values, part->begin * width, (part->end - part->begin) * width}, now);
 }
@@ -185,10 +188,10 @@ absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* b
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kWrite));
   core.invalidate_replica(tensor);
-  return store_values(core, tensor, range, [&](uint64_t offset) { return bytes + offset; });
+  return store_values(core, tensor, range, bytes);
 }
 
-absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source source) {
+absl::Status store_values(Core& core, Tensor& tensor, Segment range, const std::byte* bytes) {
   SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kWrite));
   if (tensor.is_gradient()) note_gradient_written(tensor);
   const bool split = has_split_master(tensor);
@@ -198,7 +201,7 @@ absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source sour
   std::vector<uint16_t> before;  // the caller's bytes need not be aligned
   return core.sweep(tensor, streams, range, [&](const Piece& piece) {
     if (split) before.assign(piece.as<uint16_t>(0), piece.as<uint16_t>(0) + piece.elements);
-    std::memcpy(piece.data[0], source((piece.first - range.begin) * width), piece.elements * width);
+    std::memcpy(piece.data[0], bytes + (piece.first - range.begin) * width, piece.elements * width);
     if (split) forget_changed(core, before.data(), piece);
   });
 }
@@ -240,8 +243,9 @@ absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* mast
 }
 
 absl::Status write_masters(Core& core, Tensor& tensor, Segment range, const float* masters) {
+  if (size_of(tensor.dtype) != sizeof(uint16_t) || tensor.is_gradient()) return absl::OkStatus();
+  SPILLWAY_RETURN_IF_ERROR(make_trainable(core, tensor));
   const MutexLock lock(tensor.mutex);
-  if (!tensor.master) return absl::OkStatus();
   SPILLWAY_RETURN_IF_ERROR(check_unleased(tensor));
   SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
   tensor.trained = true;

@@ -70,7 +70,7 @@ absl::Status make_current(Core& core, Tensor& tensor, Access access,
 absl::Status check_one_tier(Tensor& tensor, Tier tier, Access access)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 // Changes the host's copy alone.
-absl::Status store_values(Core& core, Tensor& tensor, Segment range, Source source)
+absl::Status store_values(Core& core, Tensor& tensor, Segment range, const std::byte* bytes)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
 void prefetch(Core& core, const Range& range, Tier tier);

@@ -67,6 +67,24 @@ absl::Status unscale_grad(Core& core, std::span<const Parameter> parameters, dou
   return absl::OkStatus();
 }
 
+absl::StatusOr<double> gradient_norm(Core& core, TensorId gradient) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, present_gradient(core, {.gradient = gradient}));
+  if (!found) return 0;
+  SPILLWAY_ASSIGN_OR_RETURN(const double squares, squares_of(core, {&found, 1}));
+  return std::sqrt(squares);
+}
+
+absl::Status scale_gradient(Core& core, TensorId gradient, float factor) {
+  if (!(factor >= 0 && factor <= 1)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the factor is ", factor, "; it must be from 0 to 1"));
+  }
+  const Parameter parameter{.gradient = gradient};
+  SPILLWAY_ASSIGN_OR_RETURN(const auto gradients, gradients_to_scale(core, {&parameter, 1}));
+  note_scale(gradients, factor);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
                                         double max_norm, AddUp add_up) {
   if (!(max_norm >= 0)) {

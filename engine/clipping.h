@@ -10,4 +10,7 @@ absl::Status unscale_grad(Core& core, std::span<const Parameter> parameters, dou
 absl::StatusOr<Clipping> clip_grad_norm(Core& core, std::span<const Parameter> parameters,
                                         double max_norm, AddUp add_up);
 
+absl::StatusOr<double> gradient_norm(Core& core, TensorId gradient);
+absl::Status scale_gradient(Core& core, TensorId gradient, float factor);
+
 }  // namespace spillway::engine

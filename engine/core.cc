@@ -33,22 +33,21 @@ Core::~Core() { owned_device_.reset(); }
 absl::Status Core::use_device(int index) {
   SPILLWAY_RETURN_IF_ERROR(health());
   const MutexLock lock(tiers_mutex_);
-  if (owned_device_) {
-    if (owned_device_->index == index) return absl::OkStatus();
-    return absl::FailedPreconditionError(absl::StrCat("this store already uses device ",
-                                                      owned_device_->index,
-                                                      "; make another one for device ", index));
-  }
+  if (owned_device_ && owned_device_->index == index) return absl::OkStatus();
   Settings settings = store->settings();
   settings.config.device_budget = config_.device_budget;
-  const uint64_t staging_chunks = Downloader::workers_for(settings) * Downloader::kChunksPerWorker;
   // Giving the caller its current device back afterwards would wake that one, if it is another.
   absl::StatusOr<tier::AttachedDevice> attached;
-  const auto attach = [&] { attached = store->attach_device(index, staging_chunks); };
+  const auto attach = [&] {
+    attached = store->attach_device(index, Downloader::workers_for(settings));
+  };
   SPILLWAY_ASSIGN_OR_RETURN(std::thread opener, try_start_thread("spillway-open", attach));
   opener.join();
   SPILLWAY_RETURN_IF_ERROR(attached.status());
-  owned_device_ = std::make_unique<DeviceTier>(*this, index, settings, *attached);
+  auto tier = std::make_unique<DeviceTier>(*this, index, settings, *attached);
+  SPILLWAY_RETURN_IF_ERROR(tier->uploader.start());
+  SPILLWAY_RETURN_IF_ERROR(tier->downloader.start(attached->staging));
+  owned_device_ = std::move(tier);
   prefetcher.attach(*owned_device_);
   device_ = owned_device_.get();
   return absl::OkStatus();

@@ -24,22 +24,24 @@ class DeviceBorrowing final : public Borrowing {
     BufferPtr values;
   };
 
-  absl::Status open(const Range& range);
+  absl::Status open(const Range& range, bool as_tile);
   absl::Status bring(size_t loan);
   absl::Status grant();
+  void note_use(const Region& region, const Loan& loan) const;
 
   DeviceTier& tier_;
   const DeviceStream stream_;
   const std::thread::id claimer_ = std::this_thread::get_id();
   // One of each for a range.
-  absl::InlinedVector<std::shared_ptr<Tensor>, 2> tensors_;
-  absl::InlinedVector<Loan, 2> loans_;
-  std::vector<ReplicaPtr> replicas_;
+  absl::InlinedVector<Region, 3> regions_;
+  absl::InlinedVector<Loan, 3> loans_;
+  Replicas::Claim replicas_;
   bool granted_ = false;
 };
 
-// Copies the values aside on the stream, and adds them to the gradient in the background.
-absl::Status hand_in(Core& core, const std::shared_ptr<Tensor>& gradient, const std::byte* values,
-                     DeviceStream stream);
+// Adds the values to that region of a gradient in the background. Without an owner that keeps them,
+// they are first copied aside on the stream.
+absl::Status hand_in(Core& core, const Region& gradient, const std::byte* values,
+                     DeviceStream stream, std::shared_ptr<const void> owner);
 
 }  // namespace spillway::engine

@@ -1,4 +1,4 @@
-// The parts that an engine gains with a device.
+// The regions that an engine gains with a device.
 #pragma once
 
 #include "engine/downloader.h"
@@ -13,13 +13,27 @@ struct DeviceTier {
         device(*attached.device),
         replicas(device, settings, attached.card_bytes),
         uploader(core, device, replicas),
-        downloader(core, device, replicas, attached.staging) {}
+        downloader(core, device, replicas) {}
 
-  // Starts an upload, if the tensor has been on the device before and there is room.
-  bool prefetch(const std::shared_ptr<Tensor>& tensor, const BufferPtr& values, Tick now) {
-    auto [has_room, replica] = replicas.prefetch(tensor, now, now + 1, /*may_evict=*/true);
+  // Starts an upload, if the region has been on the device before and there is room. Returns
+  // whether it has its place there.
+  bool prefetch(const Region& region, const BufferPtr& values, Tick now) {
+    ReplicaPtr replica = replicas.prefetch(region, now, now + 1, /*may_evict=*/true).to_upload;
     if (replica) uploader.enqueue(std::move(replica), values);
-    return has_room;
+    return replicas.holds(region.key());
+  }
+
+  // Before others allocate that much of the card. Returns the bytes that it freed or let go of.
+  uint64_t make_way(uint64_t coming_bytes) {
+    const auto [freed_bytes, enough] = replicas.make_way(coming_bytes);
+    Stalls unseen;
+    return freed_bytes + (enough ? 0 : downloader.return_loans(0, 0, unseen));
+  }
+
+  void await_transfers(Stalls& stalls) {
+    downloader.await_all(stalls);
+    downloader.return_loans(0, 0, stalls);
+    uploader.await_copies(stalls);
   }
 
   void report(Stats& stats) const {

@@ -9,158 +9,196 @@
 #include "engine/gradients.h"
 
 namespace spillway::engine {
-namespace {
 
-// Reads device memory from start to end through two chunks of host memory, one copy ahead.
-class Reader {
- public:
-  Reader(tier::Device& device, std::span<const std::byte> source, std::span<std::byte> staging)
-      : device_(device),
-        source_(source),
-        staging_(staging),
-        chunk_bytes_(staging.size() / Downloader::kChunksPerWorker) {
-    ask_through(0);
-  }
-
-  // Valid to the end of its chunk. After an error the bytes are zeros, as a copy may be under way.
-  const std::byte* at(uint64_t offset_bytes) {
-    const uint64_t chunk = offset_bytes / chunk_bytes_;
-    ask_through(chunk + 1);
-    await(chunk);
-    if (status_.ok()) return &staging_[offset_bytes % staging_.size()];
-    zeros_.resize(chunk_bytes_);
-    return zeros_.data();
-  }
-
-  // Waits for copies that were never read, since the staging memory is used again.
-  absl::Status finish() {
-    for (uint64_t chunk = 0; chunk < copies_.size(); ++chunk) await(chunk);
-    return status_;
-  }
-
- private:
-  void ask_through(uint64_t last) {
-    for (; asked_ <= last && asked_ * chunk_bytes_ < source_.size() && status_.ok(); ++asked_) {
-      status_ = ask(asked_ * chunk_bytes_, copies_[asked_ % copies_.size()]);
-    }
-  }
-
-  absl::Status ask(uint64_t offset_bytes, tier::EventPtr& copied) {
-    const DeviceStream stream = device_.download_stream();
-    SPILLWAY_RETURN_IF_ERROR(device_.copy(
-        stream, tier::Direction::kDown, &staging_[offset_bytes % staging_.size()],
-        source_.data() + offset_bytes, std::min(chunk_bytes_, source_.size() - offset_bytes)));
-    SPILLWAY_ASSIGN_OR_RETURN(copied, device_.record(stream));
-    return absl::OkStatus();
-  }
-
-  void await(uint64_t chunk) {
-    if (const auto copied = std::exchange(copies_[chunk % copies_.size()], nullptr)) {
-      status_.Update(device_.synchronize(*copied, tier::Reason::kDownloadBeforeRead));
-    }
-  }
-
-  tier::Device& device_;
-  const std::span<const std::byte> source_;
-  const std::span<std::byte> staging_;
-  const uint64_t chunk_bytes_;
-  uint64_t asked_ = 0;
-  std::array<tier::EventPtr, Downloader::kChunksPerWorker> copies_;
-  absl::Status status_;
-  std::vector<std::byte> zeros_;
-};
-
-}  // namespace
-
-// One thread copies and sums about 8 GB/s, and a link carries up to four times that.
+// One core sums about 8 GB/s, and a link carries up to seven times that. A worker sleeps while its
+// chunk is on the link, so there are two for each core.
 uint64_t Downloader::workers_for(const Settings& settings) {
-  return std::clamp(settings.threads / 4, 1, 4);
+  return std::max<uint64_t>(
+      2, std::min<uint64_t>(uint64_t{2} * settings.threads, settings.frames() / 32));
 }
 
-Downloader::Downloader(Core& core, tier::Device& device, Replicas& replicas,
-                       std::span<std::byte> staging)
-    : core_(core), device_(device), replicas_(replicas) {
-  const uint64_t share = kChunksPerWorker * core.store->settings().chunk_bytes;
-  for (; !staging.empty(); staging = staging.subspan(share)) {
-    workers_.push_back(
-        start_thread("spillway-down", [this, own = staging.first(share)] { work(own); }));
+absl::Status Downloader::start(std::span<std::byte> staging) {
+  const uint64_t chunk_bytes = core_.store->settings().chunk_bytes;
+  for (; !staging.empty(); staging = staging.subspan(chunk_bytes)) {
+    const auto body = [this, own = staging.first(chunk_bytes)] { work(own); };
+    SPILLWAY_ASSIGN_OR_RETURN(std::thread worker, try_start_thread("spillway-down", body));
+    workers_.push_back(std::move(worker));
   }
+  return absl::OkStatus();
 }
 
 Downloader::~Downloader() {
+  Stalls unseen;
+  await_all(unseen);
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_all();
+  has_work_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Downloader::enqueue(Download download) {
+void Downloader::enqueue(Download download, std::shared_ptr<const void> owner) {
   const MutexLock lock(mutex_);
-  ++pending_[download.replica->tensor->id].count;
-  waiting_.push_back(std::move(download));
-  changed_.notify_all();
+  ++pending_[download.region.tensor->id].count;
+  Loan* loan = nullptr;
+  if (owner) {
+    loan = &loans_.emplace_back(Loan{std::move(owner), download.region.bytes()});
+    lent_bytes_ += loan->bytes;
+  }
+  waiting_.push_back({std::move(download), loan});
+  if (!awaiting_values_) has_work_.notify_one();
+}
+
+uint64_t Downloader::return_loans(uint64_t bytes, size_t count, Stalls& stalls) {
+  std::vector<std::shared_ptr<const void>> owners;  // they go after the lock
+  uint64_t returned_bytes = 0;
+  const MutexLock lock(mutex_);
+  while (lent_bytes_ > bytes && loans_.size() > count) {
+    if (!loans_.front().done) {
+      const Stopwatch waited;
+      finished_.wait(mutex_);
+      stalls.device_seconds += waited.seconds();
+      continue;
+    }
+    owners.push_back(std::move(loans_.front().owner));
+    returned_bytes += loans_.front().bytes;
+    lent_bytes_ -= loans_.front().bytes;
+    loans_.pop_front();
+  }
+  return returned_bytes;
 }
 
 void Downloader::work(std::span<std::byte> staging) {
   device_.adopt_thread();
-  while (std::optional<Download> download = take()) {
-    const TensorId tensor = download->replica->tensor->id;
-    run(*download, staging);
-    replicas_.end_download(*download->replica);
-    download.reset();
+  const Unattended nobody_waits;
+  while (std::optional<Task> task = take(staging)) {
+    const TensorId tensor = task->download.region.tensor->id;
+    if (await_values(task->download).ok()) run(task->download, staging);
+    if (task->download.replica) replicas_.end_download(*task->download.replica);
+    task->download = {};
 
     const MutexLock lock(mutex_);
+    if (task->loan != nullptr) task->loan->done = true;
     Pending& pending = pending_.at(tensor);
     pending.running = false;
     if (--pending.count == 0) pending_.erase(tensor);
-    changed_.notify_all();
+    finished_.notify_all();
   }
 }
 
-std::optional<Download> Downloader::take() {
+std::optional<Downloader::Task> Downloader::take(std::span<std::byte> staging) {
   const MutexLock lock(mutex_);
-  for (; !stopping_ || !waiting_.empty(); changed_.wait(mutex_)) {
+  for (; !stopping_; has_work_.wait(mutex_)) {
+    while (!shared_.empty()) help(*shared_.front(), staging);
+    if (awaiting_values_) continue;
     for (auto next = waiting_.begin(); next != waiting_.end(); ++next) {
-      if (std::exchange(pending_.at(next->replica->tensor->id).running, true)) continue;
-      Download download = std::move(*next);
+      if (std::exchange(pending_.at(next->download.region.tensor->id).running, true)) continue;
+      Task task = std::move(*next);
       waiting_.erase(next);
-      return download;
+      awaiting_values_ = true;
+      return task;
     }
   }
   return std::nullopt;
 }
 
-// This thread waits for the values, and not the stream, so that no chunk of the store stays pinned
-// while the device computes.
-void Downloader::run(const Download& download, std::span<std::byte> staging) {
-  Tensor& tensor = *download.replica->tensor;
-  for (const tier::EventPtr& event : download.ready) {
-    const absl::Status ready = device_.synchronize(*event, tier::Reason::kValuesBeforeDownload);
-    if (!core_.fail_device(tensor, ready).ok()) return;
-  }
+void Downloader::help(Shared& shared, std::span<std::byte> staging) {
+  ++shared.helpers;
+  has_work_.notify_one();  // each helper brings the next
+  mutex_.unlock();
+  add_segments(shared, staging);
+  mutex_.lock();
+  std::erase(shared_, &shared);
+  if (--shared.helpers == 0) finished_.notify_all();
+}
 
-  const TraceSpan span("download", tensor.name(), core_.trace());
-  Reader reader(device_, {download.replica->data, tensor.bytes()}, staging);
-  const auto source = [&](uint64_t offset_bytes) { return reader.at(offset_bytes); };
-  const Unattended nobody_waits;
-  const MutexLock lock(tensor.mutex);
-  if (download.adds) {
-    // Its caller has been told of success, so the gradient keeps any error until it is cleared.
-    tensor.gradient.damage = accumulate(core_, tensor, source, /*is_use=*/false);
-  } else {
-    core_.pipeline.fail(store_values(core_, tensor, {0, tensor.elements}, source));
+// This thread waits for the values, and not the stream, so that other downloads can pass and no
+// chunk of the store stays pinned while the device computes.
+absl::Status Downloader::await_values(const Download& download) {
+  absl::Status status;
+  for (const tier::EventPtr& event : download.ready) {
+    status.Update(device_.synchronize(*event, tier::Reason::kValuesBeforeDownload));
   }
-  core_.fail_device(tensor, reader.finish()).IgnoreError();
-  downloaded_bytes_[tensor.role] += tensor.bytes();
+  {
+    const MutexLock lock(mutex_);
+    awaiting_values_ = false;
+    if (!waiting_.empty()) has_work_.notify_one();
+  }
+  return core_.fail_device(*download.region.tensor, status);
+}
+
+void Downloader::run(const Download& download, std::span<std::byte> staging) {
+  Tensor& tensor = *download.region.tensor;
+  const TraceSpan span("download", tensor.name(), core_.trace());
+  const MutexLock lock(tensor.mutex);
+  if (!download.adds) replicas_.invalidate_tiles(tensor);
+  absl::Status status;
+  if (download.adds && download.region.is_whole()) {
+    status = add_whole(tensor, download, staging);
+  } else {
+    const uint64_t length = staging.size() / size_of(tensor.dtype);
+    const uint64_t end = download.region.elements.end;
+    for (uint64_t at = download.region.elements.begin; at < end && status.ok();) {
+      const Segment segment{at, std::min(end, (at / length + 1) * length)};
+      status = fetch(download, segment, staging);
+      if (!status.ok()) break;
+      status = download.adds ? accumulate_part(core_, tensor, segment, staging.data())
+                             : store_values(core_, tensor, segment, staging.data());
+      at = segment.end;
+    }
+  }
+  // A gradient's caller has been told of success, so it keeps any error until it is cleared.
+  download.adds ? tensor.gradient.damage.Update(status) : core_.pipeline.fail(status);
+}
+
+absl::Status Downloader::add_whole(Tensor& tensor, const Download& download,
+                                   std::span<std::byte> staging) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto target, Addition::prepare(core_, tensor, /*is_use=*/false));
+  Addition addition(core_, tensor, target);
+  Shared shared{download, addition};
+  if (tensor.bytes() <= staging.size()) {
+    add_segments(shared, staging);
+  } else {
+    const MutexLock lock(mutex_);
+    help(*shared_.emplace_back(&shared), staging);
+    while (shared.helpers > 0) finished_.wait(mutex_);
+  }
+  return addition.finish();
+}
+
+void Downloader::add_segments(const Shared& shared, std::span<std::byte> staging) {
+  Stalls unseen;
+  while (const std::optional<Segment> segment = shared.addition.next()) {
+    const absl::Status fetched = fetch(shared.download, *segment, staging);
+    fetched.ok() ? shared.addition.add(*segment, staging.data(), unseen)
+                 : shared.addition.fail(fetched);
+  }
+}
+
+absl::Status Downloader::fetch(const Download& download, Segment segment,
+                               std::span<std::byte> staging) {
+  const Tensor& tensor = *download.region.tensor;
+  const size_t width = size_of(tensor.dtype);
+  const uint64_t bytes = (segment.end - segment.begin) * width;
+  const auto copy = [&] {
+    const DeviceStream stream = device_.download_stream();
+    const std::byte* const from =
+        download.values + (segment.begin - download.region.elements.begin) * width;
+    SPILLWAY_RETURN_IF_ERROR(
+        device_.copy(stream, tier::Direction::kDown, staging.data(), from, bytes));
+    SPILLWAY_ASSIGN_OR_RETURN(const tier::EventPtr copied, device_.record(stream));
+    return device_.synchronize(*copied, tier::Reason::kDownloadBeforeRead);
+  };
+  downloaded_bytes_[tensor.role] += bytes;
+  return core_.fail_device(tensor, copy());
 }
 
 void Downloader::await(TensorId tensor, Stalls& stalls) {
   const MutexLock lock(mutex_);
   if (!pending_.contains(tensor)) return;
   const Stopwatch waited;
-  while (pending_.contains(tensor)) changed_.wait(mutex_);
+  while (pending_.contains(tensor)) finished_.wait(mutex_);
   stalls.device_seconds += waited.seconds();
 }
 
@@ -168,7 +206,7 @@ void Downloader::await_all(Stalls& stalls) {
   const MutexLock lock(mutex_);
   if (pending_.empty()) return;
   const Stopwatch waited;
-  while (!pending_.empty()) changed_.wait(mutex_);
+  while (!pending_.empty()) finished_.wait(mutex_);
   stalls.device_seconds += waited.seconds();
 }
 

@@ -8,27 +8,39 @@
 
 namespace spillway::engine {
 
+class Addition;
 class Core;
 
 struct Download {
-  ReplicaPtr replica;                 // pinned for this download
-  std::vector<tier::EventPtr> ready;  // its values are made
+  Region region;
+  const std::byte* values = nullptr;  // on the device
+  ReplicaPtr replica;                 // that has them, pinned for this download; or null
+  std::vector<tier::EventPtr> ready;  // they are made
   bool adds = false;                  // to a gradient; otherwise they replace the tensor's
 };
 
-// Safe from several threads. Each tensor's downloads happen in order.
+// A worker copies one chunk into pinned memory of its own, and sums it into the store from there.
+// Workers share the chunks of a large gradient. Safe from several threads. Each tensor's downloads
+// happen in order.
 class Downloader {
  public:
-  // A worker sums one chunk while the next is on its way.
-  static constexpr uint64_t kChunksPerWorker = 2;
   static uint64_t workers_for(const Settings& settings);
 
-  // `staging` is pinned host memory, with room for every worker's chunks.
-  Downloader(Core& core, tier::Device& device, Replicas& replicas, std::span<std::byte> staging);
+  Downloader(Core& core, tier::Device& device, Replicas& replicas)
+      : core_(core), device_(device), replicas_(replicas) {}
   // Finishes them all.
   ~Downloader();
+  // `staging` is pinned host memory, with a chunk for each worker.
+  absl::Status start(std::span<std::byte> staging);
 
-  void enqueue(Download download);
+  // An `owner` keeps values alive that are in the caller's memory.
+  void enqueue(Download download, std::shared_ptr<const void> owner = nullptr);
+  // Waits for the oldest downloads that have an owner and lets go of those, until the others hold
+  // no more than `bytes` or only `count` are left. Returns the bytes that they held.
+  //
+  // Workers never let go of one. Its destructor may take locks of the caller's, and an allocator
+  // needs no more memory in later steps only if blocks come back at the same points in each.
+  uint64_t return_loans(uint64_t bytes, size_t count, Stalls& stalls);
   // A download locks its tensor, so the caller must not hold that lock.
   void await(TensorId tensor, Stalls& stalls);
   void await_all(Stalls& stalls);
@@ -40,20 +52,48 @@ class Downloader {
     uint64_t count = 0;
     bool running = false;
   };
+  struct Loan {
+    std::shared_ptr<const void> owner;
+    uint64_t bytes = 0;
+    bool done = false;
+  };
+  struct Task {
+    Download download;
+    Loan* loan = nullptr;
+  };
+  // A gradient whose chunks any worker may take.
+  struct Shared {
+    const Download& download;
+    Addition& addition;
+    int helpers = 0;
+  };
 
   void work(std::span<std::byte> staging);
-  std::optional<Download> take();
+  // Helps with shared gradients until there is a task.
+  std::optional<Task> take(std::span<std::byte> staging);
+  void help(Shared& shared, std::span<std::byte> staging) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status await_values(const Download& download);
   void run(const Download& download, std::span<std::byte> staging);
+  absl::Status add_whole(Tensor& tensor, const Download& download, std::span<std::byte> staging)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  void add_segments(const Shared& shared, std::span<std::byte> staging);
+  absl::Status fetch(const Download& download, Segment segment, std::span<std::byte> staging);
 
   Core& core_;
   tier::Device& device_;
   Replicas& replicas_;
   PerRole<std::atomic<uint64_t>> downloaded_bytes_;
 
-  Mutex mutex_;
-  CondVar changed_;
-  std::deque<Download> waiting_ ABSL_GUARDED_BY(mutex_);
+  Mutex mutex_;  // taken after a tensor's
+  CondVar has_work_;
+  CondVar finished_;
+  std::deque<Task> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Shared*> shared_ ABSL_GUARDED_BY(mutex_);
+  // Only one worker waits for the device's computing, so that the others are free to help.
+  bool awaiting_values_ ABSL_GUARDED_BY(mutex_) = false;
   absl::flat_hash_map<TensorId, Pending> pending_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Loan> loans_ ABSL_GUARDED_BY(mutex_);
+  uint64_t lent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> workers_;
 };

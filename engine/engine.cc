@@ -33,6 +33,11 @@ absl::StatusOr<std::shared_ptr<engine::Tensor>> find_sum(const engine::Core& cor
   return found;
 }
 
+absl::Status shared_gradient() {
+  return absl::FailedPreconditionError(
+      "ranks share this gradient; use clip_grad_norm and unscale_grad, which they call together");
+}
+
 }  // namespace
 
 absl::Status validate(const AdamOptions& options) {
@@ -108,8 +113,7 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
   engine::Tensor& tensor = *found;
   const engine::GradientLock lock(*core_, tensor);
   SPILLWAY_RETURN_IF_ERROR(lock.status());
-  return core_->with_report(engine::accumulate(
-      *core_, tensor, [&](uint64_t offset) { return values.data() + offset; }, /*is_use=*/true));
+  return core_->with_report(engine::accumulate(*core_, tensor, values.data()));
 }
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
@@ -126,10 +130,21 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
 
 absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
                                 DeviceStream stream) {
-  if (is_shared(gradient)) return ranks_->accumulate(gradient, values, stream);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, find_sum(*core_, gradient, values.size()));
+  if (is_shared(gradient)) return ranks_->accumulate(gradient, values, std::nullopt, stream);
+  SPILLWAY_RETURN_IF_ERROR(find_sum(*core_, gradient, values.size()).status());
+  return accumulate(gradient, values, 0, stream);
+}
+
+absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> values,
+                                uint64_t offset_elements, DeviceStream stream,
+                                std::shared_ptr<const void> owner) {
+  if (is_shared(gradient)) return ranks_->accumulate(gradient, values, offset_elements, stream);
+  SPILLWAY_ASSIGN_OR_RETURN(const auto found, engine::find_gradient(*core_, gradient));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
+                            engine::range_of(*found, offset_elements, values.size()));
   SPILLWAY_RETURN_IF_ERROR(engine::lock_and_check_unleased(*found));
-  return core_->with_report(engine::hand_in(*core_, found, values.data(), stream));
+  return core_->with_report(
+      engine::hand_in(*core_, {found, range}, values.data(), stream, std::move(owner)));
 }
 
 absl::Status Engine::end_backward() { return ranks_ ? ranks_->end_backward() : absl::OkStatus(); }
@@ -152,6 +167,16 @@ absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> param
   return core_->with_report(
       ranks_ ? ranks_->clip_grad_norm(parameters, max_norm)
              : engine::clip_grad_norm(*core_, parameters, max_norm, engine::alone));
+}
+
+absl::StatusOr<double> Engine::gradient_norm(TensorId gradient) {
+  if (is_shared(gradient)) return shared_gradient();
+  return core_->with_report(engine::gradient_norm(*core_, gradient));
+}
+
+absl::Status Engine::scale_gradient(TensorId gradient, float factor) {
+  if (is_shared(gradient)) return shared_gradient();
+  return core_->with_report(engine::scale_gradient(*core_, gradient, factor));
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const ParameterGroup> groups) {
@@ -177,7 +202,7 @@ absl::Status Engine::read_masters(TensorId weights, std::span<float> masters,
 absl::Status Engine::synchronize() {
   SPILLWAY_RETURN_IF_ERROR(core_->health());
   Stalls stall;
-  if (engine::DeviceTier* const tier = core_->device()) tier->downloader.await_all(stall);
+  if (engine::DeviceTier* const tier = core_->device()) tier->await_transfers(stall);
   absl::Status status = core_->pipeline.wait_for_all(stall);
   core_->charge("(synchronize)", Role::kParameter, stall);
   return status;

@@ -11,7 +11,7 @@ namespace {
 using std::chrono_literals::operator""ms, std::chrono_literals::operator""s,
     std::chrono_literals::operator""us;
 
-constexpr size_t kBuckets = 3;
+constexpr size_t kBuckets = Courier::kBuckets;
 // A rank with nothing to ask still takes part in rounds, at intervals that grow between these.
 constexpr auto kShortestNap = 500us;
 constexpr auto kLongestNap = 32ms;
@@ -27,11 +27,14 @@ constexpr auto kLinger = 10s;
 }  // namespace
 
 Exchange::Exchange(std::shared_ptr<Collectives> collectives, Shares& shares, uint64_t lane_bytes)
-    : collectives_(std::move(collectives)),
-      lane_bytes_(lane_bytes),
-      shares_(shares),
-      courier_(*collectives_, shares, lane_bytes),
-      buckets_(kBuckets, Bucket(collectives_->ranks(), lane_bytes)) {}
+    : collectives_(std::move(collectives)), lane_bytes_(lane_bytes), shares_(shares) {}
+
+absl::Status Exchange::prepare(tier::Device* device) {
+  device_ = device;
+  SPILLWAY_ASSIGN_OR_RETURN(courier_, Courier::create(*collectives_, shares_, lane_bytes_, device));
+  for (size_t i = 0; i < kBuckets; ++i) buckets_.push_back(courier_->make_bucket(i));
+  return absl::OkStatus();
+}
 
 absl::Status Exchange::start() {
   SPILLWAY_ASSIGN_OR_RETURN(thread_, try_start_thread("spillway-ranks", [this] { run(); }));
@@ -76,14 +79,17 @@ void Exchange::seal() {
   wake();
 }
 
-absl::Status Exchange::send(Slice slice, const std::byte* bytes, Stalls& stalls) {
+absl::Status Exchange::send(Slice slice, const std::byte* bytes, std::optional<DeviceStream> stream,
+                            Stalls& stalls) {
   const MutexLock lock(mutex_);
   while (slice.bytes() > 0) {
     SPILLWAY_RETURN_IF_ERROR(ended_);
     SPILLWAY_RETURN_IF_ERROR(wait_until(
         [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return sealed_ - sent_ < kBuckets; },
         senders_waiting_, stalls));
-    const uint64_t taken = buckets_[sealed_ % kBuckets].add(slice, bytes);
+    const absl::StatusOr<uint64_t> added = buckets_[sealed_ % kBuckets].add(slice, bytes, stream);
+    if (!added.ok()) return note_failure(added.status());
+    const uint64_t taken = *added;
     slice.begin += taken;
     bytes += taken;
     if (slice.bytes() > 0) seal();
@@ -125,6 +131,10 @@ void Exchange::retire(uint64_t serial) {
 absl::Status Exchange::fail(const absl::Status& status) {
   if (status.ok()) return status;
   const MutexLock lock(mutex_);
+  return note_failure(status);
+}
+
+absl::Status Exchange::note_failure(const absl::Status& status) {
   if (failure_.empty())
     failure_ = absl::StrCat("on rank ", rank_, ": ", std::string(status.message()));
   wake();
@@ -144,12 +154,13 @@ void Exchange::leave() {
 }
 
 void Exchange::report(Stats& stats) const {
-  stats.sent_bytes = courier_.sent_bytes;
-  stats.received_bytes = courier_.received_bytes;
+  stats.sent_bytes = courier_->sent_bytes;
+  stats.received_bytes = courier_->received_bytes;
 }
 
 void Exchange::run() {
   const Unattended unattended;
+  if (device_ != nullptr) device_->adopt_thread();
   absl::StatusOr<bool> goes_on = true;
   while (goes_on.value_or(false)) {
     rest();
@@ -173,7 +184,7 @@ void Exchange::rest() {
 }
 
 absl::StatusOr<bool> Exchange::play_round() {
-  fail(courier_.fault.ok() ? shares_.health() : courier_.fault).IgnoreError();
+  fail(courier_->fault.ok() ? shares_.health() : courier_->fault).IgnoreError();
   Arrivals offered;
   SPILLWAY_ASSIGN_OR_RETURN(const auto texts,
                             gather_texts(*collectives_, make_offer(offered).encoded()));
@@ -250,8 +261,11 @@ void Exchange::watch_time(std::span<const Offer> offers, const Round& round) {
 }
 
 absl::Status Exchange::deliver(const Round& round, const Arrivals& offered) {
+  std::vector<DeviceBytes> targets;
+  for (const Slice& part : round.reads[rank_])
+    targets.push_back(offered[targets.size()]->place_of(part));
   size_t next = 0;
-  return courier_.gather(round, [&](const Slice& part, Fill fill) {
+  return courier_->gather(round, targets, [&](const Slice& part, Fill fill) {
     Arrival& arrival = *offered[next++];
     // Only this thread writes it.
     const absl::Status status = arrival.status_.ok() ? arrival.take(part, fill) : arrival.status_;
@@ -273,7 +287,7 @@ absl::Status Exchange::send_buckets(const Round& round) {
     const MutexLock lock(mutex_);
     own = &buckets_[sent_ % kBuckets];
   }
-  SPILLWAY_RETURN_IF_ERROR(courier_.scatter(round, own));
+  SPILLWAY_RETURN_IF_ERROR(courier_->scatter(round, own));
   if (own == nullptr) return absl::OkStatus();
   const MutexLock lock(mutex_);
   own->clear();

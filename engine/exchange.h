@@ -19,7 +19,9 @@ class Arrival {
 
  private:
   friend class Exchange;
-  // On the exchange's thread, for each part in order.
+  // On the exchange's thread, for each part in order. One that has a place on the device is there
+  // by the time of `take`, and cannot be filled.
+  virtual DeviceBytes place_of(const Slice& /*part*/) const { return {}; }
   virtual absl::Status take(const Slice& part, Fill fill) = 0;
 
   Slice rest_;
@@ -42,12 +44,17 @@ class Exchange {
 
   Exchange(std::shared_ptr<Collectives> collectives, Shares& shares, uint64_t lane_bytes);
   ~Exchange() { leave(); }
+  // `device` is the engine's, and is needed if the collectives run between GPUs.
+  absl::Status prepare(tier::Device* device);
   absl::Status start();
+  bool on_device() const { return courier_->on_device(); }
 
   void request(const std::shared_ptr<Arrival>& arrival);
   absl::Status await(const Arrival& arrival, Stalls& stalls);
-  // Copies the bytes. It waits while earlier ones fill the buckets.
-  absl::Status send(Slice slice, const std::byte* bytes, Stalls& stalls);
+  // Copies the bytes, which with a stream are on the device. It waits while earlier ones fill the
+  // buckets.
+  absl::Status send(Slice slice, const std::byte* bytes, std::optional<DeviceStream> stream,
+                    Stalls& stalls);
   void end_pass();
   // `what` follows "waits to". One thread at a time calls it, and holds no other Meeting.
   absl::StatusOr<Meeting> meet(const std::string& what, const std::string& note, Stalls& stalls);
@@ -77,6 +84,7 @@ class Exchange {
   absl::Status send_buckets(const Round& round);
   absl::Status hold_meeting();
 
+  absl::Status note_failure(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void seal() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Counts the caller in `waiting` meanwhile.
@@ -87,7 +95,8 @@ class Exchange {
   const int rank_ = collectives_->rank();
   const uint64_t lane_bytes_;
   Shares& shares_;
-  Courier courier_;
+  tier::Device* device_ = nullptr;
+  std::unique_ptr<Courier> courier_;
   std::thread thread_;
   std::once_flag joined_;
   Clock::duration nap_{};  // the thread's own

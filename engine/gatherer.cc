@@ -2,6 +2,7 @@
 
 #include "core/checksum.h"
 #include "core/status.h"
+#include "engine/device_tier.h"
 
 namespace spillway::engine {
 namespace {
@@ -32,13 +33,30 @@ Copy::Copy(Core& core, int rank, Source from, std::shared_ptr<Tensor> made,
 
 Copy::~Copy() {
   all_bytes_ -= tensor->bytes();
+  if (replica_) core_.device()->replicas.end_hold(*replica_);
   core_.remove(tensor->id);
+}
+
+DeviceBytes Copy::place_of(const Slice& part) const {
+  if (!replica_) return {};
+  return {replica_->data + (part.begin - source.range.begin * size_of(tensor->dtype)),
+          last_tenant_};
+}
+
+// Whoever then uses it on the host waits for the download.
+void Copy::bring_down() {
+  if (!replica_) return;
+  std::call_once(brought_down_, [this] {
+    DeviceTier& tier = *core_.device();
+    tier.replicas.begin_download(*replica_);
+    tier.downloader.enqueue({replica_->region, replica_->data, replica_});
+  });
 }
 
 absl::Status Copy::take(const Slice& part, Fill fill) {
   const size_t width = size_of(tensor->dtype);
   const uint64_t start = source.range.begin * width;
-  {
+  if (!replica_) {
     Tensor& whole = *tensor;
     const MutexLock lock(whole.mutex);
     SPILLWAY_RETURN_IF_ERROR(core_.sweep(
@@ -78,8 +96,11 @@ absl::StatusOr<CopyPtr> Gatherer::blank(const Copy::Source& source) {
   return std::make_shared<Copy>(core_, rank_, source, std::move(made), copy_bytes_);
 }
 
-absl::StatusOr<CopyPtr> Gatherer::fetch(const Copy::Source& source) {
+absl::StatusOr<CopyPtr> Gatherer::fetch(const Copy::Source& source, Tier tier) {
   SPILLWAY_ASSIGN_OR_RETURN(CopyPtr copy, blank(source));
+  if (tier == Tier::kDevice && exchange_.on_device()) {
+    copy->replica_ = core_.device()->replicas.hold(copy->tensor, copy->last_tenant_);
+  }
   copy->requested_ = true;
   exchange_.request(copy);
   return copy;
@@ -95,7 +116,7 @@ CopyPtr Gatherer::current_copy(const Known& known) const {
   return known.epoch == epoch_ ? known.copy.lock() : nullptr;
 }
 
-absl::StatusOr<CopyPtr> Gatherer::use(const Copy::Source& source) {
+absl::StatusOr<CopyPtr> Gatherer::use(const Copy::Source& source, Tier tier) {
   const std::array key = {source.share->serial, source.range.begin, source.range.end};
   const UseOrder::Symbol symbol = checksum(std::as_bytes(std::span(key)));
   const MutexLock lock(mutex_);
@@ -105,9 +126,10 @@ absl::StatusOr<CopyPtr> Gatherer::use(const Copy::Source& source) {
   if (!copy || !copy->holds(source)) {
     // What is expected, the prefetcher has asked the drive for already.
     if (order_.upcoming(0) != symbol) read_ahead(source);
-    SPILLWAY_ASSIGN_OR_RETURN(copy, fetch(source));
+    SPILLWAY_ASSIGN_OR_RETURN(copy, fetch(source, tier));
     known = {source.share, source.range, copy, epoch_};
   }
+  known.tier = tier;
   if (order_.use(symbol) && !ahead_.empty()) {
     ahead_.pop_front();
   } else {
@@ -118,7 +140,11 @@ absl::StatusOr<CopyPtr> Gatherer::use(const Copy::Source& source) {
 }
 
 void Gatherer::gather_ahead(uint64_t in_use_bytes) {
-  const uint64_t most_bytes = in_use_bytes + core_.prefetcher.depth_bytes();
+  const uint64_t depth_bytes = core_.prefetcher.depth_bytes();
+  // Copies on the device cannot be evicted, so they take only a share of it.
+  const uint64_t device_bytes =
+      exchange_.on_device() ? std::min(depth_bytes, core_.device()->replicas.budget_bytes() / 4)
+                            : depth_bytes;
   while (ahead_.size() < kMaxAhead) {
     const auto symbol = order_.upcoming(ahead_.size());
     if (!symbol) return;
@@ -126,8 +152,10 @@ void Gatherer::gather_ahead(uint64_t in_use_bytes) {
     const SharePtr share = known.share.lock();
     CopyPtr copy = current_copy(known);
     if (!copy && share && !share->removed) {
+      const uint64_t most_bytes =
+          in_use_bytes + (known.tier == Tier::kDevice ? device_bytes : depth_bytes);
       if (copy_bytes_ + share->slice(known.range).bytes() > most_bytes) return;
-      known.copy = copy = fetch({share, Slice::kValues, known.range}).value_or(nullptr);
+      known.copy = copy = fetch({share, Slice::kValues, known.range}, known.tier).value_or(nullptr);
       known.epoch = epoch_;
     }
     ahead_.push_back(std::move(copy));

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "engine/exchange.h"
+#include "engine/replicas.h"
 #include "engine/use_order.h"
 
 namespace spillway::engine {
 
-// A range of a shared tensor or of its gradient, as a tensor of this rank's store.
+// A range of a shared tensor or of its gradient, as a tensor of this rank's store. One that is
+// gathered on the device is only there, in a replica that it keeps pinned.
 class Copy final : public Arrival {
  public:
   struct Source {
@@ -24,17 +26,24 @@ class Copy final : public Arrival {
            source.range.begin <= part.range.begin && part.range.end <= source.range.end;
   }
 
+  // Once it has arrived, gives the host its values too, if that lacks them.
+  void bring_down();
+
   const Source source;
   const std::shared_ptr<Tensor> tensor;
 
  private:
   friend class Gatherer;
+  DeviceBytes place_of(const Slice& part) const override;
   absl::Status take(const Slice& part, Fill fill) override;
 
   Core& core_;
   const int rank_;
   std::atomic<uint64_t>& all_bytes_;
   bool requested_ = false;
+  ReplicaPtr replica_;
+  std::vector<tier::EventPtr> last_tenant_;  // of the replica's block
+  std::once_flag brought_down_;
 };
 using CopyPtr = std::shared_ptr<Copy>;
 
@@ -50,8 +59,9 @@ class Gatherer {
   // Of zeros, to be overwritten.
   absl::StatusOr<CopyPtr> blank(const Copy::Source& source);
   // These start to gather one. The second counts as a use of weights, and gathers what comes next.
-  absl::StatusOr<CopyPtr> fetch(const Copy::Source& source);
-  absl::StatusOr<CopyPtr> use(const Copy::Source& source);
+  // It arrives in that tier if the exchange and the room there allow, and otherwise on the host.
+  absl::StatusOr<CopyPtr> fetch(const Copy::Source& source, Tier tier = Tier::kHost);
+  absl::StatusOr<CopyPtr> use(const Copy::Source& source, Tier tier);
   absl::Status await(const Copy& copy, Stalls& stalls);
 
   // Asks the drive for this rank's part.
@@ -69,6 +79,7 @@ class Gatherer {
     Segment range;
     std::weak_ptr<Copy> copy;
     uint64_t epoch = 0;
+    Tier tier = Tier::kHost;  // of its last use
   };
 
   CopyPtr current_copy(const Known& known) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -1,6 +1,5 @@
 #include "engine/gradients.h"
 
-#include <absl/container/inlined_vector.h>
 #include <absl/strings/str_cat.h>
 
 #include <algorithm>
@@ -22,39 +21,19 @@ Piece slice_of(Piece piece, const Streams& streams, size_t start) {
   return {piece.first + start, std::min(kSliceElements, piece.elements - start), piece.data};
 }
 
-// Runs `edit` on each piece of the first stream, with this thread's team. It reports the squares
-// that it leaves there by block, so their sum is the same for any team. A failure half way leaves
-// values that mean nothing.
-absl::Status rewrite(Core& core, Tensor& tensor, const Streams& streams,
-                     absl::FunctionRef<void(const Piece&, double* sums)> edit)
-    ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  constexpr size_t kBlock = optim::kSumBlockElements;
-  double squares = 0;
-  absl::InlinedVector<double, kSliceElements / kBlock> sums;
-  const auto visit = [&](const Piece& piece) {
-    sums.resize(divide_up(piece.elements, kBlock));
-    Team::share(divide_up(piece.elements, kSliceElements), [&](size_t slice) {
-      const size_t start = slice * kSliceElements;
-      edit(slice_of(piece, streams, start), &sums[start / kBlock]);
-    });
-    squares = std::accumulate(sums.begin(), sums.end(), squares);
-  };
-  Gradient& gradient = tensor.gradient;
-  gradient.damage = core.sweep(tensor, streams, {0, tensor.elements}, visit,
-                               {.piece_elements = Team::present() ? SIZE_MAX : kSliceElements});
-  gradient.squares = squares;
-  gradient.squared_elements = gradient.written_elements = tensor.elements;
-  if (gradient.sum) tensor.values = nullptr;
-  return gradient.damage;
-}
-
-// The same for an `edit` that leaves the squaring to this.
+// Runs `edit` on each piece of the first stream, whose values are of that dtype.
 absl::Status rewrite(Core& core, Tensor& tensor, DType dtype, const Streams& streams, Visit edit)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  return rewrite(core, tensor, streams, [&](const Piece& piece, double* sums) {
+  const auto edit_and_square = [&](const Piece& piece, double* sums) {
     edit(piece);
     optim::square_blocks(sums, {dtype, piece.data[0]}, piece.elements);
-  });
+  };
+  Rewrite rewrite(core, tensor, streams);
+  Stalls stall;
+  while (const std::optional<Segment> segment = rewrite.next())
+    rewrite.edit(*segment, edit_and_square, stall);
+  core.charge(tensor, stall);
+  return rewrite.finish();
 }
 
 // One micro-batch is exact in its own dtype, so the fp32 sum starts with the second. Returns the
@@ -117,7 +96,45 @@ StoredGradient stored_gradient(Core& core, Tensor& tensor, Access access) {
   return {DType::kFloat32, {tensor.gradient.sum, sizeof(float), access, stream.next_use}};
 }
 
-absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) {
+Rewrite::Rewrite(Core& core, Tensor& tensor, const Streams& streams)
+    : core_(core),
+      tensor_(tensor),
+      streams_(streams),
+      sums_(divide_up(tensor.elements, optim::kSumBlockElements)),
+      ahead_(*core.store, core.prefetcher, streams_, {0, tensor.elements}) {}
+
+std::optional<Segment> Rewrite::next() {
+  const MutexLock lock(mutex_);
+  return status_.ok() ? ahead_.next() : std::nullopt;
+}
+
+void Rewrite::edit(Segment segment, Edit edit, Stalls& stalls) {
+  const auto visit = [&](const Piece& piece) {
+    Team::share(divide_up(piece.elements, kSliceElements), [&](size_t index) {
+      const Piece slice = slice_of(piece, streams_, index * kSliceElements);
+      edit(slice, &sums_[slice.first / optim::kSumBlockElements]);
+    });
+  };
+  const absl::Status status =
+      visit_segment(*core_.store, streams_, segment, stalls, visit, {.piece_elements = SIZE_MAX});
+  if (!status.ok()) fail(annotate(status, tensor_.name()));
+}
+
+void Rewrite::fail(const absl::Status& status) {
+  const MutexLock lock(mutex_);
+  status_.Update(status);
+}
+
+absl::Status Rewrite::finish() {
+  Gradient& gradient = tensor_.gradient;
+  gradient.damage = status_;
+  gradient.squares = std::accumulate(sums_.begin(), sums_.end(), 0.0);
+  gradient.squared_elements = gradient.written_elements = tensor_.elements;
+  if (gradient.sum) tensor_.values = nullptr;
+  return gradient.damage;
+}
+
+absl::StatusOr<Addition::Target> Addition::prepare(Core& core, Tensor& tensor, bool is_use) {
   Gradient& gradient = tensor.gradient;
   SPILLWAY_RETURN_IF_ERROR(core.await_updates(tensor));
   SPILLWAY_RETURN_IF_ERROR(apply_scale(core, tensor));
@@ -125,28 +142,37 @@ absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use) 
 
   const bool first = !tensor.values && !gradient.sum;
   const Stream narrow = begin_sum(core, tensor);
-  const bool widen = narrow.buffer != nullptr;
   StoredGradient target =
-      stored_gradient(core, tensor, first || widen ? Access::kOverwrite : Access::kWrite);
+      stored_gradient(core, tensor, first || narrow.buffer ? Access::kOverwrite : Access::kWrite);
   const Use use{
       .buffer = target.stream.buffer, .access = target.stream.access, .sweep_follows = true};
   target.stream.next_use = is_use ? core.prefetcher.use(tensor.subject, use)
                                   : core.prefetcher.describe_last_use(tensor.subject, use);
+  return Target{{target.stream, narrow}, target.dtype, first};
+}
 
-  const DType dtype = tensor.dtype;
-  const auto addend = [&](const Piece& piece) {
-    return optim::ConstValues{dtype, values(piece.first * size_of(dtype))};
+void Addition::add(Segment segment, const std::byte* values, Stalls& stalls) {
+  const auto add_piece = [&](const Piece& piece, double* sums) {
+    const optim::ConstValues addend{dtype_,
+                                    values + (piece.first - segment.begin) * size_of(dtype_)};
+    if (first_) return optim::square_blocks(sums, addend, piece.elements, piece.data[0]);
+    const optim::Values sum{sum_dtype_, piece.data[0]};
+    if (piece.data[1] != nullptr) optim::convert(sum, {dtype_, piece.data[1]}, piece.elements);
+    optim::accumulate(sum, addend, piece.elements);
+    optim::square_blocks(sums, {sum_dtype_, piece.data[0]}, piece.elements);
   };
-  if (first) {
-    return rewrite(core, tensor, {target.stream}, [&](const Piece& piece, double* sums) {
-      optim::square_blocks(sums, addend(piece), piece.elements, piece.data[0]);
-    });
+  edit(segment, add_piece, stalls);
+}
+
+absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto target, Addition::prepare(core, tensor, /*is_use=*/true));
+  Addition addition(core, tensor, target);
+  Stalls stall;
+  while (const std::optional<Segment> segment = addition.next()) {
+    addition.add(*segment, values + segment->begin * size_of(tensor.dtype), stall);
   }
-  return rewrite(core, tensor, target.dtype, {target.stream, narrow}, [&](const Piece& piece) {
-    const optim::Values sum{target.dtype, piece.data[0]};
-    if (widen) optim::convert(sum, {dtype, piece.data[1]}, piece.elements);
-    optim::accumulate(sum, addend(piece), piece.elements);
-  });
+  core.charge(tensor, stall);
+  return addition.finish();
 }
 
 absl::Status accumulate_part(Core& core, Tensor& tensor, Segment range, const std::byte* values) {

@@ -1,6 +1,8 @@
 // Accumulating, measuring and scaling gradients.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include "engine/core.h"
 
 namespace spillway::engine {
@@ -27,9 +29,63 @@ class ABSL_SCOPED_LOCKABLE GradientLock {
   const MutexLock lock_;
 };
 
-// `is_use` is false if the order of uses has heard of this one already. On a thread with a Team,
-// `values` is called from any of its threads and in any order.
-absl::Status accumulate(Core& core, Tensor& tensor, Source values, bool is_use)
+// Changes all of a gradient a segment at a time, and sums the squares that this leaves there. It
+// sums them by block, so the result is the same for any threads and any order of the segments.
+//
+// One thread holds the gradient's mutex throughout. Any threads may call `next`, `edit` and `fail`.
+class Rewrite {
+ public:
+  // Edits a piece of the streams, and reports the squares of each block of the first.
+  using Edit = absl::FunctionRef<void(const Piece&, double* sums)>;
+
+  Rewrite(Core& core, Tensor& tensor, const Streams& streams);
+
+  // Nothing at the end, or after a failure.
+  std::optional<Segment> next();
+  // With the calling thread's team.
+  void edit(Segment segment, Edit edit, Stalls& stalls);
+  void fail(const absl::Status& status);
+  // A failure half way leaves values that mean nothing, and is the gradient's error from then on.
+  absl::Status finish() ABSL_NO_THREAD_SAFETY_ANALYSIS;
+
+ private:
+  Core& core_;
+  Tensor& tensor_;
+  const Streams streams_;
+  absl::InlinedVector<double, 32> sums_;
+  Mutex mutex_;
+  ReadAhead ahead_ ABSL_GUARDED_BY(mutex_);
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+};
+
+// The rewrite that adds one micro-batch to a gradient.
+class Addition : public Rewrite {
+ public:
+  struct Target {
+    Streams streams;
+    DType dtype = DType::kFloat32;
+    bool first = false;  // it has no values yet
+  };
+  // `is_use` is false if the order of uses has heard of this one already.
+  static absl::StatusOr<Target> prepare(Core& core, Tensor& tensor, bool is_use)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+
+  Addition(Core& core, Tensor& tensor, const Target& target)
+      : Rewrite(core, tensor, target.streams),
+        dtype_(tensor.dtype),
+        sum_dtype_(target.dtype),
+        first_(target.first) {}
+
+  // `values` are those of the segment alone.
+  void add(Segment segment, const std::byte* values, Stalls& stalls);
+
+ private:
+  const DType dtype_;
+  const DType sum_dtype_;
+  const bool first_;
+};
+
+absl::Status accumulate(Core& core, Tensor& tensor, const std::byte* values)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
 // `values` are those of the range alone.

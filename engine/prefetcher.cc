@@ -10,15 +10,13 @@ namespace {
 constexpr size_t kMaxWindow = 512;
 
 constexpr UseOrder::Symbol kGradientBit = kMaxChunksPerTensor;
-constexpr UseOrder::Symbol kSymbolsPerTensor = 2 * kGradientBit;
+constexpr UseOrder::Symbol kTileBit = 2 * kGradientBit;
+constexpr UseOrder::Symbol kSymbolsPerTensor = 2 * kTileBit;
 
 // That of a part is greater by the number of its first chunk.
 UseOrder::Symbol symbol_of(Subject subject) {
   return static_cast<uint64_t>(subject.tensor) * kSymbolsPerTensor +
          (subject.gradient ? kGradientBit : 0);
-}
-TensorId tensor_of(UseOrder::Symbol symbol) {
-  return static_cast<TensorId>(symbol / kSymbolsPerTensor);
 }
 // A gradient's last use is its update, which is due when its weights are next needed.
 UseOrder::Symbol sequel_of(UseOrder::Symbol symbol) { return symbol & ~kGradientBit; }
@@ -31,6 +29,12 @@ void Prefetcher::Window::pop() {
   sizes.pop_front();
 }
 
+Region Prefetcher::Known::region() const {
+  std::shared_ptr<Tensor> tensor = on_device.lock();
+  const size_t width = tensor ? size_of(tensor->dtype) : 1;
+  return {std::move(tensor), {offset_bytes / width, (offset_bytes + bytes) / width}};
+}
+
 Prefetcher::Prefetcher(tier::TensorStore& store) : store_(store) { update_depths(); }
 
 void Prefetcher::attach(DeviceTier& device) {
@@ -38,10 +42,14 @@ void Prefetcher::attach(DeviceTier& device) {
   device_ = &device;
 }
 
-Tick Prefetcher::use(Subject subject, const Use& use) {
+UseOrder::Symbol Prefetcher::symbol_for(Subject subject, const Use& use) {
+  if (use.on_device && use.offset_bytes > 0) {
+    auto& numbers = tiles_[subject.tensor];
+    return symbol_of(subject) + kTileBit +
+           numbers.try_emplace(use.offset_bytes, numbers.size()).first->second % kGradientBit;
+  }
   const uint64_t chunk_bytes = store_.settings().chunk_bytes;
   const UseOrder::Symbol symbol = symbol_of(subject) + use.offset_bytes / chunk_bytes;
-  const MutexLock lock(mutex_);
   if (use.buffer && use.buffer->bytes() > chunk_bytes) {
     // Parts that it covers would give its chunks other ranks.
     const bool to_end = use.bytes >= use.buffer->bytes() - use.offset_bytes;
@@ -49,6 +57,12 @@ Tick Prefetcher::use(Subject subject, const Use& use) {
                    symbol_of(subject) +
                        (to_end ? kGradientBit : (use.offset_bytes + use.bytes) / chunk_bytes));
   }
+  return symbol;
+}
+
+Tick Prefetcher::use(Subject subject, const Use& use) {
+  const MutexLock lock(mutex_);
+  const UseOrder::Symbol symbol = symbol_for(subject, use);
   if (order_.use(symbol)) {
     reads_.pop();
     uploads_.pop();
@@ -59,8 +73,8 @@ Tick Prefetcher::use(Subject subject, const Use& use) {
   Known& known = known_[symbol];
   known.next_use = next_use;
   store_.set_now(order_.now());
-  if (use.on_device) device_->replicas.expect(subject.tensor, order_.now(), next_use);
   if (use.buffer) describe(known, use);
+  if (use.on_device) device_->replicas.expect(known.region().key(), order_.now(), next_use);
   fetch_ahead();
   return next_use;
 }
@@ -109,15 +123,15 @@ void Prefetcher::upload_ahead() {
     const auto symbol = order_.upcoming(uploads_.sizes.size());
     if (!symbol) return;
     const Known* const known = worth_fetching(*symbol);
-    const auto tensor = known == nullptr ? nullptr : known->on_device.lock();
-    if (tensor) {
+    const Region region = known == nullptr ? Region{} : known->region();
+    if (region.tensor) {
       const Tick due = order_.now() + uploads_.sizes.size() + 1;
       auto [has_room, replica] =
-          replicas.prefetch(tensor, order_.now(), due, uploads_.bytes < depth);
+          replicas.prefetch(region, order_.now(), due, uploads_.bytes < depth);
       if (!has_room) return;
       if (replica) device_->uploader.enqueue(std::move(replica), known->buffer.lock());
     }
-    uploads_.push(tensor ? tensor->bytes() : 0);
+    uploads_.push(region.tensor ? region.bytes() : 0);
   }
 }
 
@@ -127,10 +141,8 @@ void Prefetcher::read_ahead() {
     const auto symbol = order_.upcoming(reads_.sizes.size());
     if (!symbol) return read_ahead_for_step();
     Known* known = worth_fetching(*symbol);
-    if (known != nullptr && !known->on_device.expired() &&
-        device_->replicas.holds(tensor_of(*symbol))) {
-      known = nullptr;
-    }
+    const Region region = known == nullptr ? Region{} : known->region();
+    if (region.tensor && device_->replicas.holds(region.key())) known = nullptr;
     const tier::Extent extent = known == nullptr ? tier::Extent{} : known->extent();
     reads_.push(extent.buffer ? extent.bytes : 0);
     if (!extent.buffer) continue;
@@ -161,8 +173,8 @@ void Prefetcher::end_phase(TensorId optimizer) {
   for (auto& [symbol, known] : known_) {
     known.next_use = order_.first_use(sequel_of(symbol));
     tell_host(known);
-    if (!known.on_device.expired()) {
-      device_->replicas.expect(tensor_of(symbol), order_.now(), known.next_use);
+    if (const Region region = known.region(); region.tensor) {
+      device_->replicas.expect(region.key(), order_.now(), known.next_use);
     }
   }
 }
@@ -182,6 +194,7 @@ void Prefetcher::begin_phase(std::span<const tier::Extent> first_reads) {
 void Prefetcher::forget(TensorId tensor) {
   const MutexLock lock(mutex_);
   forget_between(symbol_of({tensor}), symbol_of({tensor}) + kSymbolsPerTensor);
+  tiles_.erase(tensor);
 }
 
 void Prefetcher::forget_between(UseOrder::Symbol begin, UseOrder::Symbol end) {
@@ -227,6 +240,19 @@ uint64_t Prefetcher::depth_bytes() const { return depth_bytes_; }
 Tick Prefetcher::next_use(Subject subject) const {
   const MutexLock lock(mutex_);
   const auto known = known_.find(symbol_of(subject));
+  return known == known_.end() ? tier::kNever : known->second.next_use;
+}
+
+Tick Prefetcher::next_use(const Region& tile) const {
+  const MutexLock lock(mutex_);
+  UseOrder::Symbol symbol = symbol_of(tile.tensor->subject);
+  if (tile.offset_bytes() > 0) {
+    const auto numbers = tiles_.find(tile.tensor->id);
+    if (numbers == tiles_.end() || !numbers->second.contains(tile.offset_bytes()))
+      return tier::kNever;
+    symbol += kTileBit + numbers->second.at(tile.offset_bytes()) % kGradientBit;
+  }
+  const auto known = known_.find(symbol);
   return known == known_.end() ? tier::kNever : known->second.next_use;
 }
 

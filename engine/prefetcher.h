@@ -15,6 +15,7 @@
 namespace spillway::engine {
 
 struct DeviceTier;
+struct Region;
 class Tensor;
 
 // Bookkeeping grows with the number of chunks. Beyond this, a size is taken for a mistake.
@@ -30,7 +31,7 @@ struct Use {
   std::shared_ptr<tier::Buffer> buffer;  // null if it is not known yet
   Access access = Access::kRead;
   std::shared_ptr<Tensor> on_device;  // null for a use on the host
-  // A part is followed by itself, and is known by the chunk in which it starts.
+  // A part is followed by itself. On the host it is known by the chunk in which it starts.
   uint64_t offset_bytes = 0;
   uint64_t bytes = Range::kToEnd;
   // The bytes are not pinned yet, so they rank as needed now until the caller's sweep passes them.
@@ -65,6 +66,7 @@ class Prefetcher {
   uint64_t depth_bytes() const;
   // kNever for what has not been used yet.
   Tick next_use(Subject subject) const;
+  Tick next_use(const Region& tile) const;
   // When what was used last is next needed. What is made beside it is likely needed then too.
   Tick latest_next_use() const;
   Tick first_use(TensorId tensor) const;
@@ -73,6 +75,9 @@ class Prefetcher {
   struct Known {
     // With a null buffer once that is gone.
     tier::Extent extent() const { return {buffer.lock(), offset_bytes, bytes}; }
+
+    // With a null tensor unless its last use was on the device.
+    Region region() const;
 
     std::weak_ptr<tier::Buffer> buffer;
     uint64_t offset_bytes = 0;
@@ -93,6 +98,8 @@ class Prefetcher {
     size_t of_step = 0;  // how many of the next step's first reads it has asked for too
   };
 
+  UseOrder::Symbol symbol_for(Subject subject, const Use& use)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void describe(Known& known, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -112,6 +119,10 @@ class Prefetcher {
   DepthTuner tuner_ ABSL_GUARDED_BY(mutex_);
   UseOrder order_ ABSL_GUARDED_BY(mutex_);
   absl::btree_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
+  // Tiles on the device may be smaller than a chunk, so those of a tensor are numbered as they
+  // come. This has the number for each offset in bytes.
+  absl::flat_hash_map<TensorId, absl::flat_hash_map<uint64_t, uint64_t>> tiles_
+      ABSL_GUARDED_BY(mutex_);
   Tick latest_next_use_ ABSL_GUARDED_BY(mutex_) = 0;
   // By the optimizer whose step comes before.
   absl::btree_map<uint64_t, std::vector<Known>> first_reads_ ABSL_GUARDED_BY(mutex_);

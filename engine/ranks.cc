@@ -7,6 +7,7 @@
 #include "core/machine.h"
 #include "core/status.h"
 #include "core/wire.h"
+#include "engine/device_tier.h"
 #include "engine/gradients.h"
 #include "engine/state.h"
 #include "spillway/config_file.h"
@@ -59,6 +60,14 @@ absl::StatusOr<std::shared_ptr<Ranks>> Ranks::join(const Config& config,
   std::shared_ptr<Ranks> ranks(new Ranks(*core, collectives, agreed.lane_bytes), [](Ranks* made) {
     if (!made->core_->forked()) delete made;
   });
+  const auto prepare = [&] {
+    DeviceCollectives* const between_gpus = collectives->on_device();
+    if (between_gpus == nullptr) return ranks->exchange_.prepare(nullptr);
+    SPILLWAY_RETURN_IF_ERROR((*core)->use_device(between_gpus->device()));
+    return ranks->exchange_.prepare(&(*core)->device()->device);
+  };
+  SPILLWAY_ASSIGN_OR_RETURN(notes, gather_texts(*collectives, note_of(empty_note(prepare()))));
+  SPILLWAY_RETURN_IF_ERROR(results_of(std::move(notes)).status());
   SPILLWAY_RETURN_IF_ERROR(ranks->exchange_.start());
   return ranks;
 }
@@ -176,9 +185,10 @@ absl::StatusOr<double> Ranks::add_up(const std::string& what, const absl::Status
   return add_up(what, own, meeting);
 }
 
-absl::Status Ranks::send(const Tensor& subject, const Slice& slice, const std::byte* bytes) {
+absl::Status Ranks::send(const Tensor& subject, const Slice& slice, const std::byte* bytes,
+                         std::optional<DeviceStream> stream) {
   Stalls stall;
-  absl::Status status = exchange_.send(slice, bytes, stall);
+  absl::Status status = exchange_.send(slice, bytes, stream, stall);
   core_->charge(subject, stall);
   return status;
 }

@@ -58,7 +58,8 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   // In ranks_training.cc. Without an offset, the values are the whole gradient.
   absl::Status accumulate(TensorId id, std::span<const std::byte> values,
                           std::optional<uint64_t> offset_elements);
-  absl::Status accumulate(TensorId id, std::span<const std::byte> values, DeviceStream stream);
+  absl::Status accumulate(TensorId id, std::span<const std::byte> values,
+                          std::optional<uint64_t> offset_elements, DeviceStream stream);
   absl::Status end_backward();
   absl::Status reset(TensorId id, bool present);
   absl::Status unscale_grad(std::span<const Parameter> parameters, double loss_scale);
@@ -109,7 +110,7 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
     bool stale = false;
   };
   using OpenPtr = std::shared_ptr<Open>;
-  // A gradient on its way down from the device.
+  // A gradient on its way down from the device, to collectives that run between hosts.
   struct HandIn {
     Slice slice;
     CopyPtr copy;
@@ -128,12 +129,15 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   // Keeps the meeting in `kept`.
   absl::StatusOr<double> add_up(const std::string& what, const absl::StatusOr<double>& own,
                                 std::optional<Meeting>& kept);
-  absl::Status send(const Tensor& subject, const Slice& slice, const std::byte* bytes);
+  absl::Status send(const Tensor& subject, const Slice& slice, const std::byte* bytes,
+                    std::optional<DeviceStream> stream = {});
   absl::Status send_copy(const Copy& copy, const Slice& slice);
 
+  absl::StatusOr<std::unique_ptr<Borrowing>> borrow(std::span<const Range> ranges,
+                                                    std::optional<DeviceStream> stream);
   // Null unless a lease holds all of that range. Either result has to be closed.
   OpenPtr reopen(const HandlePtr& handle, Segment range);
-  absl::StatusOr<OpenPtr> open(const HandlePtr& handle, Segment range, Access access);
+  absl::StatusOr<OpenPtr> open(const HandlePtr& handle, Segment range, Access access, Tier tier);
   absl::Status await(const Open& open);
   void close(const OpenPtr& open);
   // Calls `use` with the copy that a lease holds, and where `range` starts in it. Then it closes.

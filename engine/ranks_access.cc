@@ -73,6 +73,16 @@ class Ranks::SharedBorrowing final : public Borrowing {
 
 absl::StatusOr<std::unique_ptr<Borrowing>> Ranks::lease(std::span<const Range> ranges,
                                                         std::optional<DeviceStream> stream) {
+  auto borrowing = borrow(ranges, stream);
+  if (!stream || !exchange_.on_device() || !absl::IsResourceExhausted(borrowing.status()))
+    return borrowing;
+  // What has been gathered ahead is pinned there, and may be all that is in the way.
+  gatherer_.drop_copies();
+  return borrow(ranges, stream);
+}
+
+absl::StatusOr<std::unique_ptr<Borrowing>> Ranks::borrow(std::span<const Range> ranges,
+                                                         std::optional<DeviceStream> stream) {
   auto borrowing = std::make_unique<SharedBorrowing>(shared_from_this());
   std::vector<Range> of_copies(ranges.begin(), ranges.end());
   std::vector<std::pair<Open*, Segment>> writes;
@@ -81,14 +91,18 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Ranks::lease(std::span<const Range> r
     SPILLWAY_ASSIGN_OR_RETURN(const HandlePtr handle, find(range.tensor));
     SPILLWAY_ASSIGN_OR_RETURN(const Segment part,
                               handle->range(range.offset_elements, range.elements));
-    SPILLWAY_ASSIGN_OR_RETURN(const OpenPtr opened, open(handle, part, range.access));
+    SPILLWAY_ASSIGN_OR_RETURN(const OpenPtr opened, open(handle, part, range.access,
+                                                         stream ? Tier::kDevice : Tier::kHost));
     borrowing->opens.push_back(opened);
     const Copy& copy = *opened->copy;
     range = {copy.tensor->id, range.access, part.begin - copy.source.range.begin,
              part.end - part.begin};
     if (range.access != Access::kRead) writes.emplace_back(opened.get(), part);
   }
-  for (const OpenPtr& opened : borrowing->opens) SPILLWAY_RETURN_IF_ERROR(await(*opened));
+  for (const OpenPtr& opened : borrowing->opens) {
+    SPILLWAY_RETURN_IF_ERROR(await(*opened));
+    if (!stream) opened->copy->bring_down();
+  }
   SPILLWAY_ASSIGN_OR_RETURN(borrowing->inner,
                             stream ? DeviceBorrowing::begin(core_, of_copies, *stream)
                                    : HostBorrowing::begin(core_, of_copies));
@@ -110,7 +124,8 @@ Ranks::OpenPtr Ranks::reopen(const HandlePtr& handle, Segment range) {
   return nullptr;
 }
 
-absl::StatusOr<Ranks::OpenPtr> Ranks::open(const HandlePtr& handle, Segment range, Access access) {
+absl::StatusOr<Ranks::OpenPtr> Ranks::open(const HandlePtr& handle, Segment range, Access access,
+                                           Tier tier) {
   if (OpenPtr held = reopen(handle, range)) return held;
   const Copy::Source source{handle->claim->share, handle->array(), range};
   auto opened = std::make_shared<Open>(Open{.handle = handle, .leases = 1});
@@ -122,7 +137,7 @@ absl::StatusOr<Ranks::OpenPtr> Ranks::open(const HandlePtr& handle, Segment rang
       return await(*opened);
     }));
   } else {
-    SPILLWAY_ASSIGN_OR_RETURN(opened->copy, gatherer_.use(source));
+    SPILLWAY_ASSIGN_OR_RETURN(opened->copy, gatherer_.use(source, tier));
   }
   count_lease(*handle->tensor, 1);
   const MutexLock lock(mutex_);
@@ -153,8 +168,10 @@ void Ranks::close(const OpenPtr& open) {
 absl::Status Ranks::use_and_close(const OpenPtr& open, Segment range,
                                   absl::FunctionRef<absl::Status(TensorId, uint64_t)> use) {
   absl::Status status = await(*open);
-  if (status.ok())
+  if (status.ok()) {
+    open->copy->bring_down();
     status = use(open->copy->tensor->id, range.begin - open->copy->source.range.begin);
+  }
   close(open);
   return status;
 }

@@ -59,19 +59,27 @@ absl::Status Ranks::accumulate(TensorId id, std::span<const std::byte> values,
   return send(*gradient->tensor, slice, values.data());
 }
 
-// It comes down in the background, and is sent when the next is handed in.
+// For collectives between hosts it comes down in the background, and is sent when the next is
+// handed in.
 absl::Status Ranks::accumulate(TensorId id, std::span<const std::byte> values,
-                               DeviceStream stream) {
+                               std::optional<uint64_t> offset_elements, DeviceStream stream) {
   SPILLWAY_ASSIGN_OR_RETURN(const HandlePtr gradient, find_gradient(id));
   SPILLWAY_ASSIGN_OR_RETURN(DeviceTier* const tier, core_->require_device());
-  const Copy::Source whole{
-      gradient->claim->share, Slice::kGradient, {0, gradient->share().spread.size}};
-  SPILLWAY_ASSIGN_OR_RETURN(const CopyPtr copy, gatherer_.blank(whole));
+  if (exchange_.on_device()) {
+    SPILLWAY_RETURN_IF_ERROR(tier->device.check_stream(stream));
+    SPILLWAY_ASSIGN_OR_RETURN(const Slice slice,
+                              begin_sending(*gradient, values.size(), offset_elements));
+    return send(*gradient->tensor, slice, values.data(), stream);
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
+                            gradient->range_of_bytes(offset_elements.value_or(0), values.size()));
+  SPILLWAY_ASSIGN_OR_RETURN(const CopyPtr copy,
+                            gatherer_.blank({gradient->claim->share, Slice::kGradient, range}));
   Slice slice;
   {
     SPILLWAY_ASSIGN_OR_RETURN(const Lease lease,
                               local_.lease(copy->tensor->id, Access::kOverwrite, stream));
-    SPILLWAY_ASSIGN_OR_RETURN(slice, begin_sending(*gradient, values.size(), std::nullopt));
+    SPILLWAY_ASSIGN_OR_RETURN(slice, begin_sending(*gradient, values.size(), offset_elements));
     SPILLWAY_RETURN_IF_ERROR(core_->fail_device(
         *gradient->tensor, tier->device.copy(stream, tier::Direction::kWithin, lease.bytes().data(),
                                              values.data(), values.size())));

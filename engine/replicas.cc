@@ -1,12 +1,9 @@
 #include "engine/replicas.h"
 
 #include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_cat.h>
 
 #include <algorithm>
 
-#include "core/holders.h"
-#include "core/sizes.h"
 #include "core/status.h"
 #include "core/stopwatch.h"
 
@@ -30,45 +27,43 @@ Replicas::Replicas(tier::Device& device, const Settings& settings, uint64_t card
 
 Replicas::~Replicas() {
   const MutexLock lock(mutex_);
-  shrink_to(0);
+  evict_all();
 }
 
-absl::StatusOr<std::vector<ReplicaPtr>> Replicas::claim(
-    std::span<const std::shared_ptr<Tensor>> tensors, Stalls& stalls) {
+absl::Status Replicas::claim(std::span<const Region> regions, Claim& claimed, Stalls& stalls) {
   const MutexLock lock(mutex_);
   uint64_t needed_bytes = 0;
-  for (auto tensor = tensors.begin(); tensor != tensors.end(); ++tensor) {
-    if (std::find(tensors.begin(), tensor, *tensor) != tensor) continue;
-    const uint64_t bytes = DeviceArena::block_bytes((*tensor)->bytes());
+  for (auto region = regions.begin(); region != regions.end(); ++region) {
+    const Region::Key key = region->key();
+    if (std::ranges::find(regions.begin(), region, key, &Region::key) != region) continue;
+    const uint64_t bytes = DeviceArena::block_bytes(region->bytes());
     needed_bytes += bytes;
-    if (listed_.contains((*tensor)->id)) ++hits_[(*tensor)->role];
-    if (!(*tensor)->is_gradient() && users_.emplace((*tensor)->id, bytes).second) {
+    if (listed_.contains(key)) ++hits_[region->tensor->role];
+    if (!region->tensor->is_gradient() && users_.try_emplace(key, bytes).second)
       users_bytes_ += bytes;
-    }
   }
   // Where no step says so, others have settled once every tensor has been used about twice.
   if (!budget_.settled() && ++claims_since_pressure_ > 2 * users_.size()) {
     SPILLWAY_RETURN_IF_ERROR(settle_budget());
   }
 
-  std::vector<ReplicaPtr> claimed(tensors.size());
   const auto attempt = [&](bool one_slab) ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
+    claimed.resize(regions.size());
     absl::Cleanup undo = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      for (ReplicaPtr& replica : claimed) {
-        if (replica) unpin(*std::exchange(replica, nullptr));
+      for (const ReplicaPtr& replica : std::exchange(claimed, {})) {
+        if (replica) unpin(*replica);
       }
     };
     // Those that are there come first, so that they are not evicted for the others.
     for (const bool making : {false, true}) {
-      for (size_t i = 0; i < tensors.size(); ++i) {
+      for (size_t i = 0; i < regions.size(); ++i) {
         if (claimed[i]) continue;
-        if (const auto found = listed_.find(tensors[i]->id); found != listed_.end()) {
+        if (const auto found = listed_.find(regions[i].key()); found != listed_.end()) {
           pin(*(claimed[i] = found->second));
         } else if (making) {
-          SPILLWAY_ASSIGN_OR_RETURN(claimed[i], make(tensors[i], 0, one_slab));
+          SPILLWAY_ASSIGN_OR_RETURN(claimed[i], make(regions[i], 0, one_slab));
           if (!claimed[i]) return false;
-          claimed[i]->listed = true;
-          listed_.emplace(tensors[i]->id, claimed[i]);
+          list(claimed[i]);
         }
       }
     }
@@ -77,21 +72,40 @@ absl::StatusOr<std::vector<ReplicaPtr>> Replicas::claim(
   };
   SPILLWAY_RETURN_IF_ERROR(persist(needed_bytes, attempt, stalls));
   ++claimers_[std::this_thread::get_id()];
-  return claimed;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<ReplicaPtr> Replicas::stage(const std::shared_ptr<Tensor>& tensor, Stalls& stalls) {
+absl::StatusOr<ReplicaPtr> Replicas::stage(const Region& region, Stalls& stalls) {
   const MutexLock lock(mutex_);
   while (download_bytes_ > budget_.bytes() / kDownloadShare) wait(stalls.device_seconds);
   ReplicaPtr staged;
   const auto attempt = [&](bool one_slab) ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-    SPILLWAY_ASSIGN_OR_RETURN(staged, make(tensor, 0, one_slab));
+    SPILLWAY_ASSIGN_OR_RETURN(staged, make(region, 0, one_slab));
     return staged != nullptr;
   };
-  SPILLWAY_RETURN_IF_ERROR(persist(DeviceArena::block_bytes(tensor->bytes()), attempt, stalls));
+  SPILLWAY_RETURN_IF_ERROR(persist(DeviceArena::block_bytes(region.bytes()), attempt, stalls));
   ++transfers_;
   download_bytes_ += staged->block.bytes;
   return staged;
+}
+
+ReplicaPtr Replicas::hold(const std::shared_ptr<Tensor>& tensor,
+                          std::vector<tier::EventPtr>& pending) {
+  const MutexLock lock(mutex_);
+  budget_.note_demand(DeviceArena::block_bytes(tensor->bytes()));
+  // An error here comes again to the lease that needs the tensor.
+  ReplicaPtr replica = make(Region::whole(tensor), 0, false).value_or(nullptr);
+  if (!replica) return nullptr;
+  replica->state = kCurrent;
+  pending = replica->block.pending;
+  list(replica);
+  return replica;
+}
+
+void Replicas::end_hold(Replica& replica) {
+  const MutexLock lock(mutex_);
+  unpin(replica);
+  changed_.notify_all();
 }
 
 // Tries ever harder: by evicting, by waiting for transfers, by joining the slabs into one, and by
@@ -116,7 +130,8 @@ absl::Status Replicas::persist(uint64_t needed_bytes, Attempt attempt, Stalls& s
     SPILLWAY_RETURN_IF_ERROR(observe());
     if (!std::exchange(joined, true)) {
       const bool one_already = arena_.slabs() == 1 && arena_.reserved_bytes() >= needed_bytes;
-      shrink_to(one_already ? arena_.reserved_bytes() : 0);
+      evict_all();
+      if (!one_already) arena_.shrink_to(0);
       continue;
     }
     const Stopwatch waited;
@@ -125,7 +140,7 @@ absl::Status Replicas::persist(uint64_t needed_bytes, Attempt attempt, Stalls& s
     stalls.device_seconds += waited.seconds();
     joined = false;
   }
-  shrink_to(arena_.reserved_bytes());
+  evict_all();
   uint64_t held_bytes = 0;
   for (const Role role : kRoles) held_bytes += block_bytes_[role];
   return budget_.refusal(needed_bytes, held_bytes);
@@ -133,9 +148,9 @@ absl::Status Replicas::persist(uint64_t needed_bytes, Attempt attempt, Stalls& s
 
 // A pinned replica, or null. It evicts only what is further away than `spared_distance`, where zero
 // spares nothing.
-absl::StatusOr<ReplicaPtr> Replicas::make(const std::shared_ptr<Tensor>& tensor,
-                                          Tick spared_distance, bool one_slab) {
-  const uint64_t bytes = DeviceArena::block_bytes(tensor->bytes());
+absl::StatusOr<ReplicaPtr> Replicas::make(const Region& region, Tick spared_distance,
+                                          bool one_slab) {
+  const uint64_t bytes = DeviceArena::block_bytes(region.bytes());
   std::optional<tier::DeviceBlock> block = arena_.take(bytes);
   if (!block) {
     SPILLWAY_ASSIGN_OR_RETURN(const bool grown, grow(bytes, one_slab));
@@ -149,44 +164,12 @@ absl::StatusOr<ReplicaPtr> Replicas::make(const std::shared_ptr<Tensor>& tensor,
     }
     unlist(*victim);
   }
-  block_bytes_[tensor->role] += bytes;
-  return std::make_shared<Replica>(Replica{.tensor = tensor,
+  block_bytes_[region.tensor->role] += bytes;
+  return std::make_shared<Replica>(Replica{.region = region,
                                            .data = block->data,
                                            .block = *std::move(block),
-                                           .kept = kept_.contains(tensor->id),
+                                           .kept = kept_.contains(region.tensor->id),
                                            .pins = 1});
-}
-
-absl::StatusOr<bool> Replicas::grow(uint64_t needed_bytes, bool whole) {
-  const auto slab_bytes = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    return budget_.slab_bytes(needed_bytes, arena_.reserved_bytes(), users_bytes_, whole);
-  };
-  if (slab_bytes() == 0) return false;
-  SPILLWAY_RETURN_IF_ERROR(observe());
-  // A driver does not hand out every byte that it calls free.
-  for (uint64_t bytes = slab_bytes(); bytes >= needed_bytes;) {
-    absl::Status status = arena_.add_slab(bytes);
-    if (status.ok()) return true;
-    if (!absl::IsResourceExhausted(status)) return status;
-    if (bytes == needed_bytes) break;
-    bytes = std::max(needed_bytes, DeviceArena::block_bytes(bytes / 2));
-  }
-  return false;
-}
-
-absl::Status Replicas::observe() {
-  SPILLWAY_ASSIGN_OR_RETURN(const tier::DeviceMemory card, device_.memory());
-  budget_.observe(card, arena_.reserved_bytes());
-  return absl::OkStatus();
-}
-
-absl::Status Replicas::check_fits(std::span<const uint64_t> tensor_bytes) {
-  uint64_t needed_bytes = 0;
-  for (const uint64_t bytes : tensor_bytes) needed_bytes += DeviceArena::block_bytes(bytes);
-  const MutexLock lock(mutex_);
-  if (needed_bytes > budget_.ceiling_bytes()) SPILLWAY_RETURN_IF_ERROR(observe());
-  return needed_bytes <= budget_.ceiling_bytes() ? absl::OkStatus()
-                                                 : budget_.refusal(needed_bytes, 0);
 }
 
 void Replicas::release(std::span<const ReplicaPtr> replicas, std::thread::id claimer,
@@ -241,7 +224,7 @@ void Replicas::end_upload(Replica& replica, bool arrived) {
   const MutexLock lock(mutex_);
   replica.state = arrived ? kCurrent : kWanted;
   if (arrived) replica.block.pending.clear();
-  if (arrived && !replica.prefetched) demand_bytes_ += replica.tensor->bytes();
+  if (arrived && !replica.prefetched) demand_bytes_ += replica.region.bytes();
   --transfers_;
   unpin(replica);
   changed_.notify_all();
@@ -263,25 +246,24 @@ void Replicas::end_download(Replica& replica) {
   changed_.notify_all();
 }
 
-Replicas::Prefetched Replicas::prefetch(const std::shared_ptr<Tensor>& tensor, Tick now, Tick due,
-                                        bool may_evict) {
+Replicas::Prefetched Replicas::prefetch(const Region& region, Tick now, Tick due, bool may_evict) {
   const MutexLock lock(mutex_);
   now_ = now;
-  if (const auto found = listed_.find(tensor->id); found != listed_.end()) {
+  if (const auto found = listed_.find(region.key()); found != listed_.end()) {
     Replica& replica = *found->second;
     // It may be ahead twice, and the earlier use counts.
     if (replica.next_use <= now || replica.next_use > due) rank(replica, due);
     horizon_ = due;
     return {true};
   }
-  if (!users_.contains(tensor->id)) return {true};
+  if (!users_.contains(region.key())) return {true};
   if (pressing_ > 0) return {};
   // An error here comes again to the lease that needs the tensor.
-  ReplicaPtr replica = make(tensor, may_evict ? due - now : tier::kNever, false).value_or(nullptr);
+  ReplicaPtr replica = make(region, may_evict ? due - now : tier::kNever, false).value_or(nullptr);
   if (!replica) return {};
   horizon_ = replica->next_use = due;
-  replica->listed = replica->prefetched = true;
-  listed_.emplace(tensor->id, replica);
+  replica->prefetched = true;
+  list(replica);
   unpin(*replica);
   return {true, std::move(replica)};
 }
@@ -291,10 +273,10 @@ bool Replicas::take_disturbance() {
   return std::exchange(disturbed_, false);
 }
 
-void Replicas::expect(TensorId tensor, Tick now, Tick next_use) {
+void Replicas::expect(const Region::Key& region, Tick now, Tick next_use) {
   const MutexLock lock(mutex_);
   now_ = now;
-  if (const auto found = listed_.find(tensor); found != listed_.end()) {
+  if (const auto found = listed_.find(region); found != listed_.end()) {
     rank(*found->second, next_use);
   }
 }
@@ -304,9 +286,9 @@ Tick Replicas::next_use(const Replica& replica) const {
   return replica.next_use;
 }
 
-bool Replicas::holds(TensorId tensor) const {
+bool Replicas::holds(const Region::Key& region) const {
   const MutexLock lock(mutex_);
-  return listed_.contains(tensor);
+  return listed_.contains(region);
 }
 
 bool Replicas::all_fit() const {
@@ -316,146 +298,45 @@ bool Replicas::all_fit() const {
 
 void Replicas::invalidate(TensorId tensor) {
   const MutexLock lock(mutex_);
-  const auto found = listed_.find(tensor);
-  if (found == listed_.end()) return;
-  const ReplicaPtr replica = found->second;
-  unlist(*replica);
-  while (replica->state == kUploading || replica->state == kArriving) changed_.wait(mutex_);
+  unlist_all(tensor, std::nullopt);
+}
+
+void Replicas::invalidate_tiles(const Tensor& tensor) {
+  const MutexLock lock(mutex_);
+  unlist_all(tensor.id, Region::Key(tensor.id, 0, tensor.elements));
+}
+
+void Replicas::unlist_all(TensorId tensor, std::optional<Region::Key> spared) {
+  std::vector<ReplicaPtr> stale = replicas_of(tensor);
+  std::erase_if(stale, [&](const ReplicaPtr& replica) { return replica->region.key() == spared; });
+  for (const ReplicaPtr& replica : stale) unlist(*replica);
+  for (const ReplicaPtr& replica : stale) {
+    while (replica->state == kUploading || replica->state == kArriving) changed_.wait(mutex_);
+  }
 }
 
 void Replicas::forget(TensorId tensor) {
   const MutexLock lock(mutex_);
   kept_.erase(tensor);
-  if (const auto user = users_.extract(tensor)) users_bytes_ -= user.mapped();
-  if (const auto found = listed_.find(tensor); found != listed_.end()) unlist(*found->second);
-}
-
-uint64_t Replicas::least_bytes() const {
-  uint64_t bytes = largest_placed_bytes_;
-  for (const auto& [tensor, kept_bytes] : kept_) bytes += kept_bytes;
-  return bytes;
-}
-
-absl::Status Replicas::keep(const Tensor& tensor) {
-  const MutexLock lock(mutex_);
-  if (kept_.contains(tensor.id)) return absl::OkStatus();
-  const uint64_t bytes = DeviceArena::block_bytes(tensor.bytes());
-  if (least_bytes() + bytes > budget_.ceiling_bytes()) {
-    return annotate(budget_.refusal(least_bytes() + bytes, 0), "with the largest lease");
+  for (auto user = users_.lower_bound({tensor, 0, 0});
+       user != users_.end() && std::get<0>(user->first) == tensor; user = users_.erase(user)) {
+    users_bytes_ -= user->second;
   }
-  kept_.emplace(tensor.id, bytes);
-  mark_kept(tensor.id, true);
-  return absl::OkStatus();
+  for (const ReplicaPtr& replica : replicas_of(tensor)) unlist(*replica);
 }
 
-void Replicas::let_go(TensorId tensor) {
-  const MutexLock lock(mutex_);
-  kept_.erase(tensor);
-  mark_kept(tensor, false);
-}
-
-void Replicas::mark_kept(TensorId tensor, bool kept) {
-  const auto found = listed_.find(tensor);
-  if (found == listed_.end()) return;
-  Replica& replica = *found->second;
-  pin(replica);
-  replica.kept = kept;
-  unpin(replica);
-}
-
-absl::Status Replicas::check_budget(uint64_t bytes) const {
-  const MutexLock lock(mutex_);
-  if (bytes >= least_bytes()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("a device budget of ", format_bytes(bytes),
-                   " is too small for what has been leased at once; set device_budget to ",
-                   format_at_least(least_bytes()), " or more"));
-}
-
-void Replicas::set_budget(uint64_t bytes) {
-  const MutexLock lock(mutex_);
-  budget_.fix(bytes);
-  drain_to(bytes);
-}
-
-absl::Status Replicas::settle() {
-  const MutexLock lock(mutex_);
-  return settle_budget();
-}
-
-absl::Status Replicas::settle_budget() {
-  if (budget_.fixed()) {
-    drain_to(budget_.bytes());
-    return absl::OkStatus();
+std::vector<ReplicaPtr> Replicas::replicas_of(TensorId tensor) const {
+  std::vector<ReplicaPtr> found;
+  for (auto at = listed_.lower_bound({tensor, 0, 0});
+       at != listed_.end() && std::get<0>(at->first) == tensor; ++at) {
+    found.push_back(at->second);
   }
-  SPILLWAY_RETURN_IF_ERROR(observe());
-  budget_.settle();
-  if (arena_.reserved_bytes() > budget_.ceiling_bytes()) shrink_to(budget_.bytes());
-  return absl::OkStatus();
+  return found;
 }
 
-void Replicas::give_way() {
-  const MutexLock lock(mutex_);
-  if (budget_.fixed()) return;
-  observe().IgnoreError();
-  budget_.unsettle();
-  claims_since_pressure_ = 0;
-  drain_to(budget_.floor_bytes());
-}
-
-// As `shrink_to`, but it waits for the transfers that are in the way.
-void Replicas::drain_to(uint64_t bytes) {
-  ++pressing_;
-  while (arena_.reserved_bytes() > bytes) {
-    shrink_to(bytes);
-    if (transfers_ == 0) break;
-    changed_.wait(mutex_);
-  }
-  --pressing_;
-}
-
-// Drops every replica that is not pinned, and frees empty slabs.
-void Replicas::shrink_to(uint64_t bytes) {
-  for (const auto* order : {&unpinned_, &last_resort_}) {
-    while (Replica* const replica = order->furthest(now_)) unlist(*replica);
-  }
-  arena_.shrink_to(bytes);
-}
-
-uint64_t Replicas::budget_bytes() const {
-  const MutexLock lock(mutex_);
-  return budget_.bytes();
-}
-
-std::string Replicas::describe_budget() const {
-  const MutexLock lock(mutex_);
-  return budget_.describe();
-}
-
-void Replicas::report(Stats& stats) const {
-  const MutexLock lock(mutex_);
-  stats.device = {std::max(budget_.bytes(), arena_.reserved_bytes()), arena_.reserved_bytes(),
-                  arena_.peak_bytes(), block_bytes_};
-  for (const Role role : kRoles) stats.device.traffic_by_role[role].hits = hits_[role];
-  stats.demand_uploaded_bytes = demand_bytes_;
-}
-
-TierReport Replicas::memory_report() {
-  Stats stats;
-  report(stats);
-  const MutexLock lock(mutex_);
-  observe().IgnoreError();
-  Holders holders;
-  for (const auto& [id, replica] : listed_) {
-    holders.add(replica->tensor->name(), replica->tensor->role, replica->block.bytes);
-  }
-  return {stats.device, budget_.fixed() ? 0 : budget_.limit_bytes(), budget_.outside_bytes(),
-          holders.largest()};
-}
-
-uint64_t Replicas::take_demand() {
-  const MutexLock lock(mutex_);
-  return std::exchange(most_needed_bytes_, 0);
+void Replicas::list(const ReplicaPtr& replica) {
+  replica->listed = true;
+  listed_.emplace(replica->region.key(), replica);
 }
 
 void Replicas::rank(Replica& replica, Tick next_use) {
@@ -473,11 +354,11 @@ void Replicas::unpin(Replica& replica) {
   if (--replica.pins > 0) return;
   if (!replica.listed) return drop(replica);
   order_of(replica).insert(replica);
-  if (replica.tensor->is_gradient()) unlist(replica);
+  if (replica.region.tensor->is_gradient()) unlist(replica);
 }
 
 void Replicas::unlist(Replica& replica) {
-  const ReplicaPtr keep = std::move(listed_.extract(replica.tensor->id).mapped());
+  const ReplicaPtr keep = std::move(listed_.extract(replica.region.key()).mapped());
   replica.listed = false;
   if (replica.next_use > now_ && replica.next_use <= horizon_) disturbed_ = true;
   if (replica.pins > 0) return;
@@ -485,9 +366,15 @@ void Replicas::unlist(Replica& replica) {
   drop(replica);
 }
 
+void Replicas::evict_all() {
+  for (const auto* order : {&unpinned_, &last_resort_}) {
+    while (Replica* const replica = order->furthest(now_)) unlist(*replica);
+  }
+}
+
 void Replicas::drop(Replica& replica) {
   replica.state = kGone;
-  block_bytes_[replica.tensor->role] -= replica.block.bytes;
+  block_bytes_[replica.region.tensor->role] -= replica.block.bytes;
   for (auto& [stream, event] : std::exchange(replica.last_use_by_stream, {})) {
     replica.block.pending.push_back(std::move(event));
   }

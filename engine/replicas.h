@@ -1,20 +1,20 @@
 // Which tensors have a copy on the device, and which copies make room for which.
 #pragma once
 
-#include <absl/container/btree_set.h>
+#include <absl/container/btree_map.h>
 #include <absl/container/flat_hash_map.h>
 
 #include <thread>
 
-#include "engine/tensor.h"
+#include "engine/region.h"
 #include "tier/device_arena.h"
 #include "tier/device_budget.h"
 #include "tier/eviction_order.h"
 
 namespace spillway::engine {
 
-// A whole tensor on the device. Whatever is written there is downloaded at once, so a replica that
-// is not pinned can be dropped at no cost. The mutex of Replicas guards all that is not const.
+// A tensor or a tile on the device. Whatever is written there is downloaded at once, so a replica
+// that is not pinned can be dropped at no cost. The mutex of Replicas guards all that is not const.
 struct Replica {
   enum class State {
     kWanted,     // it has its block, and no upload has begun
@@ -24,7 +24,7 @@ struct Replica {
     kGone,
   };
 
-  const std::shared_ptr<Tensor> tensor;
+  const Region region;
   std::byte* const data;
 
   tier::DeviceBlock block;
@@ -45,9 +45,9 @@ class Replicas {
   Replicas(tier::Device& device, const Settings& settings, uint64_t card_bytes);
   ~Replicas();
 
-  // Pins a replica of each tensor for a lease of this thread, all or nothing.
-  absl::StatusOr<std::vector<ReplicaPtr>> claim(std::span<const std::shared_ptr<Tensor>> tensors,
-                                                Stalls& stalls);
+  using Claim = absl::InlinedVector<ReplicaPtr, 3>;
+  // Pins a replica of each region for a lease of this thread, all or nothing.
+  absl::Status claim(std::span<const Region> regions, Claim& claimed, Stalls& stalls);
   // Ends such a claim. `last_use` is the point on `stream` after which the lease's work is done.
   void release(std::span<const ReplicaPtr> replicas, std::thread::id claimer, DeviceStream stream,
                const tier::EventPtr& last_use);
@@ -64,28 +64,36 @@ class Replicas {
 
   // Room for values on their way down, pinned as by `begin_download`. Waits while much is under
   // way.
-  absl::StatusOr<ReplicaPtr> stage(const std::shared_ptr<Tensor>& tensor, Stalls& stalls);
+  absl::StatusOr<ReplicaPtr> stage(const Region& region, Stalls& stalls);
   void begin_download(Replica& replica);
   void end_download(Replica& replica);
+
+  // Room for a tensor whose values arrive on the device from elsewhere, or null if there is none
+  // now. It counts as current, and stays pinned until `end_hold`. Its writer waits for `pending`.
+  ReplicaPtr hold(const std::shared_ptr<Tensor>& tensor, std::vector<tier::EventPtr>& pending);
+  void end_hold(Replica& replica);
 
   struct Prefetched {
     bool has_room = false;
     ReplicaPtr to_upload;
   };
   // Takes free room, or with `may_evict` that of replicas that are needed later than `due`.
-  Prefetched prefetch(const std::shared_ptr<Tensor>& tensor, Tick now, Tick due, bool may_evict);
+  Prefetched prefetch(const Region& region, Tick now, Tick due, bool may_evict);
   // Whether something that was prefetched has been dropped since the last call.
   bool take_disturbance();
-  void expect(TensorId tensor, Tick now, Tick next_use);
+  void expect(const Region::Key& region, Tick now, Tick next_use);
   Tick next_use(const Replica& replica) const;
-  bool holds(TensorId tensor) const;
-  // Whether there is room for every tensor that has been used on the device.
+  bool holds(const Region::Key& region) const;
+  // Whether there is room for every region that has been used on the device.
   bool all_fit() const;
 
   // Before the host's copy changes. Waits for an upload that is reading it.
   void invalidate(TensorId tensor);
+  // The same for what was written on the device, where the whole tensor is current.
+  void invalidate_tiles(const Tensor& tensor);
   void forget(TensorId tensor);
 
+  // The rest is in replicas_budget.cc.
   absl::Status keep(const Tensor& tensor);
   void let_go(TensorId tensor);
   // Whether that budget would hold the largest lease so far, beside what is kept.
@@ -96,7 +104,10 @@ class Replicas {
   // Others have reached their peak, or are short of memory. See tier::DeviceBudget.
   absl::Status settle();
   void give_way();
+  // Returns the bytes that it freed, and whether others now have room for what is coming.
+  std::pair<uint64_t, bool> make_way(uint64_t coming_bytes);
   uint64_t budget_bytes() const;
+  uint64_t loan_bytes() const;
   std::string describe_budget() const;
   void report(Stats& stats) const;
   TierReport memory_report();
@@ -108,13 +119,14 @@ class Replicas {
 
   absl::Status persist(uint64_t needed_bytes, Attempt attempt, Stalls& stalls)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<ReplicaPtr> make(const std::shared_ptr<Tensor>& tensor, Tick spared_distance,
-                                  bool one_slab) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<ReplicaPtr> make(const Region& region, Tick spared_distance, bool one_slab)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<bool> grow(uint64_t needed_bytes, bool whole)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status observe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status settle_budget() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void shrink_to(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool vacate_slab() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void drain_to(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t least_bytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void mark_kept(TensorId tensor, bool kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -125,7 +137,13 @@ class Replicas {
   void rank(Replica& replica, Tick next_use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void pin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void unpin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void list(const ReplicaPtr& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Unlists the replicas of a tensor but for `spared`, and waits for uploads that are reading it.
+  void unlist_all(TensorId tensor, std::optional<Region::Key> spared)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<ReplicaPtr> replicas_of(TensorId tensor) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void unlist(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void evict_all() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void drop(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void wait(double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -136,15 +154,15 @@ class Replicas {
 
   tier::DeviceArena arena_ ABSL_GUARDED_BY(mutex_);
   tier::DeviceBudget budget_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<TensorId, ReplicaPtr> listed_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_map<Region::Key, ReplicaPtr> listed_ ABSL_GUARDED_BY(mutex_);
   tier::EvictionOrder<Replica> unpinned_ ABSL_GUARDED_BY(mutex_);
   tier::EvictionOrder<Replica> last_resort_ ABSL_GUARDED_BY(mutex_);      // unpinned and kept
   absl::flat_hash_map<TensorId, uint64_t> kept_ ABSL_GUARDED_BY(mutex_);  // with their sizes
   PerRole<uint64_t> block_bytes_ ABSL_GUARDED_BY(mutex_);
   PerRole<uint64_t> hits_ ABSL_GUARDED_BY(mutex_);
 
-  // Every tensor but gradients that has been claimed, with its size.
-  absl::flat_hash_map<TensorId, uint64_t> users_ ABSL_GUARDED_BY(mutex_);
+  // Every region that has been claimed, but for those of gradients, with its size.
+  absl::btree_map<Region::Key, uint64_t> users_ ABSL_GUARDED_BY(mutex_);
   uint64_t users_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t demand_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // uploaded with no prefetch
   uint64_t most_needed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -4,7 +4,6 @@
 
 #include "core/status.h"
 #include "engine/access.h"
-#include "optim/gradient.h"
 
 namespace spillway::engine {
 
@@ -89,26 +88,20 @@ absl::Status Shares::write(const Slice& slice, std::span<const std::byte> bytes)
                       slice.begin_at(rank_, ranks_) / size_of(share.tensor->dtype));
 }
 
-absl::Status Shares::add_mean(const Slice& slice, std::span<const std::byte* const> addends) {
+std::optional<DType> Shares::dtype_of(const Slice& slice) const {
   const SharePtr found = find(slice.serial);
-  const uint64_t bytes = slice.bytes_at(rank_, ranks_);
-  if (!found || bytes == 0) return absl::OkStatus();
-  Share& share = *found;
-  const DType dtype = share.tensor->dtype;
-  const size_t elements = bytes / size_of(dtype);
-  sum_.resize(elements);
-  mean_.resize(bytes);
-  const optim::Values sum{DType::kFloat32, sum_.data()};
-  for (size_t i = 0; i < addends.size(); ++i) {
-    (i == 0 ? optim::convert : optim::accumulate)(sum, {dtype, addends[i]}, elements);
-  }
-  optim::scale(sum, 1 / static_cast<float>(ranks_), elements);
-  optim::convert({dtype, mean_.data()}, {DType::kFloat32, sum_.data()}, elements);
+  return found ? std::optional(found->tensor->dtype) : std::nullopt;
+}
 
+absl::Status Shares::add(const Slice& slice, std::span<const std::byte> bytes) {
+  const SharePtr found = find(slice.serial);
+  if (!found || bytes.empty()) return absl::OkStatus();
+  Share& share = *found;
   const MutexLock lock(share.mutex);
   SPILLWAY_RETURN_IF_ERROR(advance(share, slice.version));
   if (share.version != slice.version || share.discarded) return absl::OkStatus();
-  return local_.accumulate(share.mean, mean_, slice.begin_at(rank_, ranks_) / size_of(dtype));
+  return local_.accumulate(share.mean, bytes,
+                           slice.begin_at(rank_, ranks_) / size_of(share.tensor->dtype));
 }
 
 absl::Status Shares::advance(Share& share, Version version) {

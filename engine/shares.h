@@ -47,8 +47,10 @@ class Shares {
   // The bytes of these three are this rank's part of the slice.
   absl::Status read(const Slice& slice, std::span<std::byte> bytes);
   absl::Status write(const Slice& slice, std::span<const std::byte> bytes);
-  // Adds the sum of the addends, divided by the number of ranks.
-  absl::Status add_mean(const Slice& slice, std::span<const std::byte* const> addends);
+  // To the gradient.
+  absl::Status add(const Slice& slice, std::span<const std::byte> bytes);
+  // Nothing if all ranks have removed it.
+  std::optional<DType> dtype_of(const Slice& slice) const;
 
   // The share's gradient, with that version's values. It fails if they are gone.
   absl::StatusOr<TensorId> gradient(Share& share, Version version);
@@ -72,9 +74,6 @@ class Shares {
   mutable Mutex mutex_;
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::flat_hash_map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  // Only the exchange's thread uses these.
-  std::vector<float> sum_;
-  std::vector<std::byte> mean_;
 };
 
 }  // namespace spillway::engine

@@ -188,6 +188,9 @@ absl::StatusOr<double> prepare(Core& core, std::span<const ParameterGroup> group
     }
   }
   if (DeviceTier* const tier = core.device(); tier != nullptr && !participants.empty()) {
+    Stalls stall;
+    tier->downloader.return_loans(0, 0, stall);
+    core.charge(*participants[0].gradient, stall);
     SPILLWAY_RETURN_IF_ERROR(core.fail_device(*participants[0].weights, tier->replicas.settle()));
   }
   SPILLWAY_RETURN_IF_ERROR(core.pipeline.start_workers());

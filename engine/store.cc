@@ -101,6 +101,11 @@ void Store::release_device_memory() {
   if (!core_->forked() && core_->device() != nullptr) core_->device()->replicas.give_way();
 }
 
+Bytes Store::release_device_memory(Bytes coming) {
+  if (core_->forked() || core_->device() == nullptr) return {};
+  return Bytes(core_->device()->make_way(coming.count()));
+}
+
 absl::Status Store::release_host_memory(Bytes coming) {
   if (core_->forked()) return absl::OkStatus();
   return core_->with_report(core_->store->limit().make_way(coming.count()));

@@ -50,9 +50,6 @@ struct Manner {
   bool seal = false;
 };
 
-// The bytes of a tensor from an offset on, at least to the end of that piece. Offsets only rise.
-using Source = absl::FunctionRef<const std::byte*(uint64_t offset_bytes)>;
-
 // Elements that are pinned together: one chunk of the narrowest stream without groups, or less if
 // the others would then exceed kWorkingChunks.
 struct Segment {

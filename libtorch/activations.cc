@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "core/holders.h"
+#include "libtorch/accelerator.h"
 #include "libtorch/devices.h"
 #include "libtorch/managed_storage.h"
 
@@ -13,11 +14,6 @@ constexpr size_t kMinBytes = Bytes::kib(1).count();
 // Under a limit, this share of it stays with LibTorch. A run with few activations copies none.
 constexpr uint64_t kAllowanceShare = 8;
 constexpr size_t kMaxPrefetches = 64;
-
-c10::Stream stream_of(c10::Device device) {
-  return device.is_cpu() ? c10::Stream(c10::Stream::DEFAULT, device)
-                         : c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
 
 // "encoder.3" for "encoder.3.weight".
 std::string layer_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
@@ -112,16 +108,19 @@ std::shared_ptr<Activation> Activations::save(const at::Tensor& tensor) {
   if (!is_plain(tensor) || tensor.storage().nbytes() < kMinBytes) return nullptr;
   const Tier tier = tier_of(tensor.device());
   const c10::StorageImpl* const storage = tensor.storage().unsafeGetStorageImpl();
-  // Autocast's copy of a weight is in the store already, and only has to be read ahead.
+  // A result of tiles is in the store already, and only has to be read ahead.
   const ManagedStorage* const managed = ManagedStorage::of(storage);
-  if (managed != nullptr
-          ? managed->role() != Role::kActivation || managed->runtime().get() != &runtime_
-          : !allowance(tier) || storage->data_ptr().get_context() == nullptr) {
+  if (managed != nullptr ? managed->role() != Role::kActivation || managed->is_cast() ||
+                               managed->runtime().get() != &runtime_
+                         : !allowance(tier) || storage->data_ptr().get_context() == nullptr) {
     return nullptr;
   }
   const c10::DeviceIndex own_index = runtime_.device_index;
-  if (tier == Tier::kDevice && own_index >= 0 && own_index != tensor.device().index())
+  // A graph that is being captured keeps the addresses of what it saves.
+  if (tier == Tier::kDevice &&
+      ((own_index >= 0 && own_index != tensor.device().index()) || is_capturing())) {
     return nullptr;
+  }
 
   std::shared_ptr<Activation> activation;
   const UnwindableLock lock(mutex_);

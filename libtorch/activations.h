@@ -47,7 +47,8 @@ class Activations {
  public:
   explicit Activations(Runtime& runtime) : runtime_(runtime) {}
 
-  bool may_spill() const { return allowance(Tier::kHost) || allowance(Tier::kDevice); }
+  bool may_spill(Tier tier) const { return allowance(tier).has_value(); }
+  bool may_spill() const { return may_spill(Tier::kHost) || may_spill(Tier::kDevice); }
   // Null for a tensor that stays as it is. A storage that is saved twice has one Activation.
   std::shared_ptr<Activation> save(const at::Tensor& tensor);
   // Spills what is due.

@@ -14,12 +14,16 @@ Adoption::~Adoption() {
   for (ManagedStorage* storage : enrolled_) storage->detach();
 }
 
-ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name, bool shared) {
+void check_dense(const at::Tensor& tensor, const std::string& name) {
   TORCH_CHECK(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
               "spillway: ", name, " is sparse, nested or quantized; only dense tensors can be ",
               "offloaded, so convert it or leave it out");
   TORCH_CHECK(is_supported(tensor.device()), "spillway: ", name, " is on ", tensor.device(),
               "; only tensors on the CPU or on a CUDA device can be offloaded");
+}
+
+ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name, bool shared) {
+  check_dense(tensor, name);
   if (tensor.numel() == 0) return nullptr;
 
   ManagedStorage* storage = ManagedStorage::of(tensor);

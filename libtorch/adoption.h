@@ -10,6 +10,9 @@ namespace spillway::libtorch {
 // "parameter 3 [128, 64]", for a tensor whose name is not known.
 std::string describe(const char* kind, size_t index, const at::Tensor& tensor);
 
+// Throws unless the store can take it.
+void check_dense(const at::Tensor& tensor, const std::string& name);
+
 // Unless it is committed, the tensors that it enrolled become ordinary again.
 class Adoption {
  public:

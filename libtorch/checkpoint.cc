@@ -6,7 +6,6 @@
 #include <cstring>
 #include <sstream>
 
-#include "libtorch/accelerator.h"
 #include "libtorch/journal.h"
 #include "libtorch/named_tensors.h"
 #include "libtorch/saved_form.h"
@@ -130,7 +129,7 @@ class Collection {
     std::vector<c10::Device> devices;
     for (const auto& runtime : Runtime::all()) {
       if (runtime->device_index < 0 || !devices.empty()) continue;
-      devices.emplace_back(accelerator_type(), runtime->device_index);
+      devices.emplace_back(c10::kCUDA, runtime->device_index);
     }
     const RandomState random(devices);
     size_t at = 0;
@@ -214,6 +213,8 @@ class Collection {
                   "'; add the modules of each to the checkpoint by themselves");
       runtime = managed->runtime();
       if (managed->mirrored()) managed->copy_to_engine();
+      if (reader_ != nullptr) managed->before_write();
+      if (reader_ != nullptr && tensor.requires_grad()) managed->note_masters();
       if (!tensor.is_contiguous()) {
         absl::StrAppend(&orders, "strides ", absl::StrJoin(tensor.strides(), ","), " ", names[0],
                         "\n");

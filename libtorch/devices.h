@@ -16,7 +16,8 @@ inline Tier tier_of(c10::Device device) { return device.is_cpu() ? Tier::kHost :
 // Gives the engine that device, if it is not the CPU.
 absl::Status use_device(const std::shared_ptr<Runtime>& runtime, c10::Device device);
 
-// Of the calling thread.
+// The current one of the calling thread, as LibTorch and as the engine know it.
+c10::Stream stream_of(c10::Device device);
 DeviceStream current_stream(c10::Device device);
 
 // Has LibTorch return the device memory that it only caches.
@@ -32,6 +33,22 @@ auto on_stream(c10::Device device, const Call& call) {
   empty_cache(device);
   return call(current_stream(device));
 }
+
+// A lease in the memory of the CPU or a GPU. On a GPU it is for the thread's current stream.
+class PlacedLease {
+ public:
+  PlacedLease(c10::Device device, Engine& engine, std::span<const Range> ranges);
+  PlacedLease(PlacedLease&& other) noexcept
+      : device_(other.device_), lease_(std::exchange(other.lease_, std::nullopt)) {}
+  PlacedLease& operator=(PlacedLease&&) = delete;
+  ~PlacedLease();
+
+  std::span<std::byte> bytes(size_t range = 0) const { return lease_->bytes(range); }
+
+ private:
+  c10::Device device_;
+  std::optional<Lease> lease_;
+};
 
 // Reads or overwrites a tensor of the engine, with as many bytes at `data` on the device. It is
 // ordered on the thread's stream, and waits for nothing.

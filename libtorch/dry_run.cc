@@ -2,7 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "libtorch/accelerator.h"
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/journal.h"
 #include "libtorch/trainer.h"
@@ -52,7 +51,7 @@ Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
     });
   }
   std::vector<c10::Device> devices;
-  if (runtime.device_index >= 0) devices.emplace_back(accelerator_type(), runtime.device_index);
+  if (runtime.device_index >= 0) devices.emplace_back(c10::kCUDA, runtime.device_index);
   absl::StatusOr<Plan> plan;
   Journal::run(devices, [&] { plan = runtime.engine.plan(guarded); });
   if (thrown) std::rethrow_exception(thrown);

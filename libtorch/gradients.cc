@@ -2,15 +2,13 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "core/team.h"
-#include "libtorch/devices.h"
-#include "libtorch/tiled_autograd.h"
+#include "libtorch/catcher.h"
+#include "libtorch/tiles.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -29,33 +27,50 @@ void on_intra_op_threads(size_t count, Team::Work work) {
 }
 
 // Adds values to a whole managed gradient.
-void accumulate(const at::Tensor& gradient, at::Tensor values) {
+void accumulate(const at::Tensor& gradient, const at::Tensor& values, bool lends) {
   const ManagedStorage& storage = *stored(gradient);
-  if (storage.tiled()) {
-    return each_tile(split(gradient), {gradient, values}, [&](const Tile& tile) {
-      add_to_gradient(tile.of(gradient), *Window(tile.of(values), Access::kRead, /*on_host=*/true));
-    });
-  }
-  const bool usable = ManagedStorage::of(values) == nullptr && !values.is_neg() &&
-                      !values._is_zerotensor() && values.dtype() == gradient.dtype() &&
-                      values.device() == gradient.device() &&
-                      same_layout(gradient.sizes(), gradient.strides(), values);
-  if (!usable) {
+  if (!storage.tiled() && stored(values) == nullptr)
+    return add_to_gradient(gradient, values, lends);
+  each_tile(split(gradient), {gradient, values}, Tier::kHost, [&](const Tile& tile) {
+    add_to_gradient(tile.of(gradient), *Window(tile.of(values), Access::kRead, /*on_host=*/true),
+                    lends);
+  });
+}
+
+}  // namespace
+
+void add_to_gradient(const at::Tensor& part, const at::Tensor& given, bool lends) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  const int64_t span = Layout(part).span();
+  const c10::Device device = given.device() == part.device() ? part.device() : c10::kCPU;
+  at::Tensor values = given;
+  if (values.device() != device || values.dtype() != part.dtype() || values.is_neg() ||
+      values._is_zerotensor() || span != part.numel() ||
+      !same_layout(part.sizes(), part.strides(), values)) {
     const c10::NoGradGuard no_grad;
-    values =
-        at::empty_strided(gradient.sizes(), gradient.strides(), gradient.options()).copy_(values);
+    values = at::empty({span}, part.options().device(device));
+    if (span != part.numel()) values.zero_();
+    values.as_strided(part.sizes(), part.strides()).copy_(given);
+    lends = true;
   }
+  const ManagedStorage& storage = *stored(part);
   Engine& engine = storage.engine();
-  const std::span bytes(static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes());
-  const auto hand_in = [&](DeviceStream stream) {
-    return engine.accumulate(storage.id(), bytes, stream);
-  };
-  if (!values.is_cpu()) return check(on_stream(values.device(), hand_in));
+  const std::span bytes(static_cast<const std::byte*>(values.const_data_ptr()),
+                        span * part.element_size());
+  if (!device.is_cpu()) {
+    const auto owner = lends && ManagedStorage::of(values) == nullptr
+                           ? std::make_shared<c10::Storage>(values.storage())
+                           : nullptr;
+    return check(on_stream(device, [&](DeviceStream stream) {
+      return engine.accumulate(storage.id(), bytes, part.storage_offset(), stream, owner);
+    }));
+  }
+  if (!covers_storage(part))
+    return check(engine.accumulate(storage.id(), bytes, part.storage_offset()));
   const Team team(storage.shared() ? nullptr : on_intra_op_threads);
   check(engine.accumulate(storage.id(), bytes));
 }
 
-// The storage, if the tensor is a whole gradient that the engine may change without a lease.
 ManagedStorage* whole_gradient(const at::Tensor& tensor) {
   ManagedStorage* const storage = ManagedStorage::of(tensor);
   const bool whole = storage != nullptr && storage->role() == Role::kGradient &&
@@ -63,51 +78,6 @@ ManagedStorage* whole_gradient(const at::Tensor& tensor) {
                      !tensor.is_neg();
   return whole ? storage : nullptr;
 }
-
-void await_end_of_backward(const std::shared_ptr<Runtime>& runtime) {
-  const int task = autograd::get_current_graph_task_id();
-  if (task < 0 || runtime->backward_task.exchange(task) == task) return;
-  autograd::Engine::get_default_engine().queue_callback(
-      [runtime] { check(runtime->engine.end_backward()); });
-}
-
-class CatchHook final : public autograd::FunctionPostHook {
- public:
-  explicit CatchHook(at::Tensor parameter) : parameter_(std::move(parameter)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& outputs,
-                                     const autograd::variable_list& inputs) override {
-    at::Tensor& gradient = parameter_.mutable_grad();
-    const ManagedStorage* const weights = ManagedStorage::of(parameter_);
-    if (weights != nullptr && gradient.defined() && replaceable(gradient, inputs.at(0), *weights) &&
-        weights->dtype() == dtype_of(parameter_.scalar_type())) {
-      gradient = managed_gradient(gradient, parameter_, *weights);
-    }
-    if (weights != nullptr && weights->shared()) await_end_of_backward(weights->runtime());
-    return outputs;
-  }
-
- private:
-  // A gradient that the user set and still refers to has to stay the tensor that it is.
-  bool replaceable(const at::Tensor& gradient, const at::Tensor& incoming,
-                   const ManagedStorage& weights) const {
-    const ManagedStorage* const managed = ManagedStorage::of(gradient);
-    if (gradient.layout() != c10::kStrided || gradient.requires_grad() ||
-        !parameter_.is_non_overlapping_and_dense() ||
-        (managed != nullptr && managed->shared() == weights.shared())) {
-      return false;
-    }
-    // Autograd keeps the incoming tensor's bytes only if nobody else has that tensor.
-    const bool kept =
-        incoming.defined() && incoming.has_storage() &&
-        gradient.storage().unsafeGetStorageImpl() == incoming.storage().unsafeGetStorageImpl();
-    return kept || (gradient.use_count() == 1 && gradient.storage().use_count() == 1);
-  }
-
-  const at::Tensor parameter_;
-};
-
-}  // namespace
 
 bool same_layout(c10::IntArrayRef sizes, c10::IntArrayRef strides, const at::Tensor& other) {
   if (sizes != other.sizes()) return false;
@@ -127,12 +97,12 @@ TensorId gradient_id(const at::Tensor& gradient, const at::Tensor& parameter,
 }
 
 at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& parameter,
-                            const ManagedStorage& weights) {
+                            const ManagedStorage& weights, bool lends) {
   at::Tensor gradient =
       ManagedStorage::zeros(weights.runtime(), {parameter.sizes(), parameter.strides()},
                             parameter.scalar_type(), weights.device(), weights.name() + ".grad",
                             {Role::kGradient, weights.shared(), weights.id()});
-  accumulate(gradient, values);
+  accumulate(gradient, values, lends);
   return gradient;
 }
 
@@ -145,7 +115,7 @@ bool try_accumulate(const at::Tensor& gradient, const at::Tensor& addend) {
       addend.sizes() != gradient.sizes() || share_storage(addend, gradient)) {
     return false;
   }
-  accumulate(gradient, addend);
+  accumulate(gradient, addend, GradientCatcher::is_incoming_and_unshared(addend));
   autograd::impl::bump_version(gradient);
   return true;
 }
@@ -156,29 +126,6 @@ bool try_zero(const at::Tensor& gradient) {
   check(storage->engine().zero(storage->id()));
   autograd::impl::bump_version(gradient);
   return true;
-}
-
-// The hook is on the accumulator node, which leaves the tensor's own hook slots to the user. A
-// tensor refers to that node only weakly, so this keeps it alive.
-struct GradientCatcher::Impl {
-  at::Tensor parameter;
-  decltype(autograd::impl::grad_accumulator(at::Tensor())) accumulator;
-  uintptr_t hook = 0;
-};
-
-GradientCatcher::GradientCatcher(const at::Tensor& parameter) : impl_(new Impl{parameter}) {
-  // A frozen parameter has no accumulator, and may be thawed between two steps.
-  const bool trained = parameter.requires_grad();
-  parameter.set_requires_grad(true);
-  impl_->accumulator = autograd::impl::grad_accumulator(parameter);
-  parameter.set_requires_grad(trained);
-  impl_->hook = impl_->accumulator->add_post_hook(std::make_unique<CatchHook>(parameter));
-}
-
-GradientCatcher::~GradientCatcher() { impl_->accumulator->del_post_hook(impl_->hook); }
-
-bool GradientCatcher::attached() const {
-  return autograd::impl::try_get_grad_accumulator(impl_->parameter) == impl_->accumulator;
 }
 
 }  // namespace spillway::libtorch

@@ -6,10 +6,13 @@
 #include <algorithm>
 
 #include "libtorch/building.h"
+#include "libtorch/catcher.h"
 #include "libtorch/gradients.h"
 #include "libtorch/journal.h"
 #include "libtorch/op_rules.h"
 #include "libtorch/ordinary.h"
+#include "libtorch/placement.h"
+#include "libtorch/recurrent.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -26,7 +29,9 @@ void each_tensor(const c10::IValue& value, const Visit& visit) {
 // Smaller casts, such as those of biases, cost more to manage than they hold.
 constexpr size_t kMinCastBytes = Bytes::kib(1).count();
 
-thread_local bool in_autocast = false;
+// The casts of weights that autocast has made for the operation that this thread is within. Null
+// outside one.
+thread_local std::vector<std::pair<c10::Storage, ManagedStorage*>>* fresh_casts = nullptr;
 
 // One call of an operation. Its arguments are on top of the stack, and are replaced by its results.
 class Call {
@@ -41,7 +46,16 @@ class Call {
 
   // `outermost` is false for what a composite or a tiled operation calls.
   void run(bool outermost) {
+    if (rule_.kind == OpKind::kAssign) return run_assignment();
+    each_value([](const at::Tensor& value) {
+      if (is_tagged(value)) GradientCatcher::note_use(value);
+    });
     if (rule_.kind == OpKind::kShapeOnly) return run_kernel();
+    // Its caller would go on to compare addresses. The weights are flattened when they are used.
+    if (rule_.kind == OpKind::kUseCudnn && outermost && is_tagged(tensor(0))) {
+      finish_with(torch::jit::Stack{false});
+      return;
+    }
     survey();
     Journal* const journal = Journal::current();
     const Storages given = journal != nullptr ? storages() : Storages();
@@ -127,7 +141,22 @@ class Call {
     if (adds && try_accumulate(tensor(0), tensor(1))) return finish_with_self();
     if (rule_.kind == OpKind::kZero && try_zero(tensor(0))) return finish_with_self();
     if (rule_.kind == OpKind::kFactory) return make_large(building);
-    return touches_tiled_ && run_in_tiles();
+    if (rule_.on_gradients != nullptr && finish_with(rule_.on_gradients({op_, values()})))
+      return true;
+    return (touches_tiled_ || is_too_large_for_card()) && run_in_tiles();
+  }
+
+  bool is_too_large_for_card() const {
+    if (rule_.kind == OpKind::kRecurrent)
+      return tensor(0).is_cuda() && has_too_many_weights({op_, values()});
+    return rule_.kind == OpKind::kConvert && touches_managed_ &&
+           outgrows_its_device({op_, values()});
+  }
+
+  void run_assignment() {
+    const at::Tensor& values = tensor(1);
+    if (Building::current() == nullptr) keep_managed(tensor(0), values);
+    run_kernel();
   }
 
   bool run_in_tiles() {
@@ -148,6 +177,12 @@ class Call {
   }
 
   void run_whole() {
+    // On a GPU it compares its weights' addresses before it calls anything.
+    StorageLease recurrent_weights;
+    if (rule_.kind == OpKind::kRecurrent && tensor(0).is_cuda()) {
+      flatten_weights({op_, values()});
+      lease_arguments(recurrent_weights);
+    }
     if (touches_managed_ && keys_.has_any(c10::autocast_dispatch_keyset) &&
         schema_.name().starts_with("aten::")) {
       return run_autocast();
@@ -156,36 +191,39 @@ class Call {
       case OpKind::kFactory:
         return run_kernel();
       case OpKind::kComposite:
-        return run_composite();
       case OpKind::kRecurrent:
-        return run_recurrent();
+      case OpKind::kUseCudnn:
+        return run_composite();
       case OpKind::kPerTensor:
         return splittable() ? run_per_tensor() : run_leased();
       case OpKind::kGather:
         return run_gather();
+      case OpKind::kConvert:
+        return fresh_casts != nullptr && weights_ ? run_cast() : run_leased();
       default:
-        return in_autocast && weights_ && schema_.name() == "aten::_to_copy" ? run_cast()
-                                                                             : run_leased();
+        return run_leased();
     }
   }
 
   // Autocast's kernel casts the arguments and calls the operation again. Both come back here.
   void run_autocast() {
-    const auto leave =
-        c10::make_scope_exit([outer = std::exchange(in_autocast, true)] { in_autocast = outer; });
+    std::remove_pointer_t<decltype(fresh_casts)> casts;
+    const auto leave = c10::make_scope_exit([&casts, outer = std::exchange(fresh_casts, &casts)] {
+      fresh_casts = outer;
+      for (const auto& [storage, cast] : casts) cast->close();
+    });
     op_.redispatchBoxed(keys_, &stack_);
   }
 
-  // Autocast caches the cast and autograd saves it, so in all they are as large as the model.
   void run_cast() {
-    const std::string name = ManagedStorage::of(tensor(0))->name() + " (cast)";
+    const at::Tensor source = tensor(0);
     run_leased();
     const at::Tensor& cast = tensor(0);
-    if (cast.nbytes() < kMinCastBytes || ManagedStorage::of(cast) != nullptr) return;
-    tag(cast);
-    ManagedStorage::enrol(weights_, *cast.storage().unsafeGetStorageImpl(), cast.scalar_type(),
-                          name, {Role::kActivation})
-        .take_over();
+    if (cast.nbytes() < kMinCastBytes || cast.device() != source.device() ||
+        stored(source) == nullptr || ManagedStorage::of(cast) != nullptr) {
+      return;
+    }
+    fresh_casts->emplace_back(cast.storage(), &ManagedStorage::enrol_cast(cast, source));
   }
 
   // An operation that only reads a small part of a tiled tensor gets a copy of that part.
@@ -218,12 +256,6 @@ class Call {
   }
 
   void run_composite() { touches_managed_ ? op_.redispatchBoxed(keys_, &stack_) : run_kernel(); }
-
-  void run_recurrent() {
-    StorageLease lease;
-    if (!tensor(0).is_cpu()) lease_arguments(lease);
-    run_composite();
-  }
 
   void run_leased() {
     if (touches_tiled_ && schema_.name() != "aten::set_") copy_out_small_views();
@@ -334,8 +366,6 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 }
 
 }  // namespace
-
-bool is_in_autocast() { return in_autocast; }
 
 void install_interceptor() {
   // Never destroyed, since tagged tensors in static variables may outlive anything.

@@ -1,9 +1,10 @@
 #include "libtorch/managed_storage.h"
 
+#include <torch/csrc/autograd/variable.h>
+
 #include <algorithm>
 
 #include "libtorch/cpu_allocator.h"
-#include "libtorch/devices.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -110,28 +111,47 @@ bool ManagedStorage::has_strangers() const {
     const auto tensor = admitted.second.lock();
     return tensor && tensor->unsafe_storage().unsafeGetStorageImpl() == &storage_;
   });
-  // Python's object for a storage stays once it has been asked for, and has no tensor of its own.
+  return users() > sharing;
+}
+
+// Python's object for a storage stays once it has been asked for, and has no tensor of its own.
+size_t ManagedStorage::users() const {
   const size_t wrapped = storage_.pyobj_slot()->load_pyobj() != nullptr ? 1 : 0;
-  return c10::raw::intrusive_ptr::use_count(&storage_) > sharing + wrapped;
+  return c10::raw::intrusive_ptr::use_count(&storage_) - wrapped;
+}
+
+bool ManagedStorage::has_one_user() const { return users() == 1; }
+
+void ManagedStorage::move_to(c10::Device device) {
+  device_ = device;
+  point_at(nullptr);
 }
 
 void ManagedStorage::take_over() {
-  // An activation is used again at once, and the stream should not wait for it.
+  store_own_memory();
+  become_absent();
+}
+
+void ManagedStorage::store_own_memory() const {
+  // An activation is used again soon, and the stream should not wait for it.
   if (role() == Role::kActivation && !device_.is_cpu()) {
     copy_within(device_, engine(), id_, Access::kOverwrite,
                 static_cast<std::byte*>(own_memory_.get()));
   } else {
     copy_to_engine();
   }
-  become_absent();
 }
 
-void ManagedStorage::become_absent() {
+void ManagedStorage::forbid_raw_access_between_leases() {
   storage_.set_resizable(false);
   storage_.release_data_and_set_meta_custom_data_ptr_error_msg_(
       "spillway: this tensor is offloaded, so it has no data pointer. Hold offload.lease(tensor) "
       "while you use raw memory, torch::save or code from torch.compile, or work on "
       "tensor.clone()");
+}
+
+void ManagedStorage::become_absent() {
+  forbid_raw_access_between_leases();
   point_at(nullptr);
   release(std::move(own_memory_), storage_.nbytes());
   admitted_.clear();
@@ -177,6 +197,11 @@ bool ManagedStorage::is_leased() const {
   return leases_ > 0;
 }
 
+std::string ManagedStorage::name_of_result() const {
+  const std::string prefix = "a result from ";
+  return name_.starts_with(prefix) ? name_ : prefix + name_;
+}
+
 void ManagedStorage::rename(std::string name) {
   name_ = std::move(name);
   engine().rename(id_, name_);
@@ -196,17 +221,14 @@ void ManagedStorage::open(void* data) {
 
 void ManagedStorage::close() {
   const UnwindableLock lock(mutex_);
-  if (--leases_ == 0) point_at(nullptr);
+  if (--leases_ > 0) return;
+  point_at(nullptr);
+  own_memory_.clear();  // of a cast
 }
 
 StorageLease::~StorageLease() {
   for (const Wanted& wanted : wanted_) {
     if (wanted.open) wanted.managed->close();
-  }
-  for (auto& [device, lease] : leases_) {
-    if (device.is_cpu()) continue;
-    const c10::DeviceGuard guard(device);
-    const Lease ended = std::move(lease);
   }
 }
 
@@ -228,21 +250,24 @@ bool StorageLease::holds_host_memory() const {
 }
 
 void StorageLease::acquire() {
+  for (Wanted& wanted : wanted_) {
+    if (wanted.access != Access::kRead) wanted.managed->before_write();
+    wanted.open =
+        wanted.access == Access::kRead && wanted.managed->is_cast() && wanted.managed->open_cast();
+  }
   for (const Wanted& first : wanted_) {
     if (first.open) continue;
     Engine& engine = first.managed->engine();
     const c10::Device device = first.managed->device();
     const auto together = [&](const Wanted& other) {
-      return &other.managed->engine() == &engine && other.managed->device() == device;
+      return !other.open && &other.managed->engine() == &engine &&
+             other.managed->device() == device;
     };
     absl::InlinedVector<Range, 4> ranges;
     for (const Wanted& wanted : wanted_) {
       if (together(wanted)) ranges.push_back({wanted.managed->id(), wanted.access});
     }
-    const auto on_device = [&](DeviceStream stream) { return engine.lease(ranges, stream); };
-    leases_.emplace_back(
-        device, check(device.is_cpu() ? engine.lease(ranges) : on_stream(device, on_device)));
-    const Lease& lease = leases_.back().second;
+    const PlacedLease& lease = leases_.emplace_back(device, engine, ranges);
     size_t range = 0;
     for (Wanted& wanted : wanted_) {
       if (!together(wanted)) continue;
@@ -260,6 +285,15 @@ ManagedStorage* stored(const at::TensorBase& tensor) {
 ManagedStorage* tiled(const at::TensorBase& tensor) {
   ManagedStorage* const managed = ManagedStorage::of(tensor);
   return managed != nullptr && managed->tiled() ? managed : nullptr;
+}
+
+bool is_unshared(const at::Tensor& tensor) {
+  using torch::autograd::impl::is_tensor_stealable;
+  if (!tensor.has_storage() || !is_tensor_stealable(tensor)) return false;
+  // A view keeps its base alive.
+  const bool view = tensor.is_view();
+  return (!view || is_tensor_stealable(static_cast<const at::Tensor&>(tensor._base()))) &&
+         tensor.storage().use_count() == (view ? 2 : 1) && tensor.storage().resizable();
 }
 
 bool covers_storage(const at::TensorBase& tensor) {

@@ -5,8 +5,8 @@
 
 namespace spillway::libtorch {
 
-c10::DeviceType accelerator_type() { return c10::kCUDA; }
+void watch_allocator(Neighbour /*neighbour*/) {}
 
-void watch_allocator(void (* /*make_way*/)(c10::DeviceIndex)) {}
+bool is_capturing() { return false; }
 
 }  // namespace spillway::libtorch

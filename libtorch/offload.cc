@@ -1,9 +1,7 @@
-#include <ATen/Context.h>
-
 #include "core/notice.h"
-#include "libtorch/accelerator.h"
 #include "libtorch/adoption.h"
 #include "libtorch/building.h"
+#include "libtorch/catcher.h"
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
 #include "libtorch/dry_run.h"
@@ -54,12 +52,8 @@ Offload Offload::process_default() {
 }
 
 torch::Device Offload::device(int index) const {
-  const torch::Device gpu(libtorch::accelerator_type(), static_cast<c10::DeviceIndex>(index));
-  absl::Status status = libtorch::use_device(runtime_, gpu);
-  if (status.ok() && gpu.is_cuda() && !at::hasCUDA()) {
-    status = absl::UnavailableError(
-        "LibTorch has no CUDA in this program; use a CUDA build of it, and link LibTorch::cuda");
-  }
+  const torch::Device gpu(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+  const absl::Status status = libtorch::use_device(runtime_, gpu);
   if (!absl::IsUnavailable(status)) {
     check(status);
     return gpu;
@@ -74,7 +68,7 @@ void Offload::manage(torch::nn::Module& module, torch::Device device) const {
 }
 
 void Offload::place(torch::nn::Module& module, const BuildOptions& options) const {
-  libtorch::move_module(runtime_, module, options.device, options.dtype);
+  libtorch::move_module(runtime_, module, {options.device, options.dtype});
 }
 
 void Offload::manage(const torch::nn::Module& module) const {
@@ -109,7 +103,10 @@ void Offload::run_building(const std::function<void()>& make, const BuildOptions
 TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access access) const {
   TensorLease result;
   result.impl_.reset(new TensorLease::Impl);
-  for (const torch::Tensor& tensor : tensors) result.impl_->lease.want(tensor, access);
+  for (const torch::Tensor& tensor : tensors) {
+    if (tensor.defined()) libtorch::GradientCatcher::note_use(tensor);
+    result.impl_->lease.want(tensor, access);
+  }
   result.impl_->lease.acquire();
   return result;
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/mutex.h"
+#include "libtorch/gradient_ops.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -45,6 +46,8 @@ OpKind classify(const c10::OperatorHandle& op) {
   // It touches no bytes, but asks for both data pointers to see if the storages are one.
   if (name == "set_") return OpKind::kLease;
   if (among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"})) return OpKind::kRecurrent;
+  if (name == "_has_compatible_shallow_copy_type") return OpKind::kAssign;
+  if (name == "cudnn_is_acceptable") return OpKind::kUseCudnn;
   if (only_composite(op)) return OpKind::kComposite;
   if (returns_only_views(schema) || name == "_unsafe_view" || op.hasTag(at::Tag::inplace_view))
     return OpKind::kShapeOnly;
@@ -57,6 +60,7 @@ OpKind classify(const c10::OperatorHandle& op) {
   if (name == "add_" && schema.overload_name() == "Tensor") return OpKind::kAccumulate;
   if (name == "zero_") return OpKind::kZero;
   if (schema.is_mutable()) return OpKind::kLease;
+  if (name == "_to_copy") return OpKind::kConvert;
   if (name == "cat" || name == "stack") return OpKind::kGather;
   const bool factory =
       among(name, {"empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "empty_like",
@@ -99,6 +103,13 @@ auto way_to_tile(const c10::OperatorHandle& op, OpKind kind) -> Results (*)(cons
   return is_elementwise(op) ? &map_in_tiles : nullptr;
 }
 
+auto way_with_gradients(const c10::OperatorHandle& op) -> Results (*)(const Invocation&) {
+  const std::string_view name = name_of(op);
+  if (among(name, {"norm", "linalg_vector_norm", "_foreach_norm"})) return &measure_gradients;
+  if (among(name, {"mul_", "_foreach_mul_"})) return &shrink_gradients;
+  return name == "_amp_foreach_non_finite_check_and_unscale_" ? &unscale_gradients : nullptr;
+}
+
 // Batch norm's schemas do not say that it updates its running statistics.
 bool updates_running_statistics(const c10::FunctionSchema& schema, size_t index,
                                 c10::ArrayRef<c10::IValue> arguments) {
@@ -123,7 +134,7 @@ Rule rule_for(const c10::OperatorHandle& op) {
   const auto [known, is_new] = rules->try_emplace(&op.schema());
   if (is_new) {
     const OpKind kind = classify(op);
-    known->second = {kind, way_to_tile(op, kind)};
+    known->second = {kind, way_to_tile(op, kind), way_with_gradients(op)};
   }
   return known->second;
 }

@@ -17,12 +17,17 @@ enum class OpKind {
   kGather,      // it copies a list of tensors into one
   kAccumulate,  // add_, which is how autograd sums gradients
   kZero,        // zero_, which is how zero_grad keeps them
+  kConvert,     // _to_copy, which is how autocast casts
+  kAssign,      // the question that `set_data` asks before it does its work
+  kUseCudnn,    // the question that a module's `flatten_parameters` asks before it does
 };
 
 struct Rule {
   OpKind kind = OpKind::kLease;
   // Null if it has no way to use a tensor a tile at a time.
   Results (*in_tiles)(const Invocation&) = nullptr;
+  // Null if it has no way to do without leases of gradients.
+  Results (*on_gradients)(const Invocation&) = nullptr;
 };
 
 Rule rule_for(const c10::OperatorHandle& op);

@@ -1,4 +1,4 @@
-// Takes a module to a device or a dtype, where it could not be whole.
+// Takes tensors to a device or a dtype, where their model could not be whole.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -7,9 +7,24 @@
 
 namespace spillway::libtorch {
 
-// As `module.to(device, dtype)`, with each tensor managed as soon as it has arrived. Only
-// floating-point tensors change their dtype.
+// What is unset stays as it is, and only floating-point tensors change their dtype.
+struct Destination {
+  std::optional<c10::Device> device;
+  std::optional<c10::ScalarType> dtype;
+};
+
+// As `module.to(device, dtype)`, with each tensor managed as soon as it has arrived. Values go from
+// host memory to host memory, so it needs no room on the card.
 void move_module(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& module,
-                 std::optional<c10::Device> device, std::optional<c10::ScalarType> dtype);
+                 Destination destination);
+// The same for one tensor and its gradient, in place. It does nothing unless the tensor is managed.
+void move_if_managed(const at::Tensor& tensor, Destination destination);
+
+// Just before `tensor.set_data(values)`. If those are the tensor's own in another form, as from
+// `Module::to`, they are managed in its place.
+void keep_managed(const at::Tensor& tensor, const at::Tensor& values);
+
+// Gives a trained 16-bit weight's masters to a managed copy of it.
+void copy_masters(const at::Tensor& target, const at::Tensor& source);
 
 }  // namespace spillway::libtorch

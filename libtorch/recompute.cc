@@ -4,7 +4,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "libtorch/accelerator.h"
 #include "libtorch/journal.h"
 #include "libtorch/runtime.h"
 #include "libtorch/saved_tensors.h"
@@ -22,7 +21,7 @@ constexpr const char* kAdvice =
 class AutocastState {
  public:
   AutocastState() {
-    for (const c10::DeviceType device : {c10::kCPU, accelerator_type()}) {
+    for (const c10::DeviceType device : {c10::kCPU, c10::kCUDA}) {
       settings_.push_back({device, at::autocast::is_autocast_enabled(device),
                            at::autocast::get_autocast_dtype(device)});
     }
@@ -73,7 +72,7 @@ std::vector<c10::Device> devices_of(const std::vector<at::Tensor>& inputs) {
     if (input.defined()) add(input.device());
   }
   if (const auto runtime = Runtime::last_used(); runtime && runtime->device_index >= 0) {
-    add({accelerator_type(), runtime->device_index});
+    add({c10::kCUDA, runtime->device_index});
   }
   return devices;
 }

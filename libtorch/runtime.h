@@ -87,4 +87,11 @@ inline DType dtype_of(c10::ScalarType type) {
   }
 }
 
+inline c10::ScalarType type_of(DType dtype) {
+  return dtype == DType::kFloat32    ? c10::kFloat
+         : dtype == DType::kBFloat16 ? c10::kBFloat16
+         : dtype == DType::kFloat16  ? c10::kHalf
+                                     : c10::kByte;
+}
+
 }  // namespace spillway::libtorch

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/engine.h>
 
-#include "libtorch/intercept.h"
+#include "libtorch/accelerator.h"
 #include "libtorch/internals.h"
 #include "libtorch/runtime.h"
 
@@ -27,7 +27,7 @@ class Spilling final : public autograd::SavedVariableHooks {
     } else {
       whole_ = tensor.tensor_data();
     }
-    runtime->activations.drain();
+    if (!tensor.is_cuda() || !is_capturing()) runtime->activations.drain();
   }
 
   at::Tensor call_unpack_hook() override {
@@ -76,7 +76,7 @@ struct HookedEngine final : autograd::Engine {
     if (scope != nullptr) return scope->make();
     if (Hooks own = behind.get_default_saved_variable_hooks()) return own;
     std::shared_ptr<Runtime> runtime = Runtime::last_used();
-    if (!runtime || !(runtime->activations.may_spill() || is_in_autocast())) return nullptr;
+    if (!runtime || !runtime->activations.may_spill()) return nullptr;
     return std::make_unique<Spilling>(std::move(runtime));
   }
 

@@ -118,6 +118,7 @@ class IncomingState {
     if (tensors_.contains("master")) {
       const at::Tensor masters = readable(masters_of(parameter_));
       if (weights.mirrored()) weights.copy_to_engine();
+      weights.note_masters();
       check(weights.engine().write_masters(
           weights.id(), {masters.const_data_ptr<float>(), static_cast<size_t>(masters.numel())},
           parameter_.storage_offset()));

@@ -1,7 +1,6 @@
 #include "libtorch/tiled_autograd.h"
 
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -148,24 +147,8 @@ struct TiledOperation : autograd::Function<TiledOperation> {
 
 void GradientSum::add(const Tile& tile, const at::Tensor& values) {
   const at::Tensor part = view_of(gradient_, tile.of(operand_));
-  if (stored(part) != nullptr) return add_to_gradient(part, values);
+  if (stored(part) != nullptr) return add_to_gradient(part, values, is_unshared(values));
   part.add_(values.to(part.device()));
-}
-
-void add_to_gradient(const at::Tensor& part, at::Tensor values) {
-  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
-  const int64_t span = Layout(part).span();
-  if (!values.is_cpu() || values.dtype() != part.dtype() || values.is_neg() ||
-      values._is_zerotensor() || span != part.numel() ||
-      !same_layout(part.sizes(), part.strides(), values)) {
-    values = at::zeros({span}, part.scalar_type())
-                 .as_strided(part.sizes(), part.strides())
-                 .copy_(values);
-  }
-  const ManagedStorage& storage = *stored(part);
-  const std::span bytes(static_cast<const std::byte*>(values.const_data_ptr()),
-                        span * part.element_size());
-  check(storage.engine().accumulate(storage.id(), bytes, part.storage_offset()));
 }
 
 bool is_recorded(at::TensorList operands) {

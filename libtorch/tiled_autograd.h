@@ -36,7 +36,4 @@ bool is_recorded(at::TensorList operands);
 at::Tensor record(const at::Tensor& result, at::TensorList operands, at::TensorList saved,
                   Backward backward);
 
-// `part.add_(values)` for a view of a managed gradient, whatever its size.
-void add_to_gradient(const at::Tensor& part, at::Tensor values);
-
 }  // namespace spillway::libtorch

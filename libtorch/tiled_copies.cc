@@ -65,10 +65,19 @@ Results copy_in_tiles(const Invocation& call) {
       record(result, source, {},
              [tiles = tiling->tiles](const Tensor& gradient, at::TensorList /*saved*/,
                                      GradientSums& sums) {
-               each_tile(tiles, gradient, [&](const Tile& tile) {
+               each_tile(tiles, gradient, Tier::kHost, [&](const Tile& tile) {
                  sums[0]->add(tile, *Window(tile.of(gradient), Access::kRead, /*on_host=*/true));
                });
              })};
+}
+
+bool outgrows_its_device(const Invocation& call) {
+  const Tensor& source = call.tensor(0);
+  const ManagedStorage* const storage = stored(source);
+  const c10::Device device = device_asked_for(call, source.device());
+  return storage != nullptr && source.is_cpu() && device.is_cuda() &&
+         use_device(storage->runtime(), device).ok() &&
+         source.nbytes() > storage->runtime()->tiles(device).stored_above_bytes;
 }
 
 Results make_in_store(const Invocation& call, const std::shared_ptr<Runtime>& runtime, Role role,

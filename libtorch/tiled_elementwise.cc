@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "libtorch/op_rules.h"
 #include "libtorch/tiled_autograd.h"
@@ -77,7 +78,7 @@ struct Windows {
     shown.push_back(*all.emplace_back(view, access));
   }
 
-  std::vector<Window> all;
+  std::deque<Window> all;
   std::vector<Tensor> shown;
 };
 
@@ -184,7 +185,7 @@ Results map_in_tiles(const Invocation& call) {
       result = make_result(*stored(tiling->lead), layout_of_result(*tiling), part.scalar_type(),
                            part.device(), recorded);
     }
-    windows = {};
+    windows.all.clear();
     Window(tile.of(result), Access::kOverwrite, /*on_host=*/true)->copy_(part);
   });
   result = record(result, operands, operands,

@@ -36,6 +36,8 @@ Results recur_in_tiles(const Invocation& call);
 Results map_in_tiles(const Invocation& call);
 // copy_, clone and _to_copy.
 Results copy_in_tiles(const Invocation& call);
+// Whether that _to_copy is to a GPU, which would use its result in tiles.
+bool outgrows_its_device(const Invocation& call);
 Results reduce_in_tiles(const Invocation& call);
 // equal and allclose.
 Results compare_in_tiles(const Invocation& call);

@@ -125,7 +125,7 @@ Tensor read_rows(const Tensor& table, std::span<const int64_t> rows) {
   std::vector<std::byte> bytes;
   size_t next = 0;
   // A lease would enter the order of uses, which the next batch will not repeat.
-  each_tile(groups, table, [&](const Tile& group) {
+  each_tile(groups, table, Tier::kHost, [&](const Tile& group) {
     const Range range = range_of(group.of(table));
     bytes.resize(range.elements * size_of(storage.dtype()));
     check(storage.engine().read(storage.id(), bytes, range.offset_elements));
@@ -135,7 +135,7 @@ Tensor read_rows(const Tensor& table, std::span<const int64_t> rows) {
                   row_bytes);
     }
   });
-  return found.to(table.device());
+  return found.to(table.device(), found.scalar_type(), /*non_blocking=*/true);
 }
 
 // `rows` rise.
@@ -200,7 +200,7 @@ Results look_up_in_tiles(const Invocation& call) {
   }
 
   const Tensor found = rows_of(table, rows);
-  const Tensor within = places.to(table.device());
+  const Tensor within = places.to(table.device(), places.scalar_type(), /*non_blocking=*/true);
   if (!embeds) return torch::jit::Stack{found.index_select(0, within)};
   const auto padding = std::ranges::find(rows, call["padding_idx"].toInt());
   return torch::jit::Stack{at::embedding(found, within,

@@ -16,10 +16,11 @@ namespace {
 
 constexpr size_t kTilesAhead = 2;
 
-void prefetch(const Tile& tile, at::TensorList tensors) {
+void prefetch(const Tile& tile, at::TensorList tensors, Tier highest) {
   for (const at::Tensor& tensor : tensors) {
     if (const ManagedStorage* storage = stored(tensor))
-      storage->engine().prefetch(range_of(tile.of(tensor)));
+      storage->engine().prefetch(range_of(tile.of(tensor)),
+                                 std::max(highest, tier_of(tensor.device())));
   }
 }
 
@@ -82,12 +83,13 @@ std::vector<Tile> split(const at::Tensor& tensor) {
   return split(tensor.sizes(), tensor, stored(tensor)->tiles().tile_bytes, tensor.element_size());
 }
 
-void each_tile(std::span<const Tile> tiles, at::TensorList read,
+void each_tile(std::span<const Tile> tiles, at::TensorList read, Tier highest,
                absl::FunctionRef<void(const Tile&)> visit) {
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
   const c10::NoGradGuard no_grad;
   for (size_t i = 0, fetched = 0; i < tiles.size(); ++i) {
-    while (fetched < std::min(tiles.size(), i + 1 + kTilesAhead)) prefetch(tiles[fetched++], read);
+    while (fetched < std::min(tiles.size(), i + 1 + kTilesAhead))
+      prefetch(tiles[fetched++], read, highest);
     visit(tiles[i]);
   }
 }
@@ -100,36 +102,37 @@ Range range_of(const at::Tensor& view, Access access) {
   const bool covered =
       view.is_non_overlapping_and_dense() && begin % width == 0 && end % width == 0;
   return {storage.id(), access == Access::kOverwrite && !covered ? Access::kWrite : access,
-          begin / width, divide_up(end, width) - begin / width};
+          begin / width, divide_up(end, width) - begin / width, storage.tiled()};
 }
 
 Window::Window(const at::Tensor& view, Access access, bool on_host) : shown_(view) {
   const ManagedStorage* const storage = stored(view);
   if (storage == nullptr) return;
+  if (access != Access::kRead) storage->before_write();
   const Range range = range_of(view, access);
+  const c10::Device place = on_host || access != Access::kRead ? c10::kCPU : view.device();
   const std::span<std::byte> leased =
-      lease_.emplace(check(storage->engine().lease({&range, 1}))).bytes();
+      lease_.emplace(place, storage->engine(), std::span(&range, 1)).bytes();
   const size_t skipped = view.storage_offset() * view.element_size() % size_of(storage->dtype());
-  on_host_ = bytes_at(leased.data() + skipped, leased.size() - skipped, c10::kCPU);
-  if (!view.is_cpu() && !on_host) {
-    on_device_ = at::empty(on_host_.sizes(), on_host_.options().device(view.device()));
-    if (range.access != Access::kOverwrite) on_device_.copy_(on_host_);
-    if (access == Access::kRead) lease_.reset();
+  leased_ = bytes_at(leased.data() + skipped, leased.size() - skipped, place);
+  if (place != view.device() && !on_host) {
+    on_device_ = at::empty(leased_.sizes(), leased_.options().device(view.device()));
+    if (range.access != Access::kOverwrite) on_device_.copy_(leased_);
   }
-  shown_ = tensor_on((on_device_.defined() ? on_device_ : on_host_).storage(), view.scalar_type(),
+  shown_ = tensor_on((on_device_.defined() ? on_device_ : leased_).storage(), view.scalar_type(),
                      {view.sizes(), view.strides()});
   shown_._set_neg(view.is_neg());
   shown_._set_conj(view.is_conj());
 }
 
 void Window::commit() {
-  if (lease_ && on_device_.defined()) on_host_.copy_(on_device_);
+  if (on_device_.defined()) leased_.copy_(on_device_);
 }
 
 // The host's copy is the one that counts, so no managed tile needs to visit a device.
 void copy_by_tiles(std::span<const Tile> tiles, const at::Tensor& target,
                    const at::Tensor& source) {
-  each_tile(tiles, source, [&](const Tile& tile) {
+  each_tile(tiles, source, Tier::kHost, [&](const Tile& tile) {
     const Window from(tile.of(source), Access::kRead, /*on_host=*/true);
     // If the copy is refused, that is at the first tile, which must then keep its values.
     const bool first = &tile == tiles.data();
@@ -147,11 +150,8 @@ at::Tensor make_result(const ManagedStorage& source, const Layout& layout, c10::
   }
   const bool gradient = source.role() == Role::kGradient && dtype_of(type) != DType::kByte;
   const Role role = gradient ? Role::kGradient : recorded ? Role::kActivation : Role::kParameter;
-  const std::string prefix = "a result from ";
-  return ManagedStorage::zeros(
-      runtime, layout, type, device,
-      source.name().starts_with(prefix) ? source.name() : prefix + source.name(),
-      Building::purpose_of(role));
+  return ManagedStorage::zeros(runtime, layout, type, device, source.name_of_result(),
+                               Building::purpose_of(role));
 }
 
 Layout dense_like(const Layout& layout) {

@@ -24,16 +24,22 @@ std::vector<Tile> split(c10::IntArrayRef shape, const Layout& lead, uint64_t til
 // Those of a tensor in the store, by itself.
 std::vector<Tile> split(const at::Tensor& tensor);
 
-// Visits the tiles in order, and asks the disk for those of `read` that come next. Operations in
-// `visit` are not recorded and not intercepted, so it reaches managed tensors through Windows.
-void each_tile(std::span<const Tile> tiles, at::TensorList read,
+// Visits the tiles in order, and asks for those of `read` that come next, up to their own tier or
+// to `highest`. Operations in `visit` are not recorded and not intercepted, so it reaches managed
+// tensors through Windows.
+void each_tile(std::span<const Tile> tiles, at::TensorList read, Tier highest,
                absl::FunctionRef<void(const Tile&)> visit);
+inline void each_tile(std::span<const Tile> tiles, at::TensorList read,
+                      absl::FunctionRef<void(const Tile&)> visit) {
+  each_tile(tiles, read, Tier::kDevice, visit);
+}
 
 // Shows a view as an ordinary tensor, by leasing only the part of the storage that it spans. A view
 // that is ordinary already is shown as it is.
 class Window {
  public:
-  // A tensor of a device is copied there from the host, unless `on_host` asks for it as it is.
+  // A tensor of a device is shown there, unless `on_host` asks for the host's bytes. What is to be
+  // written is copied there and back, since only whole tensors are written on the device.
   explicit Window(const at::Tensor& view, Access access = Access::kRead, bool on_host = false);
 
   const at::Tensor& operator*() const { return shown_; }
@@ -42,9 +48,9 @@ class Window {
   void commit();
 
  private:
-  std::optional<Lease> lease_;
-  at::Tensor on_host_;    // the bytes that are leased
-  at::Tensor on_device_;  // a copy of them
+  std::optional<PlacedLease> lease_;
+  at::Tensor leased_;
+  at::Tensor on_device_;  // a copy of those bytes
   at::Tensor shown_;
 };
 

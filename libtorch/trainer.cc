@@ -2,7 +2,6 @@
 
 #include <c10/core/GradMode.h>
 
-#include "libtorch/accelerator.h"
 #include "libtorch/adoption.h"
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
@@ -63,8 +62,9 @@ std::vector<ManagedStorage*> Trainer::adopt(std::span<const TensorGroup> groups)
       Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), runtime_->engine, parameter)
                        .first->second;
       slot.seen_in = round_;
-      if (!parameter.is_inference() && !(slot.catcher && slot.catcher->attached())) {
-        slot.catcher.emplace(parameter);
+      if (!parameter.is_inference()) {
+        if (!slot.catcher) slot.catcher = GradientCatcher::of(parameter);
+        slot.catcher->attach();
       }
       if (wanted) prepare(slot, *weights, options.amsgrad);
     }
@@ -160,9 +160,16 @@ void Trainer::step(std::span<const TensorGroup> groups) {
     storage->warn_still_mirrored();
     storage->copy_to_engine();
   }
+  // Other ranks may have a gradient that this one lacks.
+  for (const auto& [impl, slot] : slots_) {
+    if (slot.state == StateId::kNone || runtime_->planning) continue;
+    const ManagedStorage& weights = *ManagedStorage::of(slot.parameter);
+    weights.before_write();
+    weights.note_masters();
+  }
   // The step measures the card, and must not wake another that happens to be current.
   const c10::DeviceIndex index = runtime_->device_index;
-  const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(accelerator_type(), index));
+  const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(c10::kCUDA, index));
   const bool taken = check(runtime_->engine.step(engine_groups));
   if (runtime_->planning) return;
   expect_another_step();

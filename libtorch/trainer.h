@@ -4,6 +4,7 @@
 #include <absl/container/node_hash_map.h>
 #include <torch/optim/optimizer.h>
 
+#include "libtorch/catcher.h"
 #include "libtorch/gradients.h"
 #include "spillway/checkpoint.h"
 
@@ -50,7 +51,7 @@ class Trainer {
 
     Engine& engine;
     const at::Tensor parameter;
-    std::optional<GradientCatcher> catcher;
+    std::shared_ptr<GradientCatcher> catcher;
     StateId state = StateId::kNone;
     // The layout of the moments.
     std::vector<int64_t> sizes;

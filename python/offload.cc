@@ -100,7 +100,7 @@ void bind_offload(py::module_& module) {
       .def("manage_module",
            unlocked([](const Offload& self, ModuleView& view, std::optional<c10::Device> device,
                        std::optional<c10::ScalarType> dtype) {
-             libtorch::move_module(libtorch::runtime_of(self), view, device, dtype);
+             libtorch::move_module(libtorch::runtime_of(self), view, {device, dtype});
              self.manage(view);
            }))
       .def("synchronize", unlocked([](const Offload& self) { self.synchronize(); }))

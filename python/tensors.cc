@@ -2,6 +2,7 @@
 
 #include "libtorch/managed_storage.h"
 #include "libtorch/ordinary.h"
+#include "libtorch/placement.h"
 #include "python/binding.h"
 
 namespace spillway::python {
@@ -12,12 +13,9 @@ std::optional<at::Tensor> contents_of(const c10::Storage& storage) {
   const auto* const managed = libtorch::ManagedStorage::of(storage.unsafeGetStorageImpl());
   if (managed == nullptr || managed->mirrored()) return std::nullopt;
   const DType dtype = managed->dtype();
-  const c10::ScalarType type = dtype == DType::kFloat32    ? c10::kFloat
-                               : dtype == DType::kBFloat16 ? c10::kBFloat16
-                               : dtype == DType::kFloat16  ? c10::kHalf
-                                                           : c10::kByte;
-  at::Tensor whole = libtorch::tensor_on(
-      storage, type, {static_cast<int64_t>(storage.nbytes() / size_of(dtype)), 1});
+  at::Tensor whole =
+      libtorch::tensor_on(storage, libtorch::type_of(dtype),
+                          {static_cast<int64_t>(storage.nbytes() / size_of(dtype)), 1});
   libtorch::tag(whole);
   return whole;
 }
@@ -47,6 +45,11 @@ void bind_tensors(py::module_& module) {
   module.def("is_offloaded", [](const at::Tensor& tensor) {
     return libtorch::is_tagged(tensor) && libtorch::stored(tensor) != nullptr;
   });
+  module.def("move_if_managed",
+             unlocked([](const at::Tensor& tensor, std::optional<c10::Device> device,
+                         std::optional<c10::ScalarType> dtype) {
+               libtorch::move_if_managed(tensor, {device, dtype});
+             }));
   module.def("contents_of", &contents_of);
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
 }

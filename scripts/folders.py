@@ -40,7 +40,7 @@ def fault_of(source: Path, included: str, rules: dict[str, set[str]]) -> str | N
     top, _, rest = included.partition("/")
     if top in FRAMEWORKS and folder not in WITH_FRAMEWORK:
         return f"{folder}/ has to build without LibTorch"
-    if re.search("cuda|nccl", included.lower()) and not source.name.startswith("cuda_"):
+    if "cuda" in included.lower() and not source.name.startswith("cuda_"):
         return "only files named cuda_* may use CUDA"
     if top == ".." or (is_public and top in rules):
         return "name a header by its folder, and in a public header only a public one"

@@ -5,7 +5,7 @@ spillway_together(spillway_tier cache
   chunk_cache.cc chunk_cache_size.cc device_arena.cc device_budget.cc frame_table.cc mover.cc
   residency.cc windows.cc)
 spillway_together(spillway_tier store
-  arena.cc host_limit.cc packer.cc refusal.cc sealer.cc tensor_store.cc)
+  arena.cc host_limit.cc packer.cc pinned_ranges.cc refusal.cc sealer.cc tensor_store.cc)
 
 # Tests that define `open_device` themselves never pull these files out of the archive.
 if(SPILLWAY_WITH_CUDA)

@@ -133,24 +133,14 @@ void Arena::release(std::span<std::byte> part) {
 }
 
 absl::Status Arena::pin_for(Device& device, uint64_t bytes) {
-  const std::span<std::byte> part =
-      memory().first(bytes).subspan(device_ ? pinned_bytes_.load() : 0);
-  SPILLWAY_RETURN_IF_ERROR(device.pin(part));
+  SPILLWAY_RETURN_IF_ERROR(device.pin(memory().first(bytes)));
   device_ = &device;
-  pinned_for_device_.push_back(part);
   pinned_bytes_ = bytes;
   return absl::OkStatus();
 }
 
-void Arena::unpin_from(uint64_t offset_bytes) {
-  for (; device_ != nullptr && pinned_bytes_ > offset_bytes; pinned_for_device_.pop_back()) {
-    device_->unpin(pinned_for_device_.back());
-    pinned_bytes_ -= pinned_for_device_.back().size();
-  }
-}
-
 Arena::~Arena() {
-  unpin_from(0);
+  if (device_ != nullptr) device_->unpin(memory().first(pinned_bytes_));
   if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
 }
 

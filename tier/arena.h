@@ -6,7 +6,6 @@
 #include <atomic>
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "tier/device.h"
 
@@ -24,6 +23,7 @@ class Arena {
 
   // Aligned to 2 MiB. A forked child does not have it.
   std::span<std::byte> memory() const { return addresses_.first(bytes_); }
+  // Against swapping, or by `pin_for` once that has been called.
   uint64_t pinned_bytes() const { return pinned_bytes_; }
   // Asks the kernel about every page.
   uint64_t resident_bytes() const;
@@ -33,12 +33,9 @@ class Arena {
   absl::Status grow_to(uint64_t bytes);
   // From now on, aligned parts of that size may be released.
   void allow_release(uint64_t unit_bytes);
-  // Pins what is not pinned yet of the first `bytes`, for copies by `device`, which outlives the
-  // arena. A copy must lie within what one call has pinned.
+  // Pins the first `bytes` for good, for copies by `device`, which outlives the arena. Call it
+  // once.
   absl::Status pin_for(Device& device, uint64_t bytes);
-  bool pinned_for_device() const { return device_ != nullptr; }
-  // Undoes the calls that pinned anything from there on.
-  void unpin_from(uint64_t offset_bytes);
 
   // These make a part of an arena resident, and give it back. Its bytes are lost either way.
   static void touch(std::span<std::byte> part);
@@ -48,7 +45,6 @@ class Arena {
   Arena() = default;
 
   Device* device_ = nullptr;
-  std::vector<std::span<std::byte>> pinned_for_device_;
   std::span<std::byte> mapping_;
   std::span<std::byte> addresses_;
   std::atomic<uint64_t> bytes_ = 0;

@@ -94,6 +94,7 @@ class ChunkCache {
   Demand take_demand();
   // The most chunks that leases have held at once, since the last call or now.
   uint64_t take_most_held();
+  bool has_leases() const;
   // The frames that it needs, withdrawn ones included, if leases hold that many chunks.
   uint64_t frames_needed(uint64_t held_chunks) const;
 

@@ -170,6 +170,11 @@ uint64_t ChunkCache::take_most_held() {
   return std::max(std::exchange(most_held_, 0), demand_of({}).held_chunks);
 }
 
+bool ChunkCache::has_leases() const {
+  const MutexLock lock(mutex_);
+  return !holders_.empty();
+}
+
 uint64_t ChunkCache::frames_needed(uint64_t held_chunks) const {
   const MutexLock lock(mutex_);
   Refusal demand = demand_of({});

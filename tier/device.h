@@ -28,6 +28,9 @@ enum class Reason {
   kUploadBeforeUnpin,     // host memory may be reused once its copy is done
   kValuesBeforeDownload,  // for the kernels that make them
   kDownloadBeforeRead,
+  kBlockBeforeGather,    // among ranks: for the block's last tenant
+  kValuesBeforeScatter,  // for the kernels that make a gradient, and its copy into a bucket
+  kLanesBeforeUse,       // for the exchange's own copies
 };
 
 enum class Direction { kUp, kDown, kWithin };

@@ -51,6 +51,16 @@ absl::Status DeviceArena::add_slab(uint64_t bytes) {
   return absl::OkStatus();
 }
 
+uint64_t DeviceArena::used_bytes(uint64_t slab) const {
+  const uint64_t bytes = slabs_.at(slab).size();
+  uint64_t used = bytes;
+  for (auto gap = free_.gaps().lower_bound(slab);
+       gap != free_.gaps().end() && gap->first < slab + bytes; ++gap) {
+    used -= gap->second;
+  }
+  return used;
+}
+
 void DeviceArena::shrink_to(uint64_t bytes) {
   for (auto slab = slabs_.end(); slab != slabs_.begin() && reserved_bytes_ > bytes;) {
     const auto [first, memory] = *--slab;

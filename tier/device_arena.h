@@ -36,6 +36,13 @@ class DeviceArena {
   // Frees empty slabs, the newest first, until no more than `bytes` are reserved or none is empty.
   void shrink_to(uint64_t bytes);
 
+  // Slabs are known by their first address.
+  uint64_t slab_of(const DeviceBlock& block) const {
+    return std::prev(slabs_.upper_bound(block.address))->first;
+  }
+  // What its blocks take of it.
+  uint64_t used_bytes(uint64_t slab) const;
+
   uint64_t reserved_bytes() const { return reserved_bytes_; }
   uint64_t peak_bytes() const { return peak_bytes_; }
   size_t slabs() const { return slabs_.size(); }

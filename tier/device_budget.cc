@@ -14,6 +14,7 @@ constexpr uint64_t kWorkingLeases = 4;
 // Left free for what allocates without warning, such as a kernel that is loaded on first use.
 constexpr uint64_t kMarginShare = 32;
 constexpr uint64_t kFloorShare = 64;
+constexpr size_t kMostRemembered = 4096;
 
 }  // namespace
 
@@ -28,8 +29,24 @@ void DeviceBudget::observe(DeviceMemory card, uint64_t own_bytes) {
   recent_peak_bytes_ = std::max(recent_peak_bytes_, outside_bytes_);
 }
 
+// It gives way only once half of the margin would go, and then restores all of it. So others may
+// vary a little without any effect.
+uint64_t DeviceBudget::make_way(uint64_t coming_bytes, uint64_t own_bytes) {
+  if (fixed_) return own_bytes;
+  const uint64_t others = outside_bytes_ + coming_bytes;
+  // What cannot be had in any case says nothing about later steps.
+  if (others <= limit_bytes_) recent_peak_bytes_ = std::max(recent_peak_bytes_, others);
+  if (others + own_bytes + limit_bytes_ / kMarginShare / 2 <= limit_bytes_) return own_bytes;
+  const uint64_t kept = std::min({own_bytes, bytes(), minus_or_zero(limit_bytes_, others)});
+  gave_way_ |= kept < own_bytes;
+  return kept;
+}
+
 void DeviceBudget::settle() {
-  peak_bytes_ = std::exchange(recent_peak_bytes_, outside_bytes_);
+  if (std::exchange(gave_way_, false)) remembered_ = std::min(2 * remembered_, kMostRemembered);
+  peaks_.push_back(std::exchange(recent_peak_bytes_, outside_bytes_));
+  if (peaks_.size() > remembered_) peaks_.pop_front();
+  peak_bytes_ = std::ranges::max(peaks_);
   settled_ = true;
 }
 
@@ -50,19 +67,23 @@ uint64_t DeviceBudget::floor_bytes() const {
   return fixed_.value_or(std::min(limit_bytes_ / kFloorShare, ceiling_bytes() / 8));
 }
 
-// A slab can be freed only when none of it is leased, so slabs are small while others may need
-// them.
+uint64_t DeviceBudget::loan_bytes() const {
+  return fixed_ ? *fixed_ / 8 : limit_bytes_ / kMarginShare;
+}
+
+// Spillway gives way a slab at a time, so slabs are small where others may need them. Each holds a
+// whole number of blocks of the size that it was made for, and once settled any lease so far.
 uint64_t DeviceBudget::slab_bytes(uint64_t needed_bytes, uint64_t own_bytes,
                                   uint64_t all_tensors_bytes, bool whole) const {
   const uint64_t room =
       minus_or_zero(std::min(bytes(), minus_or_zero(card_bytes_, outside_bytes_)), own_bytes) /
       Device::kAlignment * Device::kAlignment;
   if (room < needed_bytes) return 0;
-  const uint64_t wanted =
-      round_up(settled() ? std::max(kWorkingLeases * needed_bytes,
-                                    std::min(bytes() / (fixed() ? 8 : 32), all_tensors_bytes))
-                         : std::max(needed_bytes, floor_bytes() / 2),
-               Device::kAlignment);
+  const uint64_t least =
+      fixed()    ? std::max(kWorkingLeases * needed_bytes, std::min(bytes() / 8, all_tensors_bytes))
+      : settled_ ? std::max(demand_bytes_, std::min(bytes() / 32, all_tensors_bytes))
+                 : floor_bytes() / 2;
+  const uint64_t wanted = round_up(std::max(least, needed_bytes), needed_bytes);
   if (whole)
     return fixed() ? room : std::min(room, std::max(wanted, kWorkingLeases * demand_bytes_));
   const uint64_t useless_rest = settled() ? wanted / 2 : 0;

@@ -80,6 +80,7 @@ absl::StatusOr<std::unique_ptr<TensorStore>> TensorStore::create(const Settings&
 
 TensorStore::~TensorStore() {
   if (!cache_ || cache_->mover().stop(settings_.config.io_timeout)) return;
+  pinned_ranges_.reset(nullptr, {}, 0);
   notice("a drive has not answered, so the host budget stays in use until it does");
   const auto end = [cache = cache_.release(), arena = arena_.release(), device = device_.release(),
                     trace = trace_] {
@@ -91,6 +92,12 @@ TensorStore::~TensorStore() {
 }
 
 absl::StatusOr<AttachedDevice> TensorStore::attach_device(int index, uint64_t staging_chunks) {
+  if (attached_) {
+    if (attached_->first == index) return attached_->second;
+    return absl::FailedPreconditionError(absl::StrCat("this store already uses device ",
+                                                      attached_->first,
+                                                      "; make another one for device ", index));
+  }
   SPILLWAY_ASSIGN_OR_RETURN(auto device, open_device(index));
   SPILLWAY_ASSIGN_OR_RETURN(const DeviceMemory card, device->memory());
   // Pages that a device has pinned cannot be given back, so an elastic budget ends here.
@@ -108,24 +115,18 @@ absl::StatusOr<AttachedDevice> TensorStore::attach_device(int index, uint64_t st
   SPILLWAY_RETURN_IF_ERROR(annotate(status, "cannot set host memory aside for the device"));
   device_ = std::move(device);
   // The staging memory is pinned by itself, since it stays in use while the budget changes.
-  if (pin_for_device(staging_chunks * chunk_bytes)) pin_for_device(frames * chunk_bytes);
-  return AttachedDevice{device_.get(), card.total_bytes,
-                        arena_->memory().first(staging_chunks * chunk_bytes)};
+  const std::span<std::byte> staging = arena_->memory().first(staging_chunks * chunk_bytes);
+  const absl::Status pinned = arena_->pin_for(*device_, staging.size());
+  const std::span<std::byte> rest =
+      arena_->memory().first(frames * chunk_bytes).subspan(staging.size());
+  pinned.ok() ? pinned_ranges_.reset(device_.get(), rest, chunk_bytes) : notice_unpinned(pinned);
+  // A lease that is open already may lie anywhere.
+  if (pinned.ok() && cache_->has_leases()) pinned_ranges_.cover(rest);
+  return attached_.emplace(index, AttachedDevice{device_.get(), card.total_bytes, staging}).second;
 }
 
-bool TensorStore::pin_for_device(uint64_t bytes) {
-  const absl::Status pinned = arena_->pin_for(*device_, bytes);
-  if (!pinned.ok()) {
-    notice(
-        "the host budget cannot be pinned, so copies to and from the device are slower; lower "
-        "host_budget. " +
-        std::string(pinned.message()));
-  }
-  return pinned.ok();
-}
-
-// Without a device the cache becomes elastic, so that no lease is ever in the way. A device needs
-// one range of pinned pages.
+// Without a device the cache becomes elastic, so that no lease is ever in the way. Pages that a
+// device has pinned cannot be given back one by one.
 absl::Status TensorStore::set_host_budget(uint64_t bytes) {
   SPILLWAY_RETURN_IF_ERROR(limit_->check_budget(bytes));
   if (device_) SPILLWAY_RETURN_IF_ERROR(limit_->check_pinned(bytes));
@@ -140,9 +141,9 @@ absl::Status TensorStore::set_host_budget(uint64_t bytes) {
   }
   const uint64_t staging = cache_->size().withdrawn;
   SPILLWAY_RETURN_IF_ERROR(cache_->confine(staging, frames - staging, /*unpinned=*/true, [&] {
-    if (!arena_->pinned_for_device()) return;
-    arena_->unpin_from(staging * chunk_bytes);
-    pin_for_device(frames * chunk_bytes);
+    if (!pinned_ranges_.has_device()) return;
+    const std::span<std::byte> all = arena_->memory().first(frames * chunk_bytes);
+    pinned_ranges_.reset(device_.get(), all.subspan(staging * chunk_bytes), chunk_bytes);
   }));
   cache_->mover().set_memory(arena_->memory().first(frames * chunk_bytes));
   return limit_->set_budget(bytes);
@@ -338,6 +339,9 @@ absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure ten
   }
   pin.store_ = this;
   pin.extents_.assign(extents.begin(), extents.end());
+  if (tenure == Tenure::kHeld && pinned_ranges_.has_device()) {
+    for (size_t i = 0; i < extents.size(); ++i) pinned_ranges_.cover(pin.bytes(i));
+  }
 
   for (const Extent& extent : extents) {
     Buffer& buffer = *extent.buffer;
@@ -372,7 +376,7 @@ uint64_t TensorStore::prefetch(const Extent& extent, Tick next_use) {
 
 Stats TensorStore::stats() const {
   Stats stats = constants_;
-  stats.pinned_bytes = arena_->pinned_bytes();
+  stats.pinned_bytes = arena_->pinned_bytes() + pinned_ranges_.bytes();
   cache_->report(stats);
   if (!settings_.elastic()) stats.host.budget_bytes = limit_->budget_bytes();
   return stats;

@@ -13,6 +13,7 @@
 #include "tier/arena.h"
 #include "tier/host_limit.h"
 #include "tier/packer.h"
+#include "tier/pinned_ranges.h"
 
 namespace spillway::tier {
 
@@ -116,8 +117,10 @@ class TensorStore {
   // Null if there is none.
   const std::shared_ptr<TraceLog>& trace() const { return trace_; }
 
-  // Opens the device and pins the arena for it. It succeeds once at most, and the store owns it.
+  // Opens the device, which the store owns. Once it has, it gives that one again.
   absl::StatusOr<AttachedDevice> attach_device(int index, uint64_t staging_chunks);
+  // Held pins are covered from then on. Whoever copies from a brief one covers it first.
+  PinnedRanges& pinned_ranges() { return pinned_ranges_; }
 
   std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes, NamePtr name);
   // Says that buffers of this size will come and go, so that `reserve` counts `count` more of
@@ -174,7 +177,6 @@ class TensorStore {
   };
 
   explicit TensorStore(Settings settings) : settings_(std::move(settings)) {}
-  bool pin_for_device(uint64_t bytes);
   Pool& pool_of(const Buffer& buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void destroy(Buffer& buffer);
   absl::Status explain_refusal(const Refusal& refusal, std::span<const uint64_t> range_bytes) const;
@@ -184,6 +186,8 @@ class TensorStore {
   std::shared_ptr<TraceLog> trace_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Arena> arena_;
+  PinnedRanges pinned_ranges_;
+  std::optional<std::pair<int, AttachedDevice>> attached_;  // with its index
   std::unique_ptr<ChunkCache> cache_;
   std::unique_ptr<HostLimit> limit_;
   Stats constants_;

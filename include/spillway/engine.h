@@ -95,6 +95,14 @@ class Engine : public Store {
   // from there to the host in the background.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
                           DeviceStream stream);
+  // The same for a part. With an `owner` nothing is copied on the device: the values go down from
+  // where they are, and must not change while the engine keeps that owner. It lets go of it within
+  // a later `accumulate`, `step`, `synchronize` or `release_device_memory`, on that caller's
+  // thread. Besides the newest, it keeps no more than an eighth of `device_budget`, or else 1/32 of
+  // the limit.
+  absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
+                          uint64_t offset_elements, DeviceStream stream,
+                          std::shared_ptr<const void> owner = nullptr);
   // Among ranks, it sends the gradients so far, and lets those that have more of them go on.
   // Without it they wait for this one's next gradients or its step, for 30 seconds at most.
   absl::Status end_backward();
@@ -110,6 +118,9 @@ class Engine : public Store {
   // Scales the gradients so that their joint L2 norm is at most `max_norm`. It costs no pass over
   // them: their squares were summed on the way in, and the update applies the scale.
   absl::StatusOr<Clipping> clip_grad_norm(std::span<const Parameter> parameters, double max_norm);
+  // The two halves of that, for one gradient of an engine without ranks. The factor is from 0 to 1.
+  absl::StatusOr<double> gradient_norm(TensorId gradient);
+  absl::Status scale_gradient(TensorId gradient, float factor);
 
   // Starts the updates, in the order in which the weights will be needed, and returns true. If a
   // gradient holds an infinity or a NaN, it changes nothing and returns false. No lease of these
@@ -134,7 +145,7 @@ class Engine : public Store {
   absl::Status write_state(StateId state, const StateSummary& summary,
                            std::span<const std::span<const std::byte>> arrays);
 
-  // Waits for every update and download in flight, and gives the error of one that failed.
+  // Waits for every update and copy in flight, and gives the error of one that failed.
   absl::Status synchronize();
 
   // A dry run. Each of `steps` is a whole step of training on a batch of another shape. It calls

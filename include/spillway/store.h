@@ -40,6 +40,9 @@ struct Range {
   Access access = Access::kRead;
   uint64_t offset_elements = 0;
   uint64_t elements = kToEnd;
+  // On the device, a tile that is only read goes up without the rest of its tensor. It may then not
+  // show what other leases write while it is held.
+  bool tile = false;
 };
 
 // Holds ranges in host or device memory, each contiguous, until it is destroyed. It may move
@@ -106,13 +109,14 @@ class Store {
   absl::StatusOr<Lease> lease(std::span<const Range> ranges);
   absl::StatusOr<Lease> lease(TensorId tensor, Access access = Access::kRead);
 
-  // Opens a GPU and pins the host budget for it. A store has one; asking for it again does nothing.
-  // kUnavailable says why there is none. After a failure the store works on without one.
+  // Opens a GPU. From then on, host memory is pinned for it as leases and uploads come to use it. A
+  // store has one GPU; asking for it again does nothing. kUnavailable says why there is none. After
+  // a failure the store works on without one.
   absl::Status use_device(int index = 0);
   // A lease in device memory, for the work that is put on `stream` while it lasts. It may end
   // before that work has run, and what the work writes is then brought down in the background. A
-  // tensor is on the device whole, even for a part of it, and need not fit the host budget. It
-  // cannot be leased on the host and the device at once if either lease writes.
+  // tensor is on the device whole, even for a part that is no tile, and need not fit the host
+  // budget. It cannot be leased on the host and the device at once if either lease writes.
   //
   // A stream that is capturing a graph is refused. An error of the device is the result of every
   // later call.
@@ -122,9 +126,12 @@ class Store {
   // `device_budget`, it frees the device memory that no lease holds, but for 1/64 of the limit at
   // most.
   void release_device_memory();
+  // The same where it is known how much they will allocate. It frees nothing unless that would pass
+  // the limit, and then about what is needed. Returns what it freed or let go of.
+  Bytes release_device_memory(Bytes coming);
   // Call it before others make that much more host memory resident. Under a host limit it gives
   // back what is needed for that, and fails if the limit cannot be kept. It does nothing under a
-  // `host_budget` alone, or once a device has pinned the budget.
+  // `host_budget` alone, or once there is a device.
   absl::Status release_host_memory(Bytes coming);
 
   // Copy a piece at a time, so they work on tensors larger than the budget. A `write` that fails
@@ -134,7 +141,7 @@ class Store {
   absl::Status read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements = 0);
 
   // Starts to bring up what is needed soon, as far as there is room. It waits for no transfer, but
-  // may for another thread's call on that tensor. A tensor goes to the device whole, and only if it
+  // may for another thread's call on that tensor. A tensor or a tile goes to the device only if it
   // has been leased there before.
   void prefetch(const Range& range, Tier tier = Tier::kHost);
   void prefetch(TensorId tensor, Tier tier = Tier::kHost) { prefetch(Range{tensor}, tier); }

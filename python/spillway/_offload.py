@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 
-from spillway import _C, _raw_readers
+from spillway import _C, _moving, _raw_readers
 from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
 from spillway._modules import NamedTensor, named_tensors, view_of
 from spillway.reports import MemoryReport, Plan, Stats
@@ -52,6 +52,11 @@ def _listed(tensors: Tensors) -> list[torch.Tensor]:
     return listed
 
 
+def _wrap_torch() -> None:
+    _raw_readers.install()
+    _moving.install()
+
+
 class Offload:
     """One set of budgets. The tensors that it manages keep it alive. Safe from several threads.
 
@@ -89,14 +94,14 @@ class Offload:
             _texts(settings),
             process_group,
         )
-        _raw_readers.install()
+        _wrap_torch()
 
     @classmethod
     def process_default(cls) -> Self:
         """The one that optimizers use when given none. Only SPILLWAY_* variables configure it."""
         offload = cls.__new__(cls)
         offload._handle = _C.Offload.process_default()
-        _raw_readers.install()
+        _wrap_torch()
         return offload
 
     @property
@@ -165,7 +170,9 @@ class Offload:
             # A loader leaves buffers as views, whose bases would keep them out of the store.
             if each.tensor._is_view():
                 copy_if_in_mapped_file(each.tensor)
-        self._handle.manage_module(view, None if device is None else torch.device(device), dtype)
+        target = None if device is None else torch.device(device)
+        _moving.start_cuda(target)
+        self._handle.manage_module(view, target, dtype)
 
     @contextmanager
     def lease(

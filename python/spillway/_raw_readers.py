@@ -9,15 +9,13 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from spillway import _C
 from spillway._modules import NamedTensor, view_of
-
-Function: TypeAlias = Callable[..., Any]
+from spillway._wrapping import Function, wrap
 
 # These ask for addresses only to find out which tensors share memory: whole modules, or the
 # functions that are named. Any other caller might read from one, and gets the error.
@@ -36,18 +34,6 @@ _STREAMED = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 }
-
-
-def _wrap(owner: object, name: str, wrapper: Function) -> Function:
-    """`wrapper` gets what was there as its first argument."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
-    return wrapped
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
@@ -168,7 +154,7 @@ def _wrap_safetensors() -> None:
     replacements = {}
     for name, wrapper in (("save", _save), ("save_file", _save_file)):
         original = getattr(package, name)
-        replacements[id(original)] = _wrap(package, name, wrapper)
+        replacements[id(original)] = wrap(package, name, wrapper)
     # Those who have imported them by name, as transformers and peft do.
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", None)
@@ -180,15 +166,15 @@ def _wrap_safetensors() -> None:
 @functools.cache
 def install() -> None:
     """Does nothing after the first time."""
-    _wrap(torch.Tensor, "tolist", _tolist)
-    _wrap(torch.Tensor, "numpy", _numpy)
-    _wrap(torch.Tensor, "new", _like_untagged)
-    _wrap(torch.Tensor, "new_tensor", _like_untagged)
-    _wrap(torch.Tensor, "data_ptr", _data_ptr)
-    _wrap(torch.UntypedStorage, "data_ptr", _data_ptr)
-    _wrap(torch.UntypedStorage, "is_shared", _is_shared)
-    _wrap(torch.UntypedStorage, "copy_", _copy_storage)
-    _wrap(torch.UntypedStorage, "_write_file", _write_file)
-    _wrap(torch._C.PyTorchFileWriter, "write_record", _write_record)
+    wrap(torch.Tensor, "tolist", _tolist)
+    wrap(torch.Tensor, "numpy", _numpy)
+    wrap(torch.Tensor, "new", _like_untagged)
+    wrap(torch.Tensor, "new_tensor", _like_untagged)
+    wrap(torch.Tensor, "data_ptr", _data_ptr)
+    wrap(torch.UntypedStorage, "data_ptr", _data_ptr)
+    wrap(torch.UntypedStorage, "is_shared", _is_shared)
+    wrap(torch.UntypedStorage, "copy_", _copy_storage)
+    wrap(torch.UntypedStorage, "_write_file", _write_file)
+    wrap(torch._C.PyTorchFileWriter, "write_record", _write_record)
     if importlib.util.find_spec("safetensors") is not None:
         _wrap_safetensors()

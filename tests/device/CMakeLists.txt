@@ -18,7 +18,7 @@ set(index 0)
 foreach(line IN LISTS reasons)
   if(line MATCHES "^  k([A-Za-z]+),")
     add_test(NAME WithoutWait.${CMAKE_MATCH_1}
-             COMMAND simulated_test --gtest_filter=DeviceStore.*Does*:DeviceStore.A*:*SlowLink*)
+             COMMAND simulated_test --gtest_filter=DeviceStore.*Does*:DeviceStore.A*:*SlowLink*:*Gather*Gpus)
     set_tests_properties(WithoutWait.${CMAKE_MATCH_1} PROPERTIES
       ENVIRONMENT SIMULATED_GPU_SKIP=${index} PASS_REGULAR_EXPRESSION "FAILED|Sanitizer")
     math(EXPR index "${index} + 1")

@@ -104,6 +104,32 @@ TEST_F(Cuda, AWholeRunLeavesTheCaptureOfAnotherStreamIntact) {
   EXPECT_EQ(end_capture(stream), cudaSuccess);
 }
 
+TEST_F(Cuda, AnUploadWaitsOnceForManyChunks) {
+  Workbench bench;
+  Engine engine = must(Engine::create(config_in(dir, Bytes::mib(16))));
+  must(engine.use_device(1));
+  const TensorId id = add_random(engine, 128 * engine.stats().chunk_bytes, 0);
+  cuda_stand_in()->cards[1].set_link_rate(2e7);
+  const uint64_t before = cuda_stand_in()->event_waits;
+  (void)must(engine.lease(id, Access::kRead, bench.stream()));
+  must(engine.synchronize());
+  EXPECT_LE(cuda_stand_in()->event_waits - before, 128 / 8);
+}
+
+TEST_F(Cuda, ALeaseOfAResidentTensorMakesTwoCallsOfTheRuntime) {
+  Workbench bench;
+  Engine engine = must(Engine::create(config));
+  must(engine.use_device(1));
+  const TensorId id = add_random(engine, kBytes, 0);
+  const auto calls_after = [&](int leases) {
+    for (int i = 0; i < leases; ++i) (void)must(engine.lease(id, Access::kRead, bench.stream()));
+    must(engine.synchronize());
+    return cuda_stand_in()->calls.load();
+  };
+  const uint64_t before = calls_after(10);
+  EXPECT_EQ(calls_after(100) - before, 2 * 100);
+}
+
 TEST_F(Cuda, WhereTheHostBudgetCannotBePinnedItTrainsUnpinnedAndSaysSo) {
   Workbench bench;
   cuda_stand_in()->registration = cudaErrorMemoryAllocation;

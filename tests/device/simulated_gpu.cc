@@ -218,9 +218,9 @@ void SimulatedGpu::copy_unchecked(Stream* stream, tier::Direction direction, voi
   using enum tier::Direction;
   if (bytes == 0) return;
   const Seconds duration =
-      direction == kWithin ? Seconds()
-                           : Seconds(model_.latency) +
-                                 Seconds(static_cast<double>(bytes) / model_.link_bytes_per_second);
+      direction == kWithin
+          ? Seconds()
+          : Seconds(model_.latency) + Seconds(static_cast<double>(bytes) / link_bytes_per_second_);
   uint64_t& queued = queued_copies_.at(static_cast<size_t>(direction));
   {
     const std::lock_guard lock(mutex_);

@@ -94,6 +94,7 @@ class SimulatedGpu {
   uint64_t unpin(const void* host);
   Pinning pinning_of(const void* host, uint64_t bytes) const;
 
+  void set_link_rate(double bytes_per_second) { link_bytes_per_second_ = bytes_per_second; }
   // After this many more calls of `healthy` the card fails for good, and does no more work.
   void fail_after(int64_t calls) { calls_left_ = calls; }
   bool healthy() { return calls_left_.fetch_sub(1) > 0; }
@@ -121,6 +122,7 @@ class SimulatedGpu {
   const GpuModel model_;
   std::byte* addresses_;
   std::byte* backing_;
+  std::atomic<double> link_bytes_per_second_ = model_.link_bytes_per_second;
   std::atomic<int64_t> calls_left_ = INT64_MAX;
 
   mutable std::mutex mutex_;

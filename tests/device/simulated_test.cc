@@ -88,6 +88,52 @@ TEST_F(SimulatedCard, ItGivesWayWhenOthersRunShortAndThenTakesWhatIsLeft) {
   EXPECT_GT(engine->stats().device.used_bytes, 100 * kBytes);
 }
 
+TEST_F(SimulatedCard, ToldWhatIsComingItFreesNothingUnlessTheCardIsShortAndThenAboutThat) {
+  start(120);
+  for (int i = 0; i < 2; ++i) must(step());
+  EXPECT_EQ(engine->release_device_memory(Bytes(kBytes)), Bytes());
+  const uint64_t coming = gpu->memory().free_bytes + 20 * kBytes;
+  const uint64_t freed = engine->release_device_memory(Bytes(coming)).count();
+  // The margin and a slab are each 1/32 of the card.
+  EXPECT_THAT(freed, AllOf(::testing::Ge(20 * kBytes), ::testing::Le(20 * kBytes + kCard / 16)));
+  EXPECT_NE(gpu->allocate(coming), nullptr);
+}
+
+TEST_F(SimulatedCard, OthersThatComeAndGoStopCostingFrees) {
+  start(120);
+  const auto freed_in = [&](int steps, int period) {
+    const uint64_t before = gpu->counts().freed_bytes;
+    uint64_t others = 0;
+    for (int i = 0; i < steps; ++i) {
+      if (i % period == 0) {
+        engine->release_device_memory(Bytes(40 * kBytes));
+        gpu->free(gpu->allocate(40 * kBytes));
+        others += 40 * kBytes;
+      }
+      must(step());
+    }
+    return gpu->counts().freed_bytes - before - others;
+  };
+  freed_in(2, 1);
+  EXPECT_EQ(freed_in(3, 1), 0);
+  EXPECT_GT(freed_in(12, 4), 0);
+  EXPECT_EQ(freed_in(8, 4), 0);
+}
+
+TEST_F(SimulatedCard, CopiesQueueUpBothWaysSoThatTheLinkNeverWaitsForAThread) {
+  config.host_budget = Bytes::mib(64);
+  config.chunk_size = Bytes::kib(64);
+  config.threads = 8;
+  start(0, {.link_bytes_per_second = 2e7, .jitter = {}});
+  const uint64_t bytes = 64 * kBytes;
+  const Parameter layer = must(engine->add_parameter({"w", DType::kFloat32, bytes / 4}));
+  const Lease weights = must(engine->lease(layer.weights, Access::kRead, stream));
+  must(engine->accumulate(layer.gradient, weights.bytes(), stream));
+  must(engine->synchronize());
+  EXPECT_GE(gpu->counts().up.most_queued, 16);
+  EXPECT_GE(gpu->counts().down.most_queued, 8);
+}
+
 TEST_F(SimulatedCard, OnALargeCardThatIsNearlyFullItStillGivesWay) {
   start(30, {.memory_bytes = Bytes::gib(8).count(), .poison = false});
   gpu->allocate(gpu->memory().free_bytes - 16 * kBytes);

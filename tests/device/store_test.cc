@@ -127,6 +127,107 @@ TEST_F(DeviceStore, AHandInTakesTheValuesAsTheStreamHasThemAtThatPoint) {
   EXPECT_EQ(engine.stats().device.bytes_by_role.gradient, 0);
 }
 
+TEST_F(DeviceStore, AGradientWithAnOwnerGoesDownFromWhereItIsAndIsLetGoByItsCaller) {
+  Engine engine = open(16);  // so two may be on their way
+  const auto layers = add_layers(engine, 6);
+  std::vector<std::thread::id> let_go_by;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const std::span<std::byte> made = bench->allocate(kBytes);
+    back_end::dawdle(stream, 10ms);
+    bench->write(stream, made, floats(static_cast<float>(i)));
+    const auto reuse = [&, made](const void* /*owner*/) {
+      let_go_by.push_back(std::this_thread::get_id());
+      bench->write(other, made, floats(-1));
+    };
+    must(engine.accumulate(layers[i].gradient, made, 0, stream, {made.data(), reuse}));
+    EXPECT_EQ(let_go_by.size(), std::max<size_t>(i, 1) - 1);
+  }
+  must(engine.synchronize());
+  EXPECT_EQ(let_go_by, std::vector(layers.size(), std::this_thread::get_id()));
+  for (size_t i = 0; i < layers.size(); ++i) {
+    EXPECT_EQ(must(read_all(engine, layers[i].gradient, kBytes)), floats(static_cast<float>(i)));
+  }
+  EXPECT_EQ(engine.stats().device.peak_bytes, 0);
+}
+
+TEST_F(DeviceStore, PartsOfAGradientAddUpAsOnTheHost) {
+  Engine engine = open(4);
+  const Parameter layer = add_layers(engine, 1)[0];
+  constexpr size_t kSplit = 5001;
+  must(engine.accumulate(layer.gradient, ones.subspan(4 * kSplit), kSplit, stream));
+  must(engine.accumulate(layer.gradient, ones, stream));
+  must(engine.accumulate(layer.gradient, ones.first(4 * kSplit), 0, stream));
+  EXPECT_EQ(must(engine.gradient_norm(layer.gradient)), 2 * std::sqrt(kFloats));
+  must(engine.scale_gradient(layer.gradient, 0.25));
+  EXPECT_EQ(must(engine.gradient_norm(layer.gradient)), 0.5 * std::sqrt(kFloats));
+  EXPECT_EQ(must(read_all(engine, layer.gradient, kBytes)), floats(0.5));
+  EXPECT_THAT(error_of(engine.scale_gradient(layer.gradient, 2)), HasSubstr("from 0 to 1"));
+}
+
+TEST_F(DeviceStore, TilesOfATensorBeyondTheBudgetAreFetchedAheadAndThoseThatFitStay) {
+  config.host_budget = Bytes::mib(16);
+  config.chunk_size = Bytes(4 * kBytes);  // larger than a tile
+  constexpr size_t kTiles = 32;
+  const ByteVector values = random_bytes(kTiles * kBytes, 0);
+  for (const size_t room : {8, 40}) {
+    Engine engine = open(room);
+    const TensorId id = add_random(engine, kTiles * kBytes, 0);
+    const auto passes = [&](int count) {
+      for (size_t i = 0; i < count * kTiles; ++i) {
+        const Range tile{id, Access::kRead, i % kTiles * kBytes, kBytes, /*tile=*/true};
+        const auto read = bench->read(stream, must(engine.lease({&tile, 1}, stream)).bytes());
+        EXPECT_TRUE(std::ranges::equal(bench->finished(read),
+                                       std::span(values).subspan(tile.offset_elements, kBytes)));
+      }
+      must(engine.synchronize());
+      return engine.stats();
+    };
+    const Stats before = passes(2);
+    const Stats after = passes(3);
+    EXPECT_LE(after.demand_uploaded_bytes - before.demand_uploaded_bytes, 3 * 2 * kBytes);
+    EXPECT_EQ(after.uploaded_bytes == values.size(), room > kTiles);
+  }
+}
+
+TEST_F(DeviceStore, ATileShowsWhatWasWrittenBeforeItInEitherTier) {
+  Engine engine = open(4);
+  const TensorId id = must(engine.add({.elements = kFloats}));
+  const auto tile = [&] {
+    const Range half{id, Access::kRead, kFloats / 2, Range::kToEnd, /*tile=*/true};
+    return bench->finished(bench->read(stream, must(engine.lease({&half, 1}, stream)).bytes()));
+  };
+  EXPECT_EQ(tile(), floats(0, kFloats / 2));
+  must(write_all(engine, id, floats(1)));
+  EXPECT_EQ(tile(), floats(1, kFloats / 2));
+  {
+    const Lease whole = must(engine.lease(id, Access::kOverwrite, stream));
+    bench->write(stream, whole.bytes(), floats(2));
+    EXPECT_EQ(tile(), floats(2, kFloats / 2));
+    back_end::dawdle(stream, 30ms);
+    bench->write(stream, whole.bytes(), floats(3));
+  }
+  EXPECT_EQ(tile(), floats(3, kFloats / 2));
+}
+
+TEST_F(DeviceStore, WhatIsPinnedGrowsWithWhatIsStoredAndAnyLeaseCanBeCopied) {
+  config = {.spill_dirs = config.spill_dirs, .chunk_size = Bytes::mib(1), .threads = 2};
+  Engine engine = open();
+  EXPECT_LE(engine.stats().pinned_bytes, Bytes::mib(4).count());
+  constexpr size_t kEach = Bytes::mib(24).count();
+  const std::span<std::byte> memory = bench->allocate(kEach);
+  for (size_t i = 1; i <= 8; ++i) {
+    const TensorId id = must(engine.add({"t", DType::kByte, kEach}));
+    (void)must(engine.lease(id, Access::kRead, stream));
+    // The third crosses the edge of a block, and a copy of it fails unless the blocks are joined.
+    const Lease on_host = must(engine.lease(id));
+    must(bench->device().copy(stream, tier::Direction::kUp, memory.data(), on_host.bytes().data(),
+                              kEach));
+    bench->finished();
+    EXPECT_THAT(engine.stats().pinned_bytes,
+                AllOf(::testing::Ge(i * kEach), ::testing::Le(i * kEach + Bytes::mib(68).count())));
+  }
+}
+
 TEST_F(DeviceStore, EachTierSeesWhatWasWrittenInTheOther) {
   Engine engine = open(2);
   const TensorId id = must(engine.add({.elements = kFloats}));

@@ -1,0 +1,188 @@
+#include "libtorch/catcher.h"
+
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "libtorch/devices.h"
+#include "libtorch/gradients.h"
+
+namespace spillway::libtorch {
+namespace {
+
+namespace autograd = torch::autograd;
+
+struct Catchers {
+  Mutex mutex;
+  absl::flat_hash_map<const c10::TensorImpl*, std::weak_ptr<GradientCatcher>> by_parameter
+      ABSL_GUARDED_BY(mutex);
+};
+
+// Never destroyed, since optimizers in static variables may outlive anything.
+Catchers& catchers() {
+  static auto* const instance = new Catchers;
+  return *instance;
+}
+
+std::shared_ptr<GradientCatcher> find_catcher(const at::Tensor& parameter) {
+  Catchers& all = catchers();
+  const UnwindableLock lock(all.mutex);
+  const auto found = all.by_parameter.find(parameter.unsafeGetTensorImpl());
+  return found == all.by_parameter.end() ? nullptr : found->second.lock();
+}
+
+// A node's stream cannot be set otherwise. See ThrowFlag in internals.cc for the means.
+c10::Stream& stream_of_input(autograd::InputMetadata& input);
+template <c10::Stream autograd::InputMetadata::* kStream>
+struct InputStream {
+  friend c10::Stream& stream_of_input(autograd::InputMetadata& input) { return input.*kStream; }
+};
+template struct InputStream<&autograd::InputMetadata::stream_>;
+
+// A custom function's forward runs without either kind of gradient, after its edges have been made.
+bool is_forward_pass() {
+  const bool in_function =
+      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+  return (c10::GradMode::is_enabled() || in_function) && autograd::get_current_graph_task_id() < 0;
+}
+
+thread_local std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> unshared_incoming;
+
+// Before the node runs, autograd has exactly one reference to the gradient. Later it has several.
+class NoteUnshared final : public autograd::FunctionPreHook {
+ public:
+  explicit NoteUnshared(const autograd::Node& node) : node_(node) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& inputs) override {
+    unshared_incoming.reset();
+    const at::Tensor& incoming = inputs.at(0);
+    if (incoming.defined() && incoming.is_cuda() && node_.pre_hooks().back().get() == this &&
+        is_unshared(incoming)) {
+      unshared_incoming = incoming.storage().getWeakStorageImpl();
+    }
+    return inputs;
+  }
+
+ private:
+  const autograd::Node& node_;
+};
+
+void await_end_of_backward(const std::shared_ptr<Runtime>& runtime) {
+  const int task = autograd::get_current_graph_task_id();
+  if (task < 0 || runtime->backward_task.exchange(task) == task) return;
+  autograd::Engine::get_default_engine().queue_callback(
+      [runtime] { check(runtime->engine.end_backward()); });
+}
+
+class CatchHook final : public autograd::FunctionPostHook {
+ public:
+  explicit CatchHook(at::Tensor parameter) : parameter_(std::move(parameter)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& inputs) override {
+    at::Tensor& gradient = parameter_.mutable_grad();
+    const ManagedStorage* const weights = ManagedStorage::of(parameter_);
+    if (weights != nullptr && gradient.defined() && replaceable(gradient, inputs.at(0), *weights) &&
+        weights->dtype() == dtype_of(parameter_.scalar_type())) {
+      // A hook of the user's has seen it by now, and may have kept an alias.
+      const bool lends =
+          is_unshared(gradient) || (GradientCatcher::is_incoming_and_unshared(gradient) &&
+                                    !autograd::impl::post_acc_grad_hooks(parameter_));
+      gradient = managed_gradient(gradient, parameter_, *weights, lends);
+    }
+    unshared_incoming.reset();
+    if (weights != nullptr && weights->shared()) await_end_of_backward(weights->runtime());
+    return outputs;
+  }
+
+ private:
+  // A gradient that the user set and still refers to has to stay the tensor that it is.
+  bool replaceable(const at::Tensor& gradient, const at::Tensor& incoming,
+                   const ManagedStorage& weights) const {
+    const ManagedStorage* const managed = ManagedStorage::of(gradient);
+    if (gradient.layout() != c10::kStrided || gradient.requires_grad() ||
+        !parameter_.is_non_overlapping_and_dense() ||
+        (managed != nullptr && managed->shared() == weights.shared())) {
+      return false;
+    }
+    // Autograd keeps the incoming tensor's bytes only if nobody else has that tensor.
+    const bool kept =
+        incoming.defined() && incoming.has_storage() &&
+        gradient.storage().unsafeGetStorageImpl() == incoming.storage().unsafeGetStorageImpl();
+    return kept || (gradient.use_count() == 1 && gradient.storage().use_count() == 1);
+  }
+
+  const at::Tensor parameter_;
+};
+
+}  // namespace
+
+struct GradientCatcher::Hooks {
+  explicit Hooks(const at::Tensor& parameter) {
+    // A frozen parameter has no node, and may be thawed between two steps.
+    const bool trained = parameter.requires_grad();
+    parameter.set_requires_grad(true);
+    node = autograd::impl::grad_accumulator(parameter);
+    parameter.set_requires_grad(trained);
+    auto note = std::make_unique<NoteUnshared>(*node);
+    before = note.get();
+    node->add_pre_hook(std::move(note));
+    after = node->add_post_hook(std::make_unique<CatchHook>(parameter));
+  }
+  ~Hooks() {
+    std::erase_if(node->pre_hooks(), [&](const auto& hook) { return hook.get() == before; });
+    node->del_post_hook(after);
+  }
+  Hooks(const Hooks&) = delete;
+  Hooks& operator=(const Hooks&) = delete;
+
+  decltype(autograd::impl::grad_accumulator(at::Tensor())) node;
+  const autograd::FunctionPreHook* before = nullptr;
+  uintptr_t after = 0;
+};
+
+GradientCatcher::GradientCatcher(at::Tensor parameter) : parameter_(std::move(parameter)) {}
+
+GradientCatcher::~GradientCatcher() {
+  Catchers& all = catchers();
+  const UnwindableLock lock(all.mutex);
+  const auto own = all.by_parameter.find(parameter_.unsafeGetTensorImpl());
+  if (own != all.by_parameter.end() && own->second.expired()) all.by_parameter.erase(own);
+}
+
+std::shared_ptr<GradientCatcher> GradientCatcher::of(const at::Tensor& parameter) {
+  Catchers& all = catchers();
+  const UnwindableLock lock(all.mutex);
+  std::weak_ptr<GradientCatcher>& known = all.by_parameter[parameter.unsafeGetTensorImpl()];
+  std::shared_ptr<GradientCatcher> catcher = known.lock();
+  if (!catcher) known = catcher = std::shared_ptr<GradientCatcher>(new GradientCatcher(parameter));
+  return catcher;
+}
+
+void GradientCatcher::attach() {
+  const std::lock_guard lock(mutex_);
+  if (!hooks_ || autograd::impl::try_get_grad_accumulator(parameter_) != hooks_->node) {
+    hooks_ = std::make_unique<Hooks>(parameter_);
+  }
+}
+
+void GradientCatcher::note_use(const at::Tensor& tensor) {
+  const autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(tensor);
+  if (meta == nullptr || !meta->requires_grad_ || meta->grad_fn_ || !is_forward_pass()) return;
+  const auto node = meta->grad_accumulator_.lock();
+  const bool hooked = node && !node->post_hooks().empty();
+  if (hooked && (tensor.is_cpu() || node->input_metadata(0).stream() == stream_of(tensor.device())))
+    return;
+  const std::shared_ptr<GradientCatcher> catcher = find_catcher(tensor);
+  if (!catcher) return;
+  catcher->attach();
+  if (node) stream_of_input(node->mutable_input_metadata(0)) = stream_of(tensor.device());
+}
+
+bool GradientCatcher::is_incoming_and_unshared(const at::Tensor& values) {
+  return unshared_incoming && values.has_storage() &&
+         unshared_incoming->_unsafe_get_target() == values.storage().unsafeGetStorageImpl();
+}
+
+}  // namespace spillway::libtorch

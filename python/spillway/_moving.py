@@ -1,0 +1,89 @@
+"""Keeps a module offloaded through `to`, `cuda`, `half` and the like.
+
+Torch would make an ordinary copy of each tensor. So the offloaded ones are moved within their store
+first, and torch then finds nothing left to do for them.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from spillway import _C
+from spillway._wrapping import Function, wrap
+
+_DTYPES = {
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "double": torch.float64,
+}
+
+
+def start_cuda(device: torch.device | None) -> None:
+    """Torch does this when Python first names a GPU in an operation, and a move is none."""
+    if device is not None and device.type == "cuda" and torch.cuda.is_available():
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+
+
+def _move(module: torch.nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
+    if device is not None and device.type not in {"cpu", "cuda"}:
+        return
+    if dtype is not None and not dtype.is_floating_point:
+        return
+    start_cuda(device)
+    for owner in module.modules():
+        # Torch gives a module new buffers, and leaves the old ones as they were to whoever has them.
+        for name in [name for name, each in owner._buffers.items() if _is_tagged(each)]:
+            if not owner.get_buffer(name).requires_grad and _changes(owner.get_buffer(name), device, dtype):
+                owner._buffers[name] = owner.get_buffer(name).data
+        for tensor in (*owner._parameters.values(), *owner._buffers.values()):
+            if tensor is not None and _is_tagged(tensor):
+                _C.move_if_managed(tensor, device, dtype)
+
+
+def _is_tagged(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and _C.is_tagged(tensor)
+
+
+def _changes(tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype | None) -> bool:
+    moves = device is not None and device.type != tensor.device.type
+    return moves or (tensor.is_floating_point() and dtype not in {None, tensor.dtype})
+
+
+def _to(original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    _move(module, device, dtype)
+    return original(module, *args, **kwargs)
+
+
+def _cuda(original: Function, module: torch.nn.Module, /, device: Any = None) -> Any:
+    named = device is not None and not isinstance(device, int)
+    target = torch.device(device) if named else torch.device("cuda", device)
+    if target.type == "cuda":  # torch refuses any other
+        _move(module, target, None)
+    return original(module, device)
+
+
+def _fixed(
+    device: torch.device | None, dtype: torch.dtype | None, original: Function, module: torch.nn.Module
+) -> Any:
+    _move(module, device, dtype)
+    return original(module)
+
+
+def _flatten_parameters(original: Function, module: torch.nn.RNNBase) -> None:
+    """It compares addresses. Offloaded weights are flattened when they are next used."""
+    if not any(map(_is_tagged, module._flat_weights)):
+        original(module)
+
+
+@functools.cache
+def install() -> None:
+    """Does nothing after the first time."""
+    wrap(torch.nn.Module, "to", _to)
+    wrap(torch.nn.Module, "cuda", _cuda)
+    wrap(torch.nn.Module, "cpu", functools.partial(_fixed, torch.device("cpu"), None))
+    for name, dtype in _DTYPES.items():
+        wrap(torch.nn.Module, name, functools.partial(_fixed, None, dtype))
+    wrap(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
