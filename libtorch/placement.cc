@@ -99,7 +99,9 @@ void keep_managed(const at::Tensor& tensor, const at::Tensor& values) {
     return;
   }
   ManagedStorage* const given = ManagedStorage::of(values);
-  const bool is_result = given == nullptr ? is_unshared(values) : given->is_result_from(*storage);
+  const bool is_result = given != nullptr
+                             ? given->is_result_from(*storage)
+                             : values.storage().unique() && values.storage().resizable();
   if (!is_result) return;
   given == nullptr ? adopt(storage->runtime(), values, storage->name(), storage->shared())
                    : given->rename(storage->name());

@@ -50,7 +50,9 @@ Tensor multiply_matrices(const Tensor& x, const Tensor& weight) {
         add_product(columns(of_x, tile, 0), part, Window(tile.of(saved[1]))->to(part.dtype()).t());
       if (!sums[1]) return;
       const Tensor input = columns(saved[0], tile, 0);
-      sums[1]->add(tile, by_columns ? part.t().mm(input).t() : input.t().mm(part));
+      // In a statement of its own, so that no temporary shares it and it can be lent.
+      const Tensor of_tile = by_columns ? part.t().mm(input).t() : input.t().mm(part);
+      sums[1]->add(tile, of_tile);
     });
     if (sums[0]) sums[0]->add({{0, 0}, c10::DimVector(sizes)}, of_x);
   };

@@ -152,6 +152,7 @@ class RecurrentCall {
   // The output and the final states.
   Tensors run(const Tensors& operands, uint64_t seed) const {
     const SeededDraws seeded(seed);
+    const Quiet about_the_cpus_kernels;
     const auto mode = static_cast<size_t>((*this)["mode"].toInt());
     const std::vector<int64_t> batch_sizes = (*this)["batch_sizes"].toIntVector();
     const bool packed = !batch_sizes.empty();

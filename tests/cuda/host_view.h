@@ -14,6 +14,12 @@ void finish_stream();
 // A tensor on the current card with those values. It counts as a kernel's result and not as a copy.
 at::Tensor result_on_card(const at::Tensor& values);
 
+// LibTorch's warnings are dropped while one exists.
+struct Quiet : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+  const c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
 // While one exists, the CPU's default generator draws from that seed.
 class SeededDraws {
  public:

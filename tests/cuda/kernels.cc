@@ -25,12 +25,6 @@ struct BelowEverything {
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
 };
 
-// LibTorch's warnings are dropped while one exists.
-struct Quiet : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-  const c10::WarningUtils::WarningHandlerGuard guard{this};
-};
-
 void launch(std::function<void()> kernel) {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   cuda_stand_in()->launch(stream, [kernel = std::move(kernel), device = stream.device_index()] {

@@ -26,7 +26,7 @@ def counts(offload: spillway.Offload) -> Counter[str]:
         up_bytes=stats.uploaded_bytes,
         down_bytes=stats.downloaded_bytes,
         late_bytes=stats.demand_uploaded_bytes,
-        weights_up_bytes=stats.device.traffic_by_role.parameter.bytes_in,
+        weights_up_bytes=stats.device.traffic_by_role["parameter"].bytes_in,
     )
     if IS_STAND_IN:
         _process.cuda_stand_in_counts.restype = ctypes.c_char_p

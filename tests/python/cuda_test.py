@@ -2,10 +2,10 @@
 
 import copy
 import gc
-import threading
 import unittest
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -250,12 +250,12 @@ class Traffic(CudaTest):
                     scaler.step(optimizer)
                     scaler.update()
                 self.assertEqual(scaler.get_scale(), 2.0**7)
-            torch.testing.assert_close(norms[1], norms[3])
+            torch.testing.assert_close(norms[1], norms[3], rtol=1e-5, atol=0)
             self.assert_close(model, plain)
 
     def test_a_gradient_that_someone_else_has_is_taken_as_it_is_then(self) -> None:
         model = layers(1)
-        self.adamw(model)
+        optimizer = self.adamw(model)
         weight: Any = model.cuda().get_parameter("0.0.weight")
         seen: list[Tensor] = []
         weight.register_hook(lambda gradient: seen.append(gradient.detach()))
@@ -265,6 +265,7 @@ class Traffic(CudaTest):
             expected += seen[-1]
             seen[-1].fill_(torch.nan)
         self.assert_equal(weight.grad, expected)
+        optimizer.step()
 
     def test_without_a_budget_little_is_pinned(self) -> None:
         self.offload = spillway.Offload(spill_dirs=[self.folder], threads=2)
@@ -364,16 +365,14 @@ class Streams(CudaTest):
         optimizer = self.warmed_up(model)
         x = torch.ones(1024, device="cuda", requires_grad=True)
         graph = torch.cuda.CUDAGraph()
+        before = self.offload.stats().steps
         with torch.cuda.graph(graph):
             y = (x * 2).exp().sin()
-            # A whole step keeps all of Spillway's threads at work during the capture.
-            before = self.offload.stats().downloaded_bytes
-            beside = threading.Thread(target=optimizer.step)
-            beside.start()
-            beside.join()
-            while self.offload.stats().uploaded_bytes == before:
-                self.offload.synchronize()
+            # An update, and the uploads that follow it, keep Spillway's threads at work meanwhile.
+            with ThreadPoolExecutor(1) as beside:
+                beside.submit(optimizer.step).result()
             self.offload.synchronize()
+        self.assertEqual(self.offload.stats().steps, before + 1)
         x.data.fill_(0.5)
         graph.replay()
         torch.testing.assert_close(y.detach().cpu(), torch.ones(1024).exp().sin())
@@ -399,8 +398,9 @@ class Recurrent(CudaTest):
             with torch.autocast("cuda", enabled=cast):
                 output = module(x)[0]
             self.assertIn("Cudnn", output.grad_fn.name())
-            losses.append(output.float().square().mean())
-            losses[-1].backward()
+            loss = output.float().square().mean()
+            loss.backward()
+            losses.append(loss.detach())
             optimizer.step()
         return losses
 
