@@ -7,13 +7,14 @@ spillway_program(tiers_bench SOURCES tiers_bench.cc LINK spillway benchmark::ben
 spillway_objects(drive_probe SOURCES drive_probe.cc LINK spillway)
 spillway_program(drive_rate SOURCES drive_rate.cc LINK drive_probe CLI11::CLI11)
 spillway_objects(link_cases SOURCES link_bench.cc LINK spillway benchmark::benchmark)
-spillway_program(link_bench LINK link_cases)
+spillway_program(link_bench SOURCES link_real.cc LINK link_cases)
 
 # The simulated card is built with the tests.
 if(SPILLWAY_TESTS)
   spillway_program(simulated_step SOURCES simulated_step.cc timeline.cc
                    LINK drive_probe spillway_simulated_device CLI11::CLI11 nlohmann_json::nlohmann_json)
-  spillway_program(link_bench_simulated LINK link_cases spillway_simulated_device)
+  spillway_program(link_bench_simulated SOURCES link_simulated.cc
+                   LINK link_cases spillway_simulated_device)
   add_test(NAME link_bench_runs COMMAND link_bench_simulated --benchmark_min_time=0.01)
 endif()
 

@@ -62,6 +62,9 @@ class Courier {
   // A reduce-scatter of each slice that all ranks send. `own` is null if this one sends none.
   absl::Status scatter(const Round& round, const Bucket* own);
 
+  // False once any rank's lane has come with the mark of a fault.
+  bool all_sound() const { return all_sound_; }
+
   absl::Status fault;
   std::atomic<uint64_t> sent_bytes = 0;
   std::atomic<uint64_t> received_bytes = 0;

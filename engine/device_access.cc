@@ -59,18 +59,14 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
     SPILLWAY_RETURN_IF_ERROR(self->open(range, range.tile && std::ranges::none_of(ranges, writes)));
   }
 
-  Stalls stall;
-  const absl::Status claimed = tier->replicas.claim(self->regions_, self->replicas_, stall);
   const Tensor& largest = *std::ranges::max_element(self->regions_, {}, &Region::bytes)->tensor;
-  core.charge(largest, stall);
-  if (!claimed.ok()) return explain(core, claimed, self->regions_);
-
-  // What is overwritten comes last: from then on its replica is all that counts.
-  for (const bool overwritten : {false, true}) {
-    for (size_t i = 0; i < ranges.size(); ++i) {
-      if ((self->loans_[i].access == Access::kOverwrite) != overwritten) continue;
-      SPILLWAY_RETURN_IF_ERROR(self->bring(i));
-    }
+  if (tier->replicas.claim_resident(self->regions_, self->replicas_)) {
+    self->needs_event_ =
+        !tier->device.is_lasting(stream) || std::ranges::any_of(self->loans_, [](const Loan& loan) {
+          return loan.access != Access::kRead;
+        });
+  } else {
+    SPILLWAY_RETURN_IF_ERROR(self->claim_and_bring(largest));
   }
   SPILLWAY_RETURN_IF_ERROR(self->grant());
   for (size_t i = 0; i < ranges.size(); ++i) self->note_use(self->regions_[i], self->loans_[i]);
@@ -81,6 +77,21 @@ absl::StatusOr<std::unique_ptr<Borrowing>> DeviceBorrowing::begin(std::shared_pt
     core.trace()->sample("device", now.device.bytes_by_role, now.device.budget_bytes);
   }
   return self;
+}
+
+absl::Status DeviceBorrowing::claim_and_bring(const Tensor& largest) {
+  Stalls stall;
+  const absl::Status claimed = tier_.replicas.claim(regions_, replicas_, stall);
+  core_->charge(largest, stall);
+  if (!claimed.ok()) return explain(*core_, claimed, regions_);
+  // What is overwritten comes last: from then on its replica is all that counts.
+  for (const bool overwritten : {false, true}) {
+    for (size_t i = 0; i < loans_.size(); ++i) {
+      if ((loans_[i].access == Access::kOverwrite) == overwritten)
+        SPILLWAY_RETURN_IF_ERROR(bring(i));
+    }
+  }
+  return absl::OkStatus();
 }
 
 void DeviceBorrowing::note_use(const Region& region, const Loan& loan) const {
@@ -125,6 +136,8 @@ absl::Status DeviceBorrowing::bring(size_t loan) {
   while (!(pending = tier_.replicas.await_arrival(replica, overwritten, stall))) {
     SPILLWAY_RETURN_IF_ERROR(tier_.uploader.upload(replicas_[loan], stall));
   }
+  // A gradient may change as soon as the lease has ended, and does not wait for uploads to do so.
+  if (replica.region.tensor->is_gradient()) tier_.uploader.await_copies(stall);
   core_->charge(*replica.region.tensor, stall);
   return core_->fail_device(*replica.region.tensor, wait_on(tier_.device, stream_, *pending,
                                                             tier::Reason::kBlockBeforeLease));
@@ -156,7 +169,7 @@ std::span<std::byte> DeviceBorrowing::bytes(size_t range) const {
 
 DeviceBorrowing::~DeviceBorrowing() {
   tier::EventPtr last_use;
-  if (granted_) {
+  if (granted_ && needs_event_) {
     auto recorded = tier_.device.record(stream_);
     if (core_->fail_device(*regions_.front().tensor, recorded.status()).ok()) last_use = *recorded;
   }

@@ -25,6 +25,7 @@ class DeviceBorrowing final : public Borrowing {
   };
 
   absl::Status open(const Range& range, bool as_tile);
+  absl::Status claim_and_bring(const Tensor& largest);
   absl::Status bring(size_t loan);
   absl::Status grant();
   void note_use(const Region& region, const Loan& loan) const;
@@ -37,6 +38,7 @@ class DeviceBorrowing final : public Borrowing {
   absl::InlinedVector<Loan, 3> loans_;
   Replicas::Claim replicas_;
   bool granted_ = false;
+  bool needs_event_ = true;  // at its end
 };
 
 // Adds the values to that region of a gradient in the background. Without an owner that keeps them,

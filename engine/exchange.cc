@@ -192,6 +192,10 @@ absl::StatusOr<bool> Exchange::play_round() {
   offers.reserve(texts.size());
   for (const std::string& text : texts) offers.push_back(Offer::decode(text));
   SPILLWAY_ASSIGN_OR_RETURN(const Round round, Round::decide(offers));
+  // A rank that has marked its lanes with a fault has said so in its offer by now.
+  if (!courier_->all_sound()) {
+    return absl::DataLossError("the collectives have delivered other bytes than the ranks sent");
+  }
 
   if (round.has_reads) SPILLWAY_RETURN_IF_ERROR(deliver(round, offered));
   if (round.has_buckets) SPILLWAY_RETURN_IF_ERROR(send_buckets(round));

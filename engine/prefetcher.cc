@@ -21,6 +21,12 @@ UseOrder::Symbol symbol_of(Subject subject) {
 // A gradient's last use is its update, which is due when its weights are next needed.
 UseOrder::Symbol sequel_of(UseOrder::Symbol symbol) { return symbol & ~kGradientBit; }
 
+// Assigning costs two atomic operations, and the target is nearly always the same.
+template <typename T>
+void follow(std::weak_ptr<T>& known, const std::shared_ptr<T>& used) {
+  if (known.owner_before(used) || used.owner_before(known)) known = used;
+}
+
 }  // namespace
 
 void Prefetcher::Window::pop() {
@@ -74,8 +80,9 @@ Tick Prefetcher::use(Subject subject, const Use& use) {
   known.next_use = next_use;
   store_.set_now(order_.now());
   if (use.buffer) describe(known, use);
-  if (use.on_device) device_->replicas.expect(known.region().key(), order_.now(), next_use);
-  fetch_ahead();
+  const Outlook outlook = take_outlook(use, next_use);
+  if (use.buffer && !(use.on_device && outlook.all_fit)) tell_host(known, use);
+  fetch_ahead(outlook);
   return next_use;
 }
 
@@ -84,15 +91,19 @@ Tick Prefetcher::describe_last_use(Subject subject, const Use& use) {
   const auto known = known_.find(symbol_of(subject));
   if (known == known_.end()) return tier::kNever;
   describe(known->second, use);
+  tell_host(known->second, use);
   return known->second.next_use;
 }
 
 void Prefetcher::describe(Known& known, const Use& use) {
-  known.buffer = use.buffer;
+  follow(known.buffer, use.buffer);
   known.offset_bytes = use.offset_bytes;
   known.bytes = std::min(use.bytes, use.buffer->bytes() - use.offset_bytes);
-  known.on_device = use.on_device;
+  follow(known.on_device, use.on_device);
   known.only_overwritten &= use.access == Access::kOverwrite;
+}
+
+void Prefetcher::tell_host(const Known& known, const Use& use) {
   use.sweep_follows ? store_.expect(known.extent(), order_.now()) : tell_host(known);
 }
 
@@ -103,12 +114,20 @@ void Prefetcher::tell_host(const Known& known) {
     store_.expect(extent, known.next_use);
 }
 
-void Prefetcher::fetch_ahead() {
-  if (device_ != nullptr) {
-    if (device_->replicas.take_disturbance()) reads_ = uploads_ = {};
-    upload_ahead();
+Outlook Prefetcher::take_outlook(const Use& use, Tick next_use) {
+  if (device_ == nullptr) return {};
+  std::optional<Region::Key> key;
+  if (const Tensor* const tensor = use.on_device.get()) {
+    const size_t width = size_of(tensor->dtype);
+    key = {tensor->id, use.offset_bytes / width, (use.offset_bytes + use.bytes) / width};
   }
-  read_ahead();
+  return device_->replicas.take_outlook(key, order_.now(), next_use);
+}
+
+void Prefetcher::fetch_ahead(const Outlook& outlook) {
+  if (outlook.disturbed) reads_ = uploads_ = {};
+  if (device_ != nullptr && !outlook.all_listed) upload_ahead(outlook);
+  read_ahead(outlook);
 }
 
 Prefetcher::Known* Prefetcher::worth_fetching(UseOrder::Symbol symbol) {
@@ -116,9 +135,9 @@ Prefetcher::Known* Prefetcher::worth_fetching(UseOrder::Symbol symbol) {
   return known == known_.end() || known->second.only_overwritten ? nullptr : &known->second;
 }
 
-void Prefetcher::upload_ahead() {
+void Prefetcher::upload_ahead(const Outlook& outlook) {
   Replicas& replicas = device_->replicas;
-  const uint64_t depth = device_depth_ ? device_depth_->count() : replicas.budget_bytes() / 4;
+  const uint64_t depth = device_depth_ ? device_depth_->count() : outlook.budget_bytes / 4;
   while (uploads_.sizes.size() < kMaxWindow) {
     const auto symbol = order_.upcoming(uploads_.sizes.size());
     if (!symbol) return;
@@ -136,11 +155,12 @@ void Prefetcher::upload_ahead() {
 }
 
 // What has its room on the device is the uploader's to read, so this leg runs ahead of that one.
-void Prefetcher::read_ahead() {
+void Prefetcher::read_ahead(const Outlook& outlook) {
   while (reads_.bytes < depth_bytes_ && reads_.sizes.size() < kMaxWindow) {
     const auto symbol = order_.upcoming(reads_.sizes.size());
     if (!symbol) return read_ahead_for_step();
     Known* known = worth_fetching(*symbol);
+    if (known != nullptr && outlook.all_listed && !known->on_device.expired()) known = nullptr;
     const Region region = known == nullptr ? Region{} : known->region();
     if (region.tensor && device_->replicas.holds(region.key())) known = nullptr;
     const tier::Extent extent = known == nullptr ? tier::Extent{} : known->extent();
@@ -188,7 +208,7 @@ void Prefetcher::begin_phase(std::span<const tier::Extent> first_reads) {
       reads.push_back({buffer, offset, bytes});
   }
   reads_ = uploads_ = {};
-  fetch_ahead();
+  fetch_ahead(take_outlook({}, 0));
 }
 
 void Prefetcher::forget(TensorId tensor) {

@@ -15,6 +15,7 @@
 namespace spillway::engine {
 
 struct DeviceTier;
+struct Outlook;
 struct Region;
 class Tensor;
 
@@ -104,10 +105,13 @@ class Prefetcher {
   void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void tell_host(const Known& known) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void fetch_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void read_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void tell_host(const Known& known, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // It also tells the device when a use that was there comes again.
+  Outlook take_outlook(const Use& use, Tick next_use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void fetch_ahead(const Outlook& outlook) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void read_ahead(const Outlook& outlook) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void read_ahead_for_step() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void upload_ahead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void upload_ahead(const Outlook& outlook) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Known* worth_fetching(UseOrder::Symbol symbol) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   tier::TensorStore& store_;

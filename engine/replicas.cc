@@ -71,8 +71,43 @@ absl::Status Replicas::claim(std::span<const Region> regions, Claim& claimed, St
     return true;
   };
   SPILLWAY_RETURN_IF_ERROR(persist(needed_bytes, attempt, stalls));
+  for (const ReplicaPtr& replica : claimed) note_user(*replica);
   ++claimers_[std::this_thread::get_id()];
   return absl::OkStatus();
+}
+
+bool Replicas::claim_resident(std::span<const Region> regions, Claim& claimed) {
+  const MutexLock lock(mutex_);
+  if (!budget_.settled() || !all_fit_in(budget_.bytes())) return false;
+  uint64_t needed_bytes = 0;
+  for (const Region& region : regions) {
+    const auto found = listed_.find(region.key());
+    const Replica* const replica = found == listed_.end() ? nullptr : found->second.get();
+    if (replica == nullptr || !replica->has_user || replica->state != kCurrent ||
+        !replica->block.pending.empty()) {
+      break;
+    }
+    needed_bytes += replica->block.bytes;
+    claimed.push_back(found->second);
+  }
+  // A new record goes the long way, on which the budget hears of it.
+  if (claimed.size() < regions.size() || needed_bytes > most_needed_bytes_) {
+    claimed.clear();
+    return false;
+  }
+  for (const ReplicaPtr& replica : claimed) {
+    pin(*replica);
+    ++hits_[replica->region.tensor->role];
+  }
+  ++claimers_[std::this_thread::get_id()];
+  return true;
+}
+
+void Replicas::note_user(Replica& replica) {
+  if (replica.listed && !replica.has_user && users_.contains(replica.region.key())) {
+    replica.has_user = true;
+    ++listed_users_;
+  }
 }
 
 absl::StatusOr<ReplicaPtr> Replicas::stage(const Region& region, Stalls& stalls) {
@@ -164,6 +199,10 @@ absl::StatusOr<ReplicaPtr> Replicas::make(const Region& region, Tick spared_dist
     }
     unlist(*victim);
   }
+  if (!failure_.ok()) {
+    arena_.give_back(*std::move(block));
+    return failure_;
+  }
   block_bytes_[region.tensor->role] += bytes;
   return std::make_shared<Replica>(Replica{.region = region,
                                            .data = block->data,
@@ -176,7 +215,10 @@ void Replicas::release(std::span<const ReplicaPtr> replicas, std::thread::id cla
                        DeviceStream stream, const tier::EventPtr& last_use) {
   const MutexLock lock(mutex_);
   if (--claimers_[claimer] == 0) claimers_.erase(claimer);
+  const bool unrecorded = !last_use && device_.is_lasting(stream);
+  if (unrecorded) after_unrecorded_ = nullptr;
   for (const ReplicaPtr& replica : replicas) {
+    replica->used_unrecorded |= unrecorded;
     if (last_use) {
       auto& uses = replica->last_use_by_stream;
       const auto same = std::ranges::find(uses, stream.handle, [](auto& use) { return use.first; });
@@ -268,13 +310,20 @@ Replicas::Prefetched Replicas::prefetch(const Region& region, Tick now, Tick due
   return {true, std::move(replica)};
 }
 
-bool Replicas::take_disturbance() {
+Outlook Replicas::take_outlook(const std::optional<Region::Key>& used, Tick now, Tick next_use) {
   const MutexLock lock(mutex_);
-  return std::exchange(disturbed_, false);
+  if (used) rank(*used, now, next_use);
+  const uint64_t budget_bytes = budget_.bytes();
+  return {std::exchange(disturbed_, false), all_fit_in(budget_bytes),
+          listed_users_ == users_.size(), budget_bytes};
 }
 
 void Replicas::expect(const Region::Key& region, Tick now, Tick next_use) {
   const MutexLock lock(mutex_);
+  rank(region, now, next_use);
+}
+
+void Replicas::rank(const Region::Key& region, Tick now, Tick next_use) {
   now_ = now;
   if (const auto found = listed_.find(region); found != listed_.end()) {
     rank(*found->second, next_use);
@@ -293,7 +342,11 @@ bool Replicas::holds(const Region::Key& region) const {
 
 bool Replicas::all_fit() const {
   const MutexLock lock(mutex_);
-  return users_bytes_ <= budget_.bytes() - budget_.bytes() / kDownloadShare;
+  return all_fit_in(budget_.bytes());
+}
+
+bool Replicas::all_fit_in(uint64_t budget_bytes) const {
+  return users_bytes_ <= budget_bytes - budget_bytes / kDownloadShare;
 }
 
 void Replicas::invalidate(TensorId tensor) {
@@ -337,6 +390,7 @@ std::vector<ReplicaPtr> Replicas::replicas_of(TensorId tensor) const {
 void Replicas::list(const ReplicaPtr& replica) {
   replica->listed = true;
   listed_.emplace(replica->region.key(), replica);
+  note_user(*replica);
 }
 
 void Replicas::rank(Replica& replica, Tick next_use) {
@@ -360,6 +414,7 @@ void Replicas::unpin(Replica& replica) {
 void Replicas::unlist(Replica& replica) {
   const ReplicaPtr keep = std::move(listed_.extract(replica.region.key()).mapped());
   replica.listed = false;
+  if (std::exchange(replica.has_user, false)) --listed_users_;
   if (replica.next_use > now_ && replica.next_use <= horizon_) disturbed_ = true;
   if (replica.pins > 0) return;
   order_of(replica).erase(replica);
@@ -378,6 +433,13 @@ void Replicas::drop(Replica& replica) {
   for (auto& [stream, event] : std::exchange(replica.last_use_by_stream, {})) {
     replica.block.pending.push_back(std::move(event));
   }
+  if (replica.used_unrecorded && !after_unrecorded_) {
+    absl::StatusOr<tier::EventPtr> recorded = device_.record({});
+    failure_.Update(recorded.status());
+    after_unrecorded_ = recorded.value_or(nullptr);
+  }
+  if (replica.used_unrecorded && after_unrecorded_)
+    replica.block.pending.push_back(after_unrecorded_);
   arena_.give_back(std::exchange(replica.block, {}));
 }
 

@@ -29,15 +29,25 @@ struct Replica {
 
   tier::DeviceBlock block;
   State state = State::kWanted;
-  bool listed = false;  // later leases find it; if not, it goes with its last pin
+  bool listed = false;    // later leases find it; if not, it goes with its last pin
+  bool has_user = false;  // it is listed, and its region has been claimed
   bool prefetched = false;
   bool kept = false;  // it leaves only when everything must
   int pins = 0;
   Tick next_use = tier::kNever;
   absl::InlinedVector<std::pair<void*, tier::EventPtr>, 1> last_use_by_stream;
+  bool used_unrecorded = false;  // on the lasting stream, where the event is recorded when it goes
   double upload_disk_seconds = 0;
 };
 using ReplicaPtr = std::shared_ptr<Replica>;
+
+// What the prefetcher needs to know of the device at each use.
+struct Outlook {
+  bool disturbed = false;  // something that was prefetched has been dropped since the last one
+  bool all_fit = false;
+  bool all_listed = false;  // so there is nothing to prefetch
+  uint64_t budget_bytes = 0;
+};
 
 // Safe from several threads. Its mutex is taken after a tensor's and the prefetcher's.
 class Replicas {
@@ -48,7 +58,11 @@ class Replicas {
   using Claim = absl::InlinedVector<ReplicaPtr, 3>;
   // Pins a replica of each region for a lease of this thread, all or nothing.
   absl::Status claim(std::span<const Region> regions, Claim& claimed, Stalls& stalls);
-  // Ends such a claim. `last_use` is the point on `stream` after which the lease's work is done.
+  // The same if they are all current, and none will have to make room for another. Otherwise it
+  // does nothing and returns false.
+  bool claim_resident(std::span<const Region> regions, Claim& claimed);
+  // Ends a claim. `last_use` is the point on `stream` after which the lease's work is done. Null
+  // on a lasting stream stands for any later point, and on another for no work at all.
   void release(std::span<const ReplicaPtr> replicas, std::thread::id claimer, DeviceStream stream,
                const tier::EventPtr& last_use);
   absl::Status check_fits(std::span<const uint64_t> tensor_bytes);
@@ -79,8 +93,8 @@ class Replicas {
   };
   // Takes free room, or with `may_evict` that of replicas that are needed later than `due`.
   Prefetched prefetch(const Region& region, Tick now, Tick due, bool may_evict);
-  // Whether something that was prefetched has been dropped since the last call.
-  bool take_disturbance();
+  // With `used`, it first does what `expect` does.
+  Outlook take_outlook(const std::optional<Region::Key>& used, Tick now, Tick next_use);
   void expect(const Region::Key& region, Tick now, Tick next_use);
   Tick next_use(const Replica& replica) const;
   bool holds(const Region::Key& region) const;
@@ -134,6 +148,10 @@ class Replicas {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return replica.kept ? last_resort_ : unpinned_;
   }
+  bool all_fit_in(uint64_t budget_bytes) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void rank(const Region::Key& region, Tick now, Tick next_use)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void note_user(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void rank(Replica& replica, Tick next_use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void pin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void unpin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -163,6 +181,7 @@ class Replicas {
 
   // Every region that has been claimed, but for those of gradients, with its size.
   absl::btree_map<Region::Key, uint64_t> users_ ABSL_GUARDED_BY(mutex_);
+  size_t listed_users_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t users_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t demand_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // uploaded with no prefetch
   uint64_t most_needed_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -176,6 +195,10 @@ class Replicas {
       ABSL_GUARDED_BY(mutex_);
   // While above zero, no prefetch begins.
   int pressing_ ABSL_GUARDED_BY(mutex_) = 0;
+
+  // Null unless it comes after every use that was not recorded.
+  tier::EventPtr after_unrecorded_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);  // of recording that
 
   Tick now_ ABSL_GUARDED_BY(mutex_) = 0;
   Tick horizon_ ABSL_GUARDED_BY(mutex_) = 0;  // the latest use that has been prefetched for

@@ -55,6 +55,11 @@ absl::Status use_device(const std::shared_ptr<Runtime>& runtime, c10::Device dev
   return absl::OkStatus();
 }
 
+c10::OptionalDeviceGuard make_current(c10::Device device) {
+  static const bool is_alone = c10::impl::VirtualGuardImpl(device.type()).deviceCount() == 1;
+  return c10::OptionalDeviceGuard(is_alone ? std::nullopt : std::optional(device));
+}
+
 c10::Stream stream_of(c10::Device device) {
   return device.is_cpu() ? c10::Stream(c10::Stream::DEFAULT, device)
                          : c10::impl::VirtualGuardImpl(device.type()).getStream(device);
@@ -72,7 +77,7 @@ PlacedLease::PlacedLease(c10::Device device, Engine& engine, std::span<const Ran
 // With another device current, ending it would make a context there.
 PlacedLease::~PlacedLease() {
   if (!lease_ || device_.is_cpu()) return;
-  const c10::DeviceGuard guard(device_);
+  const c10::OptionalDeviceGuard guard = make_current(device_);
   lease_.reset();
 }
 

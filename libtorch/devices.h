@@ -23,13 +23,16 @@ DeviceStream current_stream(c10::Device device);
 // Has LibTorch return the device memory that it only caches.
 void empty_cache(c10::Device device);
 
+// Makes the GPU current, which takes no call where it is the only one.
+c10::OptionalDeviceGuard make_current(c10::Device device);
+
 // Calls the engine with the device current and the thread's stream. If the engine finds no room,
 // it is called once more after `empty_cache`.
 template <typename Call>
 auto on_stream(c10::Device device, const Call& call) {
-  const c10::DeviceGuard guard(device);
+  const c10::OptionalDeviceGuard guard = make_current(device);
   auto result = call(current_stream(device));
-  if (!absl::IsResourceExhausted(status_of(result))) return result;
+  if (result.ok() || !absl::IsResourceExhausted(status_of(result))) return result;
   empty_cache(device);
   return call(current_stream(device));
 }

@@ -32,8 +32,8 @@ void accumulate(const at::Tensor& gradient, const at::Tensor& values, bool lends
   if (!storage.tiled() && stored(values) == nullptr)
     return add_to_gradient(gradient, values, lends);
   each_tile(split(gradient), {gradient, values}, Tier::kHost, [&](const Tile& tile) {
-    add_to_gradient(tile.of(gradient), *Window(tile.of(values), Access::kRead, /*on_host=*/true),
-                    lends);
+    add_to_gradient(tile.of(gradient),
+                    *Window(tile.of(values), Access::kRead, Window::Route::kOnHost), lends);
   });
 }
 

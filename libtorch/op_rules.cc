@@ -13,10 +13,11 @@ namespace {
 
 constexpr std::string_view kAten = "aten::";
 
-std::string_view name_of(const c10::OperatorHandle& op) {
-  const std::string_view name = op.schema().name();
+std::string_view name_of(const c10::FunctionSchema& schema) {
+  const std::string_view name = schema.name();
   return name.starts_with(kAten) ? name.substr(kAten.size()) : "";
 }
+std::string_view name_of(const c10::OperatorHandle& op) { return name_of(op.schema()); }
 
 bool among(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -113,7 +114,7 @@ auto way_with_gradients(const c10::OperatorHandle& op) -> Results (*)(const Invo
 // Batch norm's schemas do not say that it updates its running statistics.
 bool updates_running_statistics(const c10::FunctionSchema& schema, size_t index,
                                 c10::ArrayRef<c10::IValue> arguments) {
-  const std::string& name = schema.arguments()[index].name();
+  const std::string_view name = schema.arguments()[index].name();
   if ((name != "running_mean" && name != "running_var") || schema.name().ends_with("backward") ||
       schema.name().find("no_") != std::string::npos) {
     return false;
@@ -150,7 +151,7 @@ bool is_random_fill(const c10::OperatorHandle& op) {
 
 Access access_of(const c10::FunctionSchema& schema, size_t index,
                  c10::ArrayRef<c10::IValue> arguments) {
-  if (schema.name() == "aten::set_") return Access::kRead;
+  if (name_of(schema) == "set_") return Access::kRead;
   const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
   const bool declared =
       alias != nullptr &&

@@ -61,14 +61,14 @@ Results copy_in_tiles(const Invocation& call) {
   const std::optional<Tiling> tiling = tile_together({source, result});
   if (!tiling) return std::nullopt;
   copy_by_tiles(tiling->tiles, result, source);
-  return torch::jit::Stack{
-      record(result, source, {},
-             [tiles = tiling->tiles](const Tensor& gradient, at::TensorList /*saved*/,
-                                     GradientSums& sums) {
-               each_tile(tiles, gradient, Tier::kHost, [&](const Tile& tile) {
-                 sums[0]->add(tile, *Window(tile.of(gradient), Access::kRead, /*on_host=*/true));
-               });
-             })};
+  return torch::jit::Stack{record(
+      result, source, {},
+      [tiles = tiling->tiles](const Tensor& gradient, at::TensorList /*saved*/,
+                              GradientSums& sums) {
+        each_tile(tiles, gradient, Tier::kHost, [&](const Tile& tile) {
+          sums[0]->add(tile, *Window(tile.of(gradient), Access::kRead, Window::Route::kOnHost));
+        });
+      })};
 }
 
 bool outgrows_its_device(const Invocation& call) {

@@ -74,8 +74,9 @@ std::vector<Tile> split_for_random(const Tensor& flat) {
 }
 
 struct Windows {
-  void open(const Tensor& view, Access access = Access::kRead) {
-    shown.push_back(*all.emplace_back(view, access));
+  void open(const Tensor& view, Access access = Access::kRead,
+            Window::Route route = Window::Route::kOnDevice) {
+    shown.push_back(*all.emplace_back(view, access, route));
   }
 
   std::deque<Window> all;
@@ -87,6 +88,7 @@ Results map_in_place(const Invocation& call, const Pattern& pattern, std::vector
   const std::vector<Tensor> originals = operands;
   const bool fills = is_fill(call.op);
   std::vector<Access> accesses;
+  std::vector<Window::Route> routes;
   std::vector<Tensor> read;
   for (size_t i = 0; i < operands.size(); ++i) {
     // Unscaling also writes one flag for the whole tensor.
@@ -100,6 +102,7 @@ Results map_in_place(const Invocation& call, const Pattern& pattern, std::vector
     accesses.push_back(!pattern.writes(i) ? Access::kRead
                        : replaced         ? Access::kOverwrite
                                           : Access::kWrite);
+    routes.push_back(alone ? Window::Route::kOnDevice : Window::Route::kThroughHost);
     if (accesses.back() != Access::kOverwrite) read.push_back(operands[i]);
   }
   if (is_random_fill(call.op) && operands.size() == 1 && operands[0].is_contiguous()) {
@@ -113,7 +116,8 @@ Results map_in_place(const Invocation& call, const Pattern& pattern, std::vector
     Windows windows;
     for (size_t i = 0; i < operands.size(); ++i) {
       windows.open(tile.of(operands[i]),
-                   first && accesses[i] == Access::kOverwrite ? Access::kWrite : accesses[i]);
+                   first && accesses[i] == Access::kOverwrite ? Access::kWrite : accesses[i],
+                   routes[i]);
     }
     pattern(windows.shown);
     for (Window& window : windows.all) window.commit();
@@ -186,7 +190,7 @@ Results map_in_tiles(const Invocation& call) {
                            part.device(), recorded);
     }
     windows.all.clear();
-    Window(tile.of(result), Access::kOverwrite, /*on_host=*/true)->copy_(part);
+    Window(tile.of(result), Access::kOverwrite, Window::Route::kOnHost)->copy_(part);
   });
   result = record(result, operands, operands,
                   [pattern, tiles = tiling->tiles](const Tensor& gradient, at::TensorList saved,

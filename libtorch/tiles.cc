@@ -102,20 +102,21 @@ Range range_of(const at::Tensor& view, Access access) {
   const bool covered =
       view.is_non_overlapping_and_dense() && begin % width == 0 && end % width == 0;
   return {storage.id(), access == Access::kOverwrite && !covered ? Access::kWrite : access,
-          begin / width, divide_up(end, width) - begin / width, storage.tiled()};
+          begin / width, divide_up(end, width) - begin / width, /*tile=*/true};
 }
 
-Window::Window(const at::Tensor& view, Access access, bool on_host) : shown_(view) {
+Window::Window(const at::Tensor& view, Access access, Route route)
+    : writes_(access != Access::kRead), shown_(view) {
   const ManagedStorage* const storage = stored(view);
   if (storage == nullptr) return;
-  if (access != Access::kRead) storage->before_write();
+  if (writes_) storage->before_write();
   const Range range = range_of(view, access);
-  const c10::Device place = on_host || access != Access::kRead ? c10::kCPU : view.device();
+  const c10::Device place = route != Route::kOnDevice || writes_ ? c10::kCPU : view.device();
   const std::span<std::byte> leased =
       lease_.emplace(place, storage->engine(), std::span(&range, 1)).bytes();
   const size_t skipped = view.storage_offset() * view.element_size() % size_of(storage->dtype());
   leased_ = bytes_at(leased.data() + skipped, leased.size() - skipped, place);
-  if (place != view.device() && !on_host) {
+  if (place != view.device() && route != Route::kOnHost) {
     on_device_ = at::empty(leased_.sizes(), leased_.options().device(view.device()));
     if (range.access != Access::kOverwrite) on_device_.copy_(leased_);
   }
@@ -126,17 +127,17 @@ Window::Window(const at::Tensor& view, Access access, bool on_host) : shown_(vie
 }
 
 void Window::commit() {
-  if (on_device_.defined()) leased_.copy_(on_device_);
+  if (writes_ && on_device_.defined()) leased_.copy_(on_device_);
 }
 
 // The host's copy is the one that counts, so no managed tile needs to visit a device.
 void copy_by_tiles(std::span<const Tile> tiles, const at::Tensor& target,
                    const at::Tensor& source) {
   each_tile(tiles, source, Tier::kHost, [&](const Tile& tile) {
-    const Window from(tile.of(source), Access::kRead, /*on_host=*/true);
+    const Window from(tile.of(source), Access::kRead, Window::Route::kOnHost);
     // If the copy is refused, that is at the first tile, which must then keep its values.
     const bool first = &tile == tiles.data();
-    Window(tile.of(target), first ? Access::kWrite : Access::kOverwrite, /*on_host=*/true)
+    Window(tile.of(target), first ? Access::kWrite : Access::kOverwrite, Window::Route::kOnHost)
         ->copy_(*from);
   });
 }

@@ -38,9 +38,15 @@ inline void each_tile(std::span<const Tile> tiles, at::TensorList read,
 // that is ordinary already is shown as it is.
 class Window {
  public:
-  // A tensor of a device is shown there, unless `on_host` asks for the host's bytes. What is to be
-  // written is copied there and back, since only whole tensors are written on the device.
-  explicit Window(const at::Tensor& view, Access access = Access::kRead, bool on_host = false);
+  // Where a tensor of a device is shown.
+  enum class Route {
+    kOnDevice,     // only whole tensors are written there, so a writer goes through the host
+    kThroughHost,  // as a copy of the host's bytes, which may then be written by another window
+    kOnHost,
+  };
+
+  explicit Window(const at::Tensor& view, Access access = Access::kRead,
+                  Route route = Route::kOnDevice);
 
   const at::Tensor& operator*() const { return shown_; }
   const at::Tensor* operator->() const { return &shown_; }
@@ -51,6 +57,7 @@ class Window {
   std::optional<PlacedLease> lease_;
   at::Tensor leased_;
   at::Tensor on_device_;  // a copy of those bytes
+  const bool writes_;
   at::Tensor shown_;
 };
 

@@ -157,6 +157,7 @@ class CudaDevice final : public Device {
 
   // Any other error comes again with the next call, which names the tensor.
   absl::Status check_stream(DeviceStream stream) override {
+    if (stream.handle == nullptr) return absl::OkStatus();  // the default stream cannot capture
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     on_device(index_, "cudaStreamIsCapturing", [&] {
       return cuda().cudaStreamIsCapturing(native(stream), &capture);
@@ -165,6 +166,12 @@ class CudaDevice final : public Device {
     return absl::FailedPreconditionError(
         "the stream is capturing a CUDA graph, and an offloaded tensor has no lasting address; use "
         "it outside the graph");
+  }
+
+  // A thread that has never chosen a device has the first. Leaving it for another and coming back
+  // would make a context there.
+  bool is_lasting(DeviceStream stream) const override {
+    return stream.handle == nullptr && index_ == 0;
   }
 
   absl::Status copy(DeviceStream stream, Direction direction, std::byte* to, const std::byte* from,

@@ -81,6 +81,8 @@ class Device {
 
   // Refuses a stream whose work is recorded to be run later, and again.
   virtual absl::Status check_stream(DeviceStream stream) = 0;
+  // Whether it is the stream with no handle, and any thread may record on that at any later time.
+  virtual bool is_lasting(DeviceStream stream) const = 0;
   virtual absl::Status copy(DeviceStream stream, Direction direction, std::byte* to,
                             const std::byte* from, uint64_t bytes) = 0;
   virtual absl::Status copy(DeviceStream stream, const Rows& rows) = 0;

@@ -24,8 +24,12 @@ inline void to_json(nlohmann::json& json, const Stalls& stalls) {
 }
 
 inline void to_json(nlohmann::json& json, const Stats& stats) {
-  json = {{"host", stats.host},
+  json = {{"device_name", stats.device_name},
+          {"device", stats.device},
+          {"host", stats.host},
           {"disk", stats.disk},
+          {"uploaded_bytes", stats.uploaded_bytes},
+          {"downloaded_bytes", stats.downloaded_bytes},
           {"disk_read_bytes", stats.disk_read_bytes},
           {"disk_written_bytes", stats.disk_written_bytes},
           {"stalls", stats.stalls},

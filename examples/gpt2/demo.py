@@ -80,6 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=positive, metavar="N", help=f"default: those that fit {TRAINING_SECONDS} s")
     add("--spill-dir", type=folder, metavar="DIR", help="default: $TMPDIR, or /var/tmp")
     add("--budget-mib", type=positive, default=256, metavar="N", help="host budget; default: 256")
+    add("--gpu", action="store_true", help="compute on the GPU")
     add("--no-wide-matmul", action="store_true", help="use LibTorch's bf16 products even if slow")
     add(
         "--offline-shape",
@@ -89,10 +90,13 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("LAYERS", "HEADS"),
         help="of the random model that stands in when GPT-2 cannot be had; default: 12 12",
     )
-    add("--program", default=HERE.parents[1] / "build/bin/gpt2_finetune", help=argparse.SUPPRESS)
+    add("--program", help=argparse.SUPPRESS)
     # Lets scripts/demo refuse bad input before it spends minutes on downloading and building.
     add("--check-only", action="store_true", help=argparse.SUPPRESS)
-    return parser.parse_args()
+    args = parser.parse_args()
+    name = "gpt2_finetune_cuda" if args.gpu else "gpt2_finetune"
+    args.program = args.program or HERE.parents[1] / "build/bin" / name
+    return args
 
 
 def training_options(args: argparse.Namespace) -> list[str]:
@@ -100,6 +104,8 @@ def training_options(args: argparse.Namespace) -> list[str]:
     options.append(f"--steps={args.steps}" if args.steps else f"--seconds={TRAINING_SECONDS}")
     if args.spill_dir:
         options.append(f"--spill-dir={args.spill_dir}")
+    if args.gpu:
+        options.append("--gpu")
     if args.no_wide_matmul:
         options.append("--no-wide-matmul")
     return options

@@ -1,6 +1,7 @@
 // Fine-tunes GPT-2 under a host budget. It takes token ids and prints one JSON event a line;
 // demo.py supplies the model and the tokenizer, and presents the events.
 
+#include <ATen/autocast_mode.h>
 #include <spillway/libtorch.h>
 
 #include <algorithm>
@@ -53,14 +54,26 @@ torch::Tensor window(const torch::Tensor& text, int64_t window_tokens, int64_t s
   return text.narrow(0, std::min(step % windows * length, inputs - length), length + 1);
 }
 
+torch::Tensor loss_of(Model& model, const torch::Tensor& tokens, const Options& options) {
+  const torch::DeviceType device = tokens.device().type();
+  at::autocast::set_autocast_dtype(device, torch::kBFloat16);
+  at::autocast::set_autocast_enabled(device, options.autocast);
+  torch::Tensor loss = model.loss(tokens);
+  at::autocast::set_autocast_enabled(device, false);
+  at::autocast::clear_cache();
+  return loss;
+}
+
 // Reports the loss on the start of the text, and how the model continues its first few tokens.
 void evaluate(Model& model, const torch::Tensor& text, const Options& options) {
   const torch::NoGradGuard no_grad;
-  const double loss = model.loss(window(text, options.window_tokens, 0)).item<double>();
-  const auto* start = text.const_data_ptr<int64_t>();
+  const double loss =
+      loss_of(model, window(text, options.window_tokens, 0), options).item<double>();
+  const torch::Tensor on_cpu = text.cpu();
+  const auto* start = on_cpu.const_data_ptr<int64_t>();
   std::vector<int64_t> sample(start, start + std::min(options.prompt_tokens, text.size(0)));
   for (int64_t i = 0; i < options.sample_tokens; ++i) {
-    sample.push_back(model.likeliest_next_token(torch::tensor(sample)));
+    sample.push_back(model.likeliest_next_token(torch::tensor(sample).to(text.device())));
   }
   emit({{"event", "evaluation"}, {"loss", loss}, {"sample", sample}});
 }
@@ -71,7 +84,7 @@ void train(Model& model, spillway::AdamW& optimizer, const torch::Tensor& text,
   double seconds = 0;
   for (int64_t step = 0; step < options.steps && seconds < options.seconds; ++step) {
     optimizer.zero_grad();
-    const torch::Tensor loss = model.loss(window(text, options.window_tokens, step));
+    const torch::Tensor loss = loss_of(model, window(text, options.window_tokens, step), options);
     loss.backward();
     const double gradient_norm = optimizer.clip_grad_norm(1.0);
     optimizer.step();
@@ -93,25 +106,32 @@ int64_t count_parameters(const Model& model) {
 
 void run(const Options& options) {
   const Shape shape = read_shape(options.config_file);
-  const torch::Tensor text = read_tokens(options.tokens_file, shape);
+  torch::Tensor text = read_tokens(options.tokens_file, shape);
   const int64_t longest =
       std::max(options.window_tokens, options.prompt_tokens + options.sample_tokens);
   TORCH_CHECK(longest <= shape.positions, "the model has ", shape.positions, " positions and ",
               longest, " are needed; lower --window-tokens or --sample-tokens");
-  const bool wide = !options.fp32 && !options.stock_matmul && wide_matmul::enable_if_faster();
+  const bool wide =
+      !options.gpu && !options.fp32 && !options.stock_matmul && wide_matmul::enable_if_faster();
 
   spillway::Config config;
   config.host_budget = spillway::Bytes::mib(options.budget_mib);
   config.spill_dirs.assign(options.spill_dirs.begin(), options.spill_dirs.end());
   if (options.compact) config.state = spillway::StateFormat::kCompact;
   const spillway::Offload offload(config);
+  const torch::Device device = options.gpu ? offload.device() : torch::kCPU;
+  TORCH_CHECK(device.is_cpu() != options.gpu,
+              "--gpu needs a GPU, and the program whose name ends in _cuda");
 
   torch::manual_seed(options.seed);
-  const auto model = offload.build([&] {
-    auto made = std::make_shared<Model>(shape);
-    if (!options.fp32) made->to(torch::kBFloat16);
-    return made;
-  });
+  const auto model = offload.build(
+      [&] {
+        auto made = std::make_shared<Model>(shape);
+        if (!options.fp32) made->to(torch::kBFloat16);
+        return made;
+      },
+      {.device = device});
+  text = text.to(device);
   if (!options.weights_file.empty()) spillway::load_safetensors(options.weights_file, *model);
   emit({{"event", "loaded"},
         {"parameters", count_parameters(*model)},

@@ -123,7 +123,7 @@ class Model : public torch::nn::Module {
 
  private:
   torch::Tensor hidden_states(const torch::Tensor& tokens) {
-    torch::Tensor x = tokens_(tokens) + positions_(torch::arange(tokens.size(0)));
+    torch::Tensor x = tokens_(tokens) + positions_(torch::arange(tokens.size(0), tokens.device()));
     for (const auto& block : *blocks_) x = block->as<Block>()->forward(x);
     return norm_(x);
   }

@@ -23,7 +23,9 @@ struct Options {
   int64_t prompt_tokens = 8;
   int64_t sample_tokens = 40;
   uint64_t seed = 0;
+  bool gpu = false;
   bool fp32 = false;
+  bool autocast = false;
   bool compact = false;
   bool stock_matmul = false;
 };
@@ -46,7 +48,10 @@ inline void declare_options(CLI::App& app, Options& options) {
   length->add_option("--seconds", options.seconds)->check(CLI::PositiveNumber);
   length->require_option(1, 2);
 
-  app.add_flag("--fp32", options.fp32, "Keep the weights in fp32 and not in bf16");
+  app.add_flag("--gpu", options.gpu, "Compute on the GPU");
+  CLI::Option* const fp32 =
+      app.add_flag("--fp32", options.fp32, "Keep the weights in fp32 and not in bf16");
+  app.add_flag("--autocast", options.autocast, "Compute in bf16 all the same")->needs(fp32);
   app.add_flag("--compact", options.compact, "Keep compact optimizer state");
   app.add_flag("--no-wide-matmul", options.stock_matmul,
                "Use LibTorch's own bf16 products even where they are slow");

@@ -40,6 +40,8 @@ class Report:
         stats = event["stats"]
         cache = "O_DIRECT" if stats["direct_io"] else "buffered"
         print(f"Model     {self.parameters:,} parameters in bf16")
+        if stats["device_name"]:
+            print(f"GPU       {stats['device_name']}")
         print(f"Budget    {size(stats['host']['budget_bytes'])} of host memory")
         print(f"I/O       {stats['io_backend']}, {cache}")
         print(f"Adam      {stats['simd']}")
@@ -97,6 +99,8 @@ def show_tiers(stats: Json) -> None:
         "Adam state": "optimizer_state_bytes",
         "peak": "peak_bytes",
     }
-    print("Tier" + "".join(f"{title:>12}" for title in columns))
-    for tier in ("host", "disk"):
-        print(tier + "".join(f"{size(stats[tier][key]):>12}" for key in columns.values()))
+    tiers = ("device", "host", "disk") if stats["device_name"] else ("host", "disk")
+    width = max(map(len, tiers))
+    print("Tier".ljust(width) + "".join(f"{title:>12}" for title in columns))
+    for tier in tiers:
+        print(tier.ljust(width) + "".join(f"{size(stats[tier][key]):>12}" for key in columns.values()))

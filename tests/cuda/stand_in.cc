@@ -40,7 +40,8 @@ std::optional<uint64_t> setting(const char* name) {
   return text != nullptr ? std::optional(std::stoull(text)) : std::nullopt;
 }
 
-[[gnu::destructor]] void report_violations() {
+[[gnu::destructor]] void report() {
+  if (setting("STAND_IN_PRINTS_COUNTS")) std::fprintf(stderr, "%s\n", cuda_stand_in_counts());
   const std::string violations = cuda_stand_in()->take_violations();
   if (violations.empty()) return;
   std::fprintf(stderr, "The stand-in for CUDA saw violations:\n%s", violations.c_str());

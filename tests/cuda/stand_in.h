@@ -21,7 +21,8 @@
 // copying memory that is not pinned. It cannot run kernels, so launching one is a violation too. A
 // process that ends with violations that nobody has fetched prints them and fails.
 //
-// STAND_IN_CARDS and STAND_IN_CARD_MIB set the number of cards and their size.
+// STAND_IN_CARDS and STAND_IN_CARD_MIB set the number of cards and their size. With
+// STAND_IN_PRINTS_COUNTS=1 a process ends by printing `cuda_stand_in_counts()` to standard error.
 #pragma once
 
 #include <cuda_runtime_api.h>

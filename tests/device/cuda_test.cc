@@ -59,6 +59,36 @@ TEST_F(Cuda, AStubAnOldDriverAndNoCardAllMeanNoGpuAndTheStoreWorksOn) {
   }
 }
 
+TEST_F(Cuda, ReadingWhatIsResidentOnTheDefaultStreamTakesNoCallAndIsStillWaitedFor) {
+  Config roomy = config;
+  roomy.device_budget = Bytes(2 * kBytes);
+  Engine store = must(Engine::create(roomy));
+  must(store.use_device(0));
+  const TensorId id = add_random(store, kBytes, 0);
+  const auto lease = [&](DeviceStream on) { return must(store.lease(id, Access::kRead, on)); };
+  for (uint64_t seed = 0; seed < 3; ++seed) {
+    (void)lease({});
+    must(store.synchronize());
+    ByteVector seen;
+    const uint64_t calls = cuda_stand_in()->calls;
+    const std::byte* const data = lease({}).bytes().data();
+    EXPECT_EQ(cuda_stand_in()->calls, calls);
+    {
+      const Lease late = lease({});
+      cuda_stand_in()->launch(nullptr, [&] {
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        const std::byte* const bytes = cuda_stand_in()->cards[0].view(data, kBytes);
+        seen.assign(reinterpret_cast<const uint8_t*>(bytes),
+                    reinterpret_cast<const uint8_t*>(bytes) + kBytes);
+      });
+    }
+    must(write_all(store, id, random_bytes(kBytes, seed + 1)));
+    EXPECT_EQ(lease({}).bytes().data(), data);
+    cuda_stand_in()->finish(nullptr);
+    EXPECT_EQ(seen, random_bytes(kBytes, seed));
+  }
+}
+
 TEST_F(Cuda, AStoreThatUsesNoDeviceMakesNoContext) {
   Store store = must(Store::create(config));
   add_random(store, kBytes, 0);

@@ -52,6 +52,7 @@ class SimulatedDevice final : public tier::Device {
   DeviceStream download_stream() const override { return streams_[1]; }
 
   absl::Status check_stream(DeviceStream /*stream*/) override { return absl::OkStatus(); }
+  bool is_lasting(DeviceStream /*stream*/) const override { return false; }
   absl::Status copy(DeviceStream stream, tier::Direction direction, std::byte* to,
                     const std::byte* from, uint64_t bytes) override {
     SPILLWAY_RETURN_IF_ERROR(health());

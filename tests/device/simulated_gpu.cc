@@ -137,7 +137,8 @@ std::byte* SimulatedGpu::view(const void* address, uint64_t bytes) {
 }
 
 void SimulatedGpu::poison(std::byte* memory, uint64_t bytes) const {
-  if (model_.poison) std::memset(memory, 0xff, bytes);
+  // A test may fill a card that is larger than the host's memory.
+  if (model_.poison) std::memset(memory, 0xff, std::min(bytes, Bytes::mib(256).count()));
 }
 
 SimulatedGpu::Stream* SimulatedGpu::create_stream() {
@@ -157,8 +158,14 @@ void SimulatedGpu::destroy_stream(Stream* stream) {
 
 void SimulatedGpu::enqueue(Stream* stream, Operation operation) {
   const std::lock_guard lock(mutex_);
-  if (!stream->thread.joinable()) stream->thread = std::thread([this, stream] { run(*stream); });
   operation.enqueued = Clock::now();
+  // Waking the stream's thread for this would cost far more than a real event does.
+  if (operation.reaches && stream->idle) {
+    operation.reaches->reached = operation.enqueued;
+    return;
+  }
+  stream->idle = false;
+  if (!stream->thread.joinable()) stream->thread = std::thread([this, stream] { run(*stream); });
   if (operation.end && model_.jitter.count() > 0 && random_() % 8 == 0) {
     operation.duration += std::chrono::microseconds(random_() % model_.jitter.count());
   }
@@ -172,6 +179,7 @@ void SimulatedGpu::run(Stream& stream) {
   Clock::time_point clock;
   while (true) {
     std::unique_lock lock(mutex_);
+    stream.idle = stream.operations.empty();
     stream.has_work.wait(lock, [&] { return stream.stopping || !stream.operations.empty(); });
     if (stream.operations.empty()) return;
     const Operation operation = std::move(stream.operations.front());
@@ -277,7 +285,7 @@ bool SimulatedGpu::has_reached(const Point& point) const {
 
 bool SimulatedGpu::has_work() const {
   const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(streams_, [](const Stream& each) { return !each.operations.empty(); });
+  return std::ranges::any_of(streams_, [](const Stream& each) { return !each.idle; });
 }
 
 void SimulatedGpu::finish_all() {

@@ -141,6 +141,7 @@ class SimulatedGpu {
 struct SimulatedGpu::Stream {
   std::deque<Operation> operations;
   std::condition_variable has_work;
+  bool idle = true;
   bool stopping = false;
   std::thread thread;  // from its first work on, since LibTorch makes streams by the dozen
 };

@@ -226,6 +226,25 @@ TEST_F(SimulatedCard, AReadThatFailsOnTheWayUpIsReportedAndCanBeTriedAgain) {
   }
 }
 
+TEST_F(SimulatedCard, OverASlowLinkAGradientThatIsReadThereMayChangeAtOnce) {
+  start(0, {.link_bytes_per_second = 1e8, .latency = std::chrono::milliseconds(20)});
+  Workbench bench;
+  constexpr size_t kElements = 5000;
+  const TensorId gradient = must(engine->add_parameter({.elements = kElements})).gradient;
+  const std::vector<float> ones(kElements, 1);
+  std::vector<Workbench::ByteSpan> reads;
+  for (int i = 0; i < 3; ++i) {
+    must(engine->accumulate(gradient, std::as_bytes(std::span(ones))));
+    const Lease lease = must(engine->lease(gradient, Access::kRead, bench.stream()));
+    reads.push_back(bench.read(bench.stream(), lease.bytes()));
+  }
+  for (float sum = 1; const Workbench::ByteSpan read : reads) {
+    const ByteVector found = bench.finished(read);
+    EXPECT_THAT(std::span(reinterpret_cast<const float*>(found.data()), kElements),
+                ::testing::Each(sum++));
+  }
+}
+
 TEST_F(SimulatedCard, OverASlowLinkAStreamNeverSeesWhatHasNotArrived) {
   config.device_budget = Bytes(4 * kBytes);
   start(0, {.link_bytes_per_second = 1e8, .latency = std::chrono::microseconds(500)});

@@ -12,6 +12,11 @@ if(TARGET gpt2_finetune)
     set_tests_properties(${name} PROPERTIES
       ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 PROCESSORS 2)
   endforeach()
+  if(TARGET torch_stand_in)
+    add_test(NAME StandIn.gpt2 COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/gpt2_cuda_test.py)
+    set_tests_properties(StandIn.gpt2 PROPERTIES SKIP_RETURN_CODE 77 COST 100 ENVIRONMENT
+      "${environment};LD_PRELOAD=${stand_in_libraries};STAND_IN_CARDS=1;STAND_IN_CARD_MIB=8192")
+  endif()
 endif()
 
 if(TARGET engine_mlp)

@@ -139,7 +139,7 @@ TEST_F(HostActivations, FourTimesTheBudgetTrainInUnderHalfTheMemory) {
 
 using HostAutocast = Activations;
 
-TEST_F(HostAutocast, GivesTheSameBitsWithItsCopiesInTheStore) {
+TEST_F(HostAutocast, GivesTheSameBitsAndKeepsNoCopy) {
   expect_same_as_plain(
       [](const Side& side) {
         Stack model;
@@ -153,10 +153,9 @@ TEST_F(HostAutocast, GivesTheSameBitsWithItsCopiesInTheStore) {
                      .square()
                      .mean();
           EXPECT_EQ(loss.scalar_type(), torch::kBFloat16);
-          EXPECT_TRUE(!side.offload || stored_bytes(*side.offload) >= 8 * 64 * 64 * 2);
+          EXPECT_TRUE(!side.offload || stored_bytes(*side.offload) == 0);
         }
         loss.backward();
-        EXPECT_TRUE(!side.offload || stored_bytes(*side.offload) == 0);
         return clones_of({loss, model.layers[0]->weight.grad(), model.layers[7]->bias.grad()});
       },
       0);

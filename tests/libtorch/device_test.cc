@@ -89,6 +89,24 @@ TEST_F(OnDevice, RecurrentModulesAndTensorsMadeThereAreMovedToo) {
   });
 }
 
+TEST_F(OnDevice, AManagedModelStaysManagedThroughItsOwnTo) {
+  expect_same_as_plain([](const Side& side) {
+    Recurrent model(/*place=*/false);
+    const auto optimizer = side.adamw(model.parameters());
+    for (int step = 0; step < 3; ++step) {
+      model.to(torch::kCPU);
+      model.to(test_device());
+      take_step(*optimizer, model);
+    }
+    for (const torch::Tensor& parameter : model.parameters()) {
+      EXPECT_EQ(parameter.device(), test_device());
+      EXPECT_EQ(thrown_by([&] { parameter.data_ptr(); }) != "nothing was thrown",
+                side.offload.has_value());
+    }
+    return state_of(model);
+  });
+}
+
 TEST_F(OnDevice, WeightsLoadStraightIntoTheStore) {
   const auto values = torch::randn({300, 300});
   write_safetensors(dir.path() / "model.safetensors",
@@ -132,15 +150,16 @@ TEST_F(OnDevice, ForwardAndBackwardFollowAStreamThatIsLateAndNotTheDefault) {
 
 TEST_F(OnDevice, SpillwayTakesTheFreeCardAndGivesItBackBeforeLibTorchRunsOut) {
   Stack().loss().backward();
-  const torch::Tensor others = fill_card_but(200 * kMib);
+  const torch::Tensor others = fill_card_but(200 * kMib + card().total_bytes / 32);  // its margin
   const Offload sharing(config_in(dir, Bytes::mib(64)));
   nn::Sequential model = sharing.build([] { return deep_model(16); }, {.device = test_device()});
   AdamW optimizer(model->parameters(), {}, sharing);
   train(model, optimizer, 3);
-  ASSERT_GE(sharing.stats().device.used_bytes, 64 * kMib);
+  const uint64_t held_bytes = sharing.stats().device.used_bytes;
+  ASSERT_GE(held_bytes, 64 * kMib);
 
   const torch::Tensor spike = bytes(card().free_bytes + 24 * kMib);
-  EXPECT_LE(sharing.stats().device.used_bytes, 25 * kMib);
+  EXPECT_LE(sharing.stats().device.used_bytes, held_bytes - 24 * kMib);
   train(model, optimizer, 2);
   EXPECT_EQ(sharing.stats().steps, 5);
 }

@@ -7,3 +7,20 @@ foreach(name everyday files huggingface offload opinfo optimizer process ranks)
   set_tests_properties(python_${name} PROPERTIES COST 100 ENVIRONMENT "${python_environment}")
 endforeach()
 set_tests_properties(python_ranks PROPERTIES PROCESSORS 2)
+
+# spillway_cuda_test(<name> <card's MiB> <file and arguments> [<variable>=<value>...]) runs a test of
+# this folder over the stand-in for CUDA.
+function(spillway_cuda_test name card_mib command)
+  add_test(NAME StandIn.python_${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${command})
+  set_tests_properties(StandIn.python_${name} PROPERTIES COST 100 ENVIRONMENT
+    "${python_environment}:${PROJECT_SOURCE_DIR}/bench;LD_PRELOAD=${stand_in_libraries};STAND_IN_CARDS=1;STAND_IN_CARD_MIB=${card_mib};${ARGN}")
+endfunction()
+
+if(TARGET torch_stand_in)
+  spillway_cuda_test(cuda 256 cuda_test.py)
+  spillway_cuda_test(expandable_segments 256 "cuda_test.py;Sharing"
+                     PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True)
+  spillway_cuda_test(malloc_async 256 "cuda_test.py;Sharing"
+                     PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync)
+  spillway_cuda_test(recipes 64 cuda_recipes_test.py)
+endif()

@@ -188,6 +188,19 @@ class Traffic(CudaTest):
             self.assertEqual(done["down_bytes"], micro_batches * weight_bytes(model))
             self.assertLess(done["within_bytes"], MIB / 4)
 
+    @unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
+    def test_an_operation_on_a_resident_weight_calls_the_runtime_no_more_than_plain(self) -> None:
+        model = layers(8)
+        plain = copy.deepcopy(model).cuda()
+        self.offload.manage(model, device="cuda")
+        calls = []
+        for each in (plain, model):
+            for _ in range(8):
+                with torch.no_grad(), card.counting(self.offload) as done:
+                    loss_of(each)
+            calls.append(done["calls"])
+        self.assertEqual(calls[1], calls[0])
+
     def test_casts_never_leave_the_card(self) -> None:
         model = layers(8)
         done = self.steady_step(model, forward=torch.autocast("cuda", torch.bfloat16))

@@ -12,7 +12,10 @@ namespace spillway::testing {
 class ScratchDir {
  public:
   ScratchDir() {
-    std::string name = SPILLWAY_SCRATCH_DIR "/scratch-XXXXXX";
+    // The variable is for tests that were built on another machine.
+    const char* const folder = std::getenv("SCRATCH_DIR");
+    std::string name =
+        std::string(folder != nullptr ? folder : SPILLWAY_SCRATCH_DIR) + "/scratch-XXXXXX";
     if (mkdtemp(name.data()) == nullptr) {
       throw std::system_error(errno, std::generic_category(), name);
     }

@@ -29,6 +29,7 @@ class ThreadRanks {
           body(rank, std::make_shared<Member>(*this, rank));
         } catch (const std::exception& error) {
           ADD_FAILURE() << "rank " << rank << ": " << error.what();
+          cut();  // or the others would wait for it until their timeout
         }
       });
     }
