@@ -24,6 +24,7 @@ PRECISIONS = ("fp32", "bf16", "autocast")
 SYSTEMS = ("spillway", "resident", "fsdp")
 MICRO_BATCHES = 2
 MAX_NORM = 1.0
+LR = 3e-5
 AfterStep = Callable[[float], None]
 
 
@@ -37,7 +38,6 @@ class Shape:
     vocabulary: int
     rows: int  # in a micro-batch
     length: int
-    lr: float
 
     @property
     def tokens_a_step(self) -> int:
@@ -46,9 +46,9 @@ class Shape:
 
 # The two large ones are shaped like Llama 3.2. All three tie the head to the embedding.
 SHAPES = {
-    "small": Shape(12, 512, 1408, 8, 4, 10_000, rows=1, length=8, lr=3e-5),
-    "1b": Shape(16, 2048, 8192, 32, 8, 128_256, rows=4, length=1024, lr=1e-5),
-    "3b": Shape(28, 3072, 8192, 24, 8, 128_256, rows=2, length=1024, lr=1e-5),
+    "small": Shape(12, 512, 1408, 8, 4, 10_000, rows=1, length=8),
+    "1b": Shape(16, 2048, 8192, 32, 8, 128_256, rows=3, length=1024),
+    "3b": Shape(28, 3072, 8192, 24, 8, 128_256, rows=2, length=1024),
 }
 
 
@@ -206,7 +206,7 @@ def train(job: Job, offload: spillway.Offload | None, after: AfterStep) -> Any:
     elif job.recipe != "trainer" or not offload:
         model.to("cuda")
     trained = [each for each in model.parameters() if each.requires_grad]
-    lr = job.shape.lr * (100 if job.recipe == "lora" else 1)
+    lr = LR * (100 if job.recipe == "lora" else 1)
     optimizer: torch.optim.Optimizer
     if offload:
         optimizer = spillway.AdamW(trained, lr=lr, offload=offload)

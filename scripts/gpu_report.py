@@ -1,155 +1,137 @@
-"""Runs the programs that scripts/gpu-check has built, and prints a Markdown table."""
+"""Runs the cases of scripts/gpu-check, and keeps their table up to date after each."""
 
 import argparse
+import fnmatch
 import json
-import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
+import time
+import traceback
 from pathlib import Path
 
-Rows = list[tuple[str, str]]
-TIMEOUT_SECONDS = 150
-GIB = 2**30
-WORKLOADS = ("conv_lstm", "text_autoencoder", "variable_length", "vgg_transfer", "wide_linear")
+from gpu_runner import GRACE_SECONDS, Runner, FailedError, NotRunError
+from gpu_cases import CASES, Case
+
+STAND_IN_SLOWNESS = 4
 
 
-class CheckError(Exception):
-    pass
+class Table:
+    """A case counts as not run until it has a result."""
+
+    def __init__(self, folder: Path, machine: str, cases: list[Case]) -> None:
+        self.folder, self.machine, self.cases = folder, machine, cases
+        self.results = {case.name: {"status": "not run", "text": "", "seconds": 0} for case in cases}
+        folder.mkdir(parents=True, exist_ok=True)
+        self.save()
+
+    def row(self, case: Case) -> str:
+        status, text = (str(self.results[case.name][key]) for key in ("status", "text"))
+        result = text if status == "passed" else f"**{status}**" + (f": {text}" if text else "")
+        return f"| `{case.name}` | {case.title} | {result.replace('|', '&#124;')} |"
+
+    def markdown(self) -> str:
+        head = [self.machine, "", "| Case | What | Result |", "|---|---|---|"]
+        return "\n".join([*head, *map(self.row, self.cases), ""])
+
+    def save(self) -> None:
+        figures = json.dumps({"machine": self.machine, "cases": self.results}, indent=1)
+        for name, text in (("results.md", self.markdown()), ("results.json", figures)):
+            (self.folder / "partial").write_text(text, encoding="utf-8")
+            (self.folder / "partial").replace(self.folder / name)
+
+    def named(self, status: str) -> list[str]:
+        return [name for name, result in self.results.items() if result["status"] == status]
 
 
-def run(*command: object) -> str:
-    words = [str(word) for word in command]
-    print("==>", *words, file=sys.stderr)
+def describe_machine(stand_in: bool) -> str:
+    cpus = f"{len(os.sched_getaffinity(0))} CPUs and Linux {os.uname().release}"
+    if stand_in:
+        return f"A rehearsal on the stand-in for CUDA, whose figures mean nothing, with {cpus}."
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    cards = subprocess.check_output(query, text=True).replace(", ", " on driver ").splitlines()
+    return f"{'; '.join(cards)}, with {cpus}."
+
+
+def choose(patterns: list[str]) -> list[Case]:
+    names = [case.name for case in CASES]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            sys.exit(f"error: there is no case {pattern!r}; choose from {', '.join(names)}")
+    return [case for case in CASES if any(fnmatch.fnmatch(case.name, each) for each in patterns)]
+
+
+def run_case(case: Case, runner: Runner) -> dict[str, object]:
+    began = time.monotonic()
+    runner.case_deadline = began + case.seconds * (STAND_IN_SLOWNESS if runner.stand_in else 1)
     try:
-        result = subprocess.run(
-            words, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, check=False
-        )
-    except subprocess.TimeoutExpired as expired:
-        print((expired.stdout or b"").decode(errors="replace")[-4000:], file=sys.stderr)
-        raise CheckError(f"no end after {TIMEOUT_SECONDS} s") from expired
-    if result.returncode != 0:
-        print(result.stdout, result.stderr, file=sys.stderr)
-        raise CheckError(f"exit status {result.returncode}")
-    return result.stdout
+        text, runner.figures[case.name] = case.run(runner)
+        status = "passed"
+    except NotRunError as error:
+        status, text = "not run", str(error)
+    except FailedError as error:
+        status, text = "FAILED", str(error)
+    except Exception:  # what a program printed was not understood, and the other cases still run
+        status, text = "FAILED", " ".join(traceback.format_exc().splitlines()[-3:])
+    seconds = round(time.monotonic() - began)
+    return {"status": status, "text": text, "seconds": seconds, "figures": runner.figures.get(case.name)}
 
 
-def tests(program: Path, pattern: str) -> Rows:
-    with tempfile.NamedTemporaryFile() as report:
-        run(
-            program,
-            f"--gtest_filter={pattern}",
-            "--gtest_brief=1",
-            f"--gtest_output=json:{report.name}",
-        )
-        suites = json.loads(Path(report.name).read_text())["testsuites"]
-    results = [test["result"] for suite in suites for test in suite["testsuite"]]
-    skipped = results.count("SKIPPED")
-    if skipped or not results:
-        raise CheckError(f"{skipped} of {len(results)} tests were skipped")
-    return [("", f"{len(results)} tests passed")]
-
-
-def example(program: Path, spill: list[str]) -> Rows:
-    output = run(program, *spill).splitlines()
-    losses = [line.split()[-1] for line in output if line.startswith("step")]
-    return [("", f"loss {losses[0]} to {losses[-1]}; {output[-1]}")]
-
-
-def bandwidths(program: Path) -> Rows:
-    cases = json.loads(run(program, "--benchmark_format=json"))["benchmarks"]
-    return [
-        (
-            ", " + " ".join(case["name"].replace("_", " ").split("/")[:2]),
-            f"{case['bytes_per_second'] / 1e9:.1f} GB/s",
-        )
-        for case in cases
-    ]
-
-
-def reference(program: Path, spill: list[str]) -> Rows:
-    rows = []
-    for tokens in (256, 32768):
-        options = [f"--tokens={tokens}", *(f"--spill-dir={folder}" for folder in spill)]
-        figures = json.loads(run(program, "--gpu", *options).splitlines()[-1])
-        first, last = figures["losses"][0], figures["losses"][-1]
-        if not last < first:
-            raise CheckError(f"the loss does not fall: {figures['losses']}")
-        result = (
-            f"{figures['step_seconds']:.2f} s/step, loss {first:.3f} to {last:.3f}, "
-            f"{figures['device_peak_bytes'] / GIB:.2f} GiB of the card, "
-            f"{figures['disk_bytes_per_parameter']:.1f} disk bytes/parameter, "
-            f"{figures['io_backend']}"
-        )
-        rows.append((f", {tokens} tokens", result))
-    return rows
-
-
-def workload(program: Path, spill: list[str]) -> Rows:
-    """It fails by itself if its plan does not fit the card of the model's author."""
-    options = [f"--spill-dir={folder}" for folder in spill]
-    figures = json.loads(run(program, "--gpu", "--steps=2", *options).splitlines()[-1])
-    step = figures["steps"][-1]
-    if step["loss"] is None or not math.isfinite(step["loss"]):
-        raise CheckError("the loss is not finite")
-    result = (
-        f"{step['seconds']:.2f} s/step, {figures['plan']['device_bytes'] / GIB:.2f} GiB of the "
-        f"card, {figures['peak_rss_bytes'] / GIB:.2f} GiB of RSS"
-    )
-    return [("", result)]
-
-
-def ranks(backend: str, package: Path, spill: list[str]) -> Rows:
-    """Each rank fails by itself if its weights differ from plain PyTorch's on the whole batch."""
-    cards = len(run("nvidia-smi", "--list-gpus").splitlines())
-    if not package.is_dir():
-        return [("", "not run: it needs Python's headers, and a torch in Python")]
-    if backend == "nccl" and cards < 2:  # noqa: PLR2004
-        return [("", "not run: NCCL needs a GPU for each rank")]
-    worker = Path(__file__).parent.parent / "tests/python/ranks_worker.py"
-    counts = (min(cards, 4) if backend == "nccl" else 2, 1)
-    with tempfile.TemporaryDirectory(dir=spill[0] if spill else "/var/tmp") as folder:
-        for count in counts:
-            launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-            run(*launcher, worker, "train", folder, "--gpu", f"--backend={backend}")
-    return [("", f"{counts[0]} ranks match plain PyTorch, and resume on one")]
+def run_all(table: Table, args: argparse.Namespace) -> None:
+    deadline = time.monotonic() + args.seconds - 2 * GRACE_SECONDS
+    log = args.out / "log.txt"
+    log.write_text("")
+    with tempfile.TemporaryDirectory(prefix="spillway-gpu-check-", dir=args.spill_dir) as folder:
+        runner = Runner(args.built, Path(folder).resolve(), log, args.stand_in, deadline)
+        for case in table.cases:
+            if time.monotonic() >= deadline:
+                break
+            table.results[case.name] = run_case(case, runner)
+            table.save()
+            print(table.row(case), file=sys.stderr, flush=True)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bin", type=Path)
-    parser.add_argument("--spill-dir", action="append", default=[])
+    add = parser.add_argument
+    add("--only", action="append", default=[])
+    add("--spill-dir", type=Path, default=Path(os.environ.get("TMPDIR") or "/var/tmp"))
+    add("--stand-in", action="store_true")
+    add("--list", action="store_true")
+    add("--targets", action="store_true", help="print what the cases need to have built")
+    add("--out", type=Path)
+    add("--built", type=Path, help="without it, the table is only begun")
+    add("--seconds", type=int)
     args = parser.parse_args()
-    checks: dict[str, Callable[[], Rows]] = {
-        "Device contract": lambda: tests(args.bin / "gpu_test", "DeviceContract.*"),
-        "Engine on the device": lambda: tests(args.bin / "gpu_test", "DeviceStore.*:*/Device"),
-        "Parity with plain LibTorch": lambda: tests(args.bin / "libtorch_gpu_test", "-Host*"),
-        "Example with its own kernels": lambda: example(args.bin / "engine_cuda", args.spill_dir),
-        "Copies": lambda: bandwidths(args.bin / "link_bench"),
-        "Reference workload": lambda: reference(args.bin / "reference_step_cuda", args.spill_dir),
-    }
-    for name in ("Gloo", "NCCL"):
-        package = args.bin.parent / "python"
-        checks[f"Ranks over {name}"] = partial(ranks, name.lower(), package, args.spill_dir)
-    for name in WORKLOADS:
-        checks[f"`{name}`"] = partial(workload, args.bin / f"{name}_cuda", args.spill_dir)
-    rows = []
-    for name, check in checks.items():
-        try:
-            rows += [(name + detail, result) for detail, result in check()]
-        except CheckError as error:
-            rows.append((name, f"FAILED: {error}"))
+    cases = choose([name.strip() for each in args.only for name in each.split(",")] or ["*"])
+    if not args.spill_dir.is_dir():
+        sys.exit(f"error: {args.spill_dir} is not a folder; create it, or name another with --spill-dir")
+    if args.list:
+        print(*(f"{case.name:22}{case.title}" for case in cases), sep="\n")
+        return 0
+    if args.targets:
+        stand_in = ["torch_stand_in"] if args.stand_in else []
+        print(*dict.fromkeys([case.target for case in cases] + stand_in), sep="\n")
+        return 0
 
-    cards = run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
-    print(f"{'; '.join(cards.splitlines())} (driver), {len(os.sched_getaffinity(0))} CPUs\n")
-    print("| Check | Result |\n|---|---|")
-    for name, result in rows:
-        print(f"| {name} | {result} |")
-    return int(any(result.startswith("FAILED") for _, result in rows))
+    table = Table(args.out, describe_machine(args.stand_in), cases)
+    if args.built is None:
+        return 0
+    # Leaving in this way stops the case that is running, and removes its files.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    run_all(table, args)
+    print(table.markdown())
+    print(f"The table, the figures and the log are in {args.out}.")
+    for status in ("FAILED", "not run"):
+        if names := table.named(status):
+            print(f"{status}: --only {','.join(names)}")
+    return int(len(table.named("passed")) < len(cases))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

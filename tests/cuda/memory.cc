@@ -104,6 +104,13 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr attr,
   return cudaSuccess;
 }
 
+// Graphs own no memory here.
+cudaError_t cudaDeviceGetGraphMemAttribute(int /*device*/, cudaGraphMemAttributeType /*attr*/,
+                                           void* value) {
+  *static_cast<uint64_t*>(value) = 0;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, size_t minBytesToKeep) {
   const std::lock_guard lock(memPool->mutex);
   const uint64_t kept = spillway::round_up(std::max<uint64_t>(memPool->used_bytes, minBytesToKeep),

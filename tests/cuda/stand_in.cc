@@ -40,8 +40,7 @@ std::optional<uint64_t> setting(const char* name) {
   return text != nullptr ? std::optional(std::stoull(text)) : std::nullopt;
 }
 
-[[gnu::destructor]] void report() {
-  if (setting("STAND_IN_PRINTS_COUNTS")) std::fprintf(stderr, "%s\n", cuda_stand_in_counts());
+[[gnu::destructor]] void report_violations() {
   const std::string violations = cuda_stand_in()->take_violations();
   if (violations.empty()) return;
   std::fprintf(stderr, "The stand-in for CUDA saw violations:\n%s", violations.c_str());
@@ -110,6 +109,7 @@ cudaError_t cuda::enter_unsafe(int device) {
 
 void cuda::wait_for_card(int device) {
   ++cuda_stand_in()->card_waits;
+  if (setting("STAND_IN_PRINTS_WAITS")) std::fputs("{\"event\": \"card wait\"}\n", stdout);
   card(device).finish_all();
 }
 

@@ -22,7 +22,7 @@
 // process that ends with violations that nobody has fetched prints them and fails.
 //
 // STAND_IN_CARDS and STAND_IN_CARD_MIB set the number of cards and their size. With
-// STAND_IN_PRINTS_COUNTS=1 a process ends by printing `cuda_stand_in_counts()` to standard error.
+// STAND_IN_PRINTS_WAITS=1, each wait for a whole card prints a line of JSON to standard output.
 #pragma once
 
 #include <cuda_runtime_api.h>

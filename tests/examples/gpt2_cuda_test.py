@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import unittest
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +16,17 @@ skip_without("huggingface_hub", "tokenizers", "torch", "transformers")
 
 import torch
 from tokenizers import Tokenizer
-from transformers import GPT2LMHeadModel
+from transformers import GPT2LMHeadModel, logging
 
 import hub
 
+logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 MODEL_DIR = hub.cached_model() or skip(f"{hub.MODEL} is not in the cache; scripts/test fetches it")
 CARD_MIB = 192  # the weights take 237 MiB in bf16
 PARAMETERS = 124_439_808
 WINDOW_TOKENS = 16
 STEPS = 3
-LR = 2e-5
+LR = 1e-4
 
 
 def window() -> list[int]:
@@ -57,8 +57,7 @@ def plain_losses(dtype: torch.dtype, autocast: bool) -> list[float]:
     return losses
 
 
-def run_example(steps: int, options: list[str]) -> tuple[list[float], Counter[str]]:
-    """Its losses, and what the stand-in has counted."""
+def events_of_example(options: list[str]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory(dir=SCRATCH_DIR) as scratch:
         tokens_file = Path(scratch, "tokens.json")
         tokens_file.write_text(json.dumps(window()))
@@ -69,33 +68,31 @@ def run_example(steps: int, options: list[str]) -> tuple[list[float], Counter[st
             f"--weights={MODEL_DIR / 'model.safetensors'}",
             f"--tokens={tokens_file}",
             f"--spill-dir={scratch}",
-            f"--steps={steps}",
+            f"--steps={STEPS}",
             f"--lr={LR}",
             "--sample-tokens=0",
             *options,
         ]
-        card = {"STAND_IN_CARD_MIB": str(CARD_MIB), "STAND_IN_PRINTS_COUNTS": "1"}
-        result = subprocess.run(
-            command, env=os.environ | card, capture_output=True, text=True, check=False
-        )
-    if result.returncode != 0:
-        raise AssertionError(result.stderr)
-    events = [json.loads(line) for line in result.stdout.splitlines()]
-    losses = [event["loss"] for event in events if event["event"] == "step"]
-    return losses, Counter(json.loads(result.stderr.splitlines()[-1]))
+        card = {"STAND_IN_CARD_MIB": str(CARD_MIB), "STAND_IN_PRINTS_WAITS": "1"}
+        output = subprocess.check_output(command, env=os.environ | card, text=True)
+    return [json.loads(line) for line in output.splitlines()]
 
 
 class OnASmallCard(unittest.TestCase):
     def check(self, options: list[str], dtype: torch.dtype, tolerance: float) -> None:
         expected = plain_losses(dtype, autocast="--autocast" in options)
-        losses, counts = run_example(STEPS, options)
+        events = events_of_example(options)
+        losses = [event["loss"] for event in events if event["event"] == "step"]
         print(losses, expected)
         torch.testing.assert_close(losses, expected, rtol=0, atol=tolerance)
         self.assertGreater(expected[0] - expected[-1], 4 * tolerance)
-        last_step = counts - run_example(STEPS - 1, options)[1]
-        print(last_step)
-        self.assertEqual(last_step["card_waits"], 0)
-        self.assertAlmostEqual(last_step["down_bytes"] / PARAMETERS, dtype.itemsize, delta=0.01)
+
+        kinds = [event["event"] for event in events]
+        self.assertIn("card wait", kinds)  # at the end, if not before
+        last = max(i for i, kind in enumerate(kinds) if kind == "step")
+        self.assertEqual(kinds[last - 1], "step", "the last step has freed, or waited for the card")
+        down_bytes = events[kinds.index("finished")]["after_training"]["downloaded_bytes"]
+        self.assertAlmostEqual(down_bytes / STEPS / PARAMETERS, dtype.itemsize, delta=0.01)
 
     def test_fp32(self) -> None:
         self.check(["--fp32"], torch.float32, 1e-4)

@@ -54,13 +54,13 @@ def step(
 class CudaTest(OffloadTest):
     def setUp(self) -> None:
         super().setUp()
-        self.enterContext(warnings.catch_warnings())
-        warnings.simplefilter("error")
         torch.backends.cudnn.allow_tf32 = False
         # A real GPU loads its kernels on first use, which takes some of its memory.
         loss_of(layers(1).cuda()).backward()  # type: ignore[no-untyped-call]
         gc.collect()
         torch.cuda.empty_cache()
+        self.enterContext(warnings.catch_warnings())
+        warnings.simplefilter("error")
         self.offload = self.roomy()
 
     def tearDown(self) -> None:
@@ -188,19 +188,6 @@ class Traffic(CudaTest):
             self.assertEqual(done["down_bytes"], micro_batches * weight_bytes(model))
             self.assertLess(done["within_bytes"], MIB / 4)
 
-    @unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
-    def test_an_operation_on_a_resident_weight_calls_the_runtime_no_more_than_plain(self) -> None:
-        model = layers(8)
-        plain = copy.deepcopy(model).cuda()
-        self.offload.manage(model, device="cuda")
-        calls = []
-        for each in (plain, model):
-            for _ in range(8):
-                with torch.no_grad(), card.counting(self.offload) as done:
-                    loss_of(each)
-            calls.append(done["calls"])
-        self.assertEqual(calls[1], calls[0])
-
     def test_casts_never_leave_the_card(self) -> None:
         model = layers(8)
         done = self.steady_step(model, forward=torch.autocast("cuda", torch.bfloat16))
@@ -284,6 +271,21 @@ class Traffic(CudaTest):
         self.offload = spillway.Offload(spill_dirs=[self.folder], threads=2)
         self.warmed_up(layers(8))
         self.assertLess(self.offload.stats().pinned_bytes, 256 * MIB)
+
+
+@unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
+class Calls(CudaTest):
+    def test_an_operation_on_a_resident_weight_calls_the_runtime_no_more_than_plain(self) -> None:
+        model = layers(8)
+        plain = copy.deepcopy(model).cuda()
+        self.offload.manage(model, device="cuda")
+        calls = []
+        for each in (plain, model):
+            for _ in range(8):
+                with torch.no_grad(), card.counting(self.offload) as done:
+                    loss_of(each)
+            calls.append(done["calls"])
+        self.assertEqual(calls[1], calls[0])
 
 
 class Sharing(CudaTest):

@@ -171,6 +171,9 @@ def main() -> None:
     device = torch.device("cpu")
     if args.gpu:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if args.backend == "nccl" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
+        os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
     dist.init_process_group(
         args.backend,
         timeout=datetime.timedelta(seconds=args.timeout),
