@@ -4,6 +4,7 @@
 // late on the current stream as on a GPU.
 
 #include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/native/Copy.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>

@@ -22,5 +22,6 @@ if(TARGET torch_stand_in)
                      PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True)
   spillway_cuda_test(malloc_async 256 "cuda_test.py;Sharing"
                      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync)
+  spillway_cuda_test(ranks 256 "ranks_test.py;OnGpus")
   spillway_cuda_test(recipes 64 cuda_recipes_test.py)
 endif()

@@ -9,6 +9,7 @@ import unittest
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 import spillway
 from support import OffloadTest
@@ -24,7 +25,7 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-class Ranks(OffloadTest):
+class RanksTest(OffloadTest):
     def call(self, *command: object) -> str:
         result = subprocess.run(
             [str(word) for word in command],
@@ -62,6 +63,8 @@ class Ranks(OffloadTest):
         self.assertEqual(survivor.returncode, 1, errors)
         return errors
 
+
+class Ranks(RanksTest):
     def test_they_match_one_process_and_resume_on_any_number(self) -> None:
         for ranks in (2, 3, 1, 4):
             self.torchrun(ranks, WORKER, "train", self.folder)
@@ -106,6 +109,13 @@ class Ranks(OffloadTest):
             [BIN_DIR / "wide_linear", "--sharded"], capture_output=True, text=True, check=False
         )
         self.assertIn("WORLD_SIZE is not set; start the program with torchrun", alone.stderr)
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "there is no GPU")
+class OnGpus(RanksTest):
+    def test_they_match_one_process_and_resume_on_one(self) -> None:
+        for ranks in (2, 1):
+            self.torchrun(ranks, WORKER, "train", self.folder, "--gpu")
 
 
 if __name__ == "__main__":
