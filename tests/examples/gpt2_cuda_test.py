@@ -83,7 +83,6 @@ class OnASmallCard(unittest.TestCase):
         expected = plain_losses(dtype, autocast="--autocast" in options)
         events = events_of_example(options)
         losses = [event["loss"] for event in events if event["event"] == "step"]
-        print(losses, expected)
         torch.testing.assert_close(losses, expected, rtol=0, atol=tolerance)
         self.assertGreater(expected[0] - expected[-1], 4 * tolerance)
 
