@@ -8,6 +8,7 @@ import statistics
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ SAMPLE_SECONDS = 0.02
 
 
 class Watch:
-    """Samples how much of the card is in use, and the driver's share of time with a kernel on it."""
+    """Samples the card's used memory, and the driver's share of time with a kernel on it."""
 
     def __init__(self) -> None:
         self.busy_percents: list[int] = []
@@ -28,7 +29,7 @@ class Watch:
         self._card = ctypes.c_void_p()
         self._call("nvmlInit_v2")
         # CUDA_VISIBLE_DEVICES changes torch's numbers and not the driver's.
-        own = torch.cuda.get_device_properties(0)
+        own: Any = torch.cuda.get_device_properties(0)
         address = f"{own.pci_domain_id:x}:{own.pci_bus_id:x}:{own.pci_device_id:x}.0"
         self._call("nvmlDeviceGetHandleByPciBusId_v2", address.encode(), ctypes.byref(self._card))
         self._ended = threading.Event()
@@ -67,12 +68,14 @@ def measure(job: gpu_recipes.Job, offload: spillway.Offload | None) -> dict[str,
     stats = offload.stats() if offload else None
     return {
         "losses": losses,
-        "tokens_per_second": job.shape.tokens_a_step * (job.steps - WARM_UP_STEPS) / (ended - began),
+        "tokens_per_second": job.shape.tokens_a_step
+        * (job.steps - WARM_UP_STEPS)
+        / (ended - began),
         "busy_share": statistics.mean(watch.busy_percents[first:last]) / 100,
         "card_peak_bytes": watch.peak_bytes,
         "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "disk_peak_bytes": stats.disk.peak_bytes if stats else 0,
-        "report": offload.memory_report() if offload else "",
+        "report": str(offload.memory_report()) if offload else "",
     }
 
 

@@ -99,7 +99,8 @@ class Recurrent(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         self.layers = nn.ModuleList(
-            nn.LSTM(shape.width, shape.width, batch_first=True) for _ in range(shape.layers * 3 // 2)
+            nn.LSTM(shape.width, shape.width, batch_first=True)
+            for _ in range(shape.layers * 3 // 2)
         )
         self.head = nn.Linear(shape.width, shape.vocabulary)
 
@@ -151,7 +152,8 @@ def make_model(job: Job, building: AbstractContextManager[Any]) -> Any:
 
 
 def shard(job: Job, model: Any) -> None:
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    store = torch._C._distributed_c10d.HashStore()
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1)
     policy = MixedPrecisionPolicy(param_dtype=job.dtype if job.precision == "bf16" else None)
     for module in (*model.model.layers, model):
         fully_shard(module, offload_policy=CPUOffloadPolicy(), mp_policy=policy)
@@ -159,7 +161,7 @@ def shard(job: Job, model: Any) -> None:
 
 def run_trainer(job: Job, model: Any, optimizer: torch.optim.Optimizer, after: AfterStep) -> None:
     class Report(transformers.TrainerCallback):
-        def on_log(self, *_: Any, **given: Any) -> None:  # type: ignore[override]
+        def on_log(self, *_: Any, **given: Any) -> None:
             if "loss" in given["logs"]:
                 after(given["logs"]["loss"])
 

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <random>
 
+#include "core/paths.h"
 #include "core/sizes.h"
 #include "core/status.h"
 #include "io/spill_file.h"
@@ -22,6 +23,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kStaging = ".spillway-partial-";
 constexpr std::string_view kAside = ".spillway-previous-";
+// In a folder whose successor waits aside.
+constexpr std::string_view kReplaced = ".spillway-replaced";
 
 absl::Status failure(const char* verb, const fs::path& path) {
   const int error = errno;
@@ -52,6 +55,16 @@ absl::Status make_folders(const fs::path& folder) {
 
 absl::Status move(const fs::path& from, const fs::path& to) {
   return std::rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : failure("replace", to);
+}
+
+// overlayfs cannot rename a folder of a lower layer. So the new one waits aside, the old one is
+// marked as replaced, and then it is emptied and removed.
+absl::Status replace_by_emptying(const fs::path& staging, const fs::path& target) {
+  SPILLWAY_RETURN_IF_ERROR(move(staging, aside(target)));
+  SPILLWAY_RETURN_IF_ERROR(sync_folder(target.parent_path()));
+  if (mkdir((target / kReplaced).c_str(), 0777) != 0) return failure("replace", target);
+  SPILLWAY_RETURN_IF_ERROR(sync_folder(target));
+  return finish_replacing(target);
 }
 
 // Beside the folder, since NFS shows other machines only the locks on files open for writing.
@@ -127,14 +140,30 @@ absl::StatusOr<std::vector<std::string>> list_folder(const fs::path& folder) {
 absl::StatusOr<fs::path> resolve(const fs::path& path) {
   if (path.empty()) return absl::InvalidArgumentError("the path is empty");
   std::error_code error;
-  fs::path whole = fs::absolute(path, error);
+  fs::path whole = fs::absolute(expand_home(path), error);
   if (!error) whole = fs::weakly_canonical(whole, error);
   if (error) return absl::ErrnoToStatus(error.value(), "the path cannot be followed");
   return whole.has_filename() ? whole : whole.parent_path();
 }
 
 fs::path published_at(const fs::path& target) {
-  return !is_there(target) && is_there(aside(target)) ? aside(target) : target;
+  const bool gone =
+      is_there(aside(target)) && (is_there(target / kReplaced) || names_in(target).empty());
+  return gone ? aside(target) : target;
+}
+
+absl::Status finish_replacing(const fs::path& target) {
+  if (published_at(target) == target) return absl::OkStatus();
+  if (is_there(target / kReplaced)) {
+    for (const std::string& name : names_in(target)) {
+      if (name != kReplaced) unlink((target / name).c_str());
+    }
+    SPILLWAY_RETURN_IF_ERROR(sync_folder(target));
+    if (names_in(target).size() == 1) rmdir((target / kReplaced).c_str());
+  }
+  rmdir(target.c_str());
+  SPILLWAY_RETURN_IF_ERROR(move(aside(target), target));
+  return sync_folder(target.parent_path());
 }
 
 fs::path target_of(const fs::path& folder) {
@@ -178,7 +207,8 @@ absl::Status Staging::publish_as(const fs::path& target) {
       renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
     if (replaces) {
       remove_folder_of_files(aside(target));
-      SPILLWAY_RETURN_IF_ERROR(move(target, aside(target)));
+      if (std::rename(target.c_str(), aside(target).c_str()) != 0)
+        return errno == EXDEV ? replace_by_emptying(path_, target) : failure("replace", target);
     }
     SPILLWAY_RETURN_IF_ERROR(move(path_, target));
   }

@@ -29,6 +29,8 @@ absl::StatusOr<std::filesystem::path> resolve(const std::filesystem::path& path)
 // Where the folder is that was last published as `target`. That is elsewhere only after a crash on
 // a file system that cannot exchange two names.
 std::filesystem::path published_at(const std::filesystem::path& target);
+// Brings it from there to `target`.
+absl::Status finish_replacing(const std::filesystem::path& target);
 // The `target` for which `published_at` may give this folder.
 std::filesystem::path target_of(const std::filesystem::path& folder);
 bool is_mount_point(const std::filesystem::path& folder);

@@ -5,11 +5,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <set>
 
 #include "checkpoint/durable.h"
-#include "checkpoint/tensor_file.h"
+#include "checkpoint/folder.h"
 #include "core/status.h"
 #include "spillway/safetensors.h"
 
@@ -54,48 +56,81 @@ void remove_older_weights(const fs::path& folder, const std::vector<std::string>
   }
 }
 
+struct ShardFile {
+  std::string name;
+  std::span<const Outgoing> tensors;
+};
+
+absl::Status publish_index(checkpoint::Staging& staging, std::span<const ShardFile> shards) {
+  nlohmann::json index;
+  uint64_t total_bytes = 0;
+  for (const auto& [name, tensors] : shards) {
+    for (const Outgoing& each : tensors) {
+      index["weight_map"][each.tensor.name] = name;
+      total_bytes += each.tensor.bytes;
+    }
+  }
+  index["metadata"]["total_size"] = total_bytes;
+  SPILLWAY_RETURN_IF_ERROR(checkpoint::write_text_file(staging.path() / kIndex, index.dump(1)));
+  return staging.publish_files({kIndex});
+}
+
+// While new shards replace old ones of the same names, the old index would join the two. So an
+// index for second names of the new ones comes first. Without hard links, there is none meanwhile.
+absl::Status retire_index(checkpoint::Staging& staging, std::vector<ShardFile> shards) {
+  const fs::path folder = staging.path().parent_path();
+  if (std::error_code ignored; !fs::exists(folder / kIndex, ignored)) return absl::OkStatus();
+  const std::string unique = "-" + std::to_string(std::random_device()()) + ".safetensors";
+  for (ShardFile& shard : shards) {
+    const fs::path staged = staging.path() / shard.name;
+    shard.name = staged.stem().string() + unique;
+    if (link(staged.c_str(), (folder / shard.name).c_str()) == 0) continue;
+    if (errno != EPERM && errno != EOPNOTSUPP && errno != ENOSYS)
+      return absl::ErrnoToStatus(errno, "cannot make " + shard.name);
+    unlink((folder / kIndex).c_str());
+    return checkpoint::sync_folder(folder);
+  }
+  SPILLWAY_RETURN_IF_ERROR(checkpoint::sync_folder(folder));
+  return publish_index(staging, shards);
+}
+
 absl::Status save(const fs::path& path, std::span<const ExportedTensor> tensors, Bytes shard_size) {
-  SPILLWAY_ASSIGN_OR_RETURN(const fs::path target, checkpoint::resolve(path));
   const bool one_file = path.extension() == ".safetensors";
+  // A file that is a link is replaced itself, since others may share what it leads to.
+  SPILLWAY_ASSIGN_OR_RETURN(const fs::path folder,
+                            checkpoint::resolve(one_file ? path.parent_path() / "." : path));
+  const std::string single = one_file ? path.filename().string() : kSingleFile;
+  SPILLWAY_RETURN_IF_ERROR(checkpoint::check_not_in_checkpoint(folder / single));
   std::vector<Outgoing> all;
   std::set<std::string> taken;
   for (const ExportedTensor& tensor : tensors) {
     if (!taken.insert(tensor.name).second) return checkpoint::name_is_taken(tensor.name);
     SPILLWAY_ASSIGN_OR_RETURN(all.emplace_back(), outgoing(tensor));
   }
-  const auto shards = split(all, one_file ? UINT64_MAX : shard_size.count());
+  const auto parts = split(all, one_file ? UINT64_MAX : shard_size.count());
 
-  SPILLWAY_ASSIGN_OR_RETURN(auto staging,
-                            checkpoint::Staging::create(one_file ? target.parent_path() : target));
+  SPILLWAY_ASSIGN_OR_RETURN(auto staging, checkpoint::Staging::create(folder));
   io::AlignedBuffer buffer(2 * kPieceBytes);
+  std::vector<ShardFile> shards;
   std::vector<std::string> names;
-  nlohmann::json index;
-  uint64_t total_bytes = 0;
-  for (const std::span<const Outgoing> shard : shards) {
-    std::string name = one_file ? target.filename().string() : kSingleFile;
-    if (shards.size() > 1) {
-      name = absl::StrFormat("model-%05d-of-%05d.safetensors", names.size() + 1, shards.size());
-    }
+  for (const std::span<const Outgoing> part : parts) {
+    names.push_back(parts.size() == 1 ? single
+                                      : absl::StrFormat("model-%05d-of-%05d.safetensors",
+                                                        names.size() + 1, parts.size()));
+    shards.push_back({names.back(), part});
     SPILLWAY_RETURN_IF_ERROR(
-        checkpoint::write_tensor_file(staging.path() / name, shard, {buffer.bytes()}).status());
-    for (const Outgoing& each : shard) {
-      index["weight_map"][each.tensor.name] = name;
-      total_bytes += each.tensor.bytes;
-    }
-    names.push_back(std::move(name));
+        checkpoint::write_tensor_file(staging.path() / names.back(), part, {buffer.bytes()})
+            .status());
   }
-  if (shards.size() > 1) {
-    index["metadata"]["total_size"] = total_bytes;
-    SPILLWAY_RETURN_IF_ERROR(checkpoint::write_text_file(staging.path() / kIndex, index.dump(1)));
-    names.emplace_back(kIndex);
-    // After a crash among the renames, an old index would join old shards to new ones.
-    unlink((target / kIndex).c_str());
-    SPILLWAY_RETURN_IF_ERROR(checkpoint::sync_folder(target));
-  }
+  if (shards.size() > 1) SPILLWAY_RETURN_IF_ERROR(retire_index(staging, shards));
   SPILLWAY_RETURN_IF_ERROR(staging.publish_files(names));
   if (one_file) return absl::OkStatus();
-  remove_older_weights(target, names);
-  return checkpoint::sync_folder(target);
+  if (shards.size() > 1) {
+    SPILLWAY_RETURN_IF_ERROR(publish_index(staging, shards));
+    names.emplace_back(kIndex);
+  }
+  remove_older_weights(folder, names);
+  return checkpoint::sync_folder(folder);
 }
 
 }  // namespace

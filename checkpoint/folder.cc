@@ -142,6 +142,7 @@ absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
   const auto stage = [&]() -> absl::StatusOr<std::string> {
     SPILLWAY_ASSIGN_OR_RETURN(target, resolve(path));
     if (team.rank > 0) return std::string();
+    SPILLWAY_RETURN_IF_ERROR(finish_replacing(target));
     SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
     SPILLWAY_ASSIGN_OR_RETURN(Staging made, Staging::create(target.parent_path()));
     return staging.emplace(std::move(made)).path().filename().string();
@@ -213,8 +214,16 @@ std::vector<std::pair<fs::path, Manifest>> list_checkpoints(const fs::path& pare
   return found;
 }
 
-absl::Status remove_checkpoint(const fs::path& path, const Manifest& manifest) {
-  const fs::path folder = published_at(path);
+absl::Status check_not_in_checkpoint(const fs::path& file) {
+  const absl::StatusOr<Manifest> manifest = read_manifest(file.parent_path());
+  if (!manifest.ok() || !manifest->files.contains(file.filename())) return absl::OkStatus();
+  return absl::FailedPreconditionError(quote(file.filename().string()) +
+                                       " belongs to the checkpoint in that folder, which would no "
+                                       "longer load; save to another folder");
+}
+
+absl::Status remove_checkpoint(const fs::path& folder, const Manifest& manifest) {
+  SPILLWAY_RETURN_IF_ERROR(finish_replacing(folder));
   // The manifest goes last, so that the next call finds what a crash leaves.
   std::vector<std::string> names;
   names.reserve(manifest.files.size() + 1);

@@ -56,7 +56,9 @@ struct Folder {
 // an error for each other manifest.
 std::vector<std::pair<std::filesystem::path, Manifest>> list_checkpoints(
     const std::filesystem::path& parent, std::vector<absl::Status>* unreadable = nullptr);
+// For whoever is about to replace or remove that file.
+absl::Status check_not_in_checkpoint(const std::filesystem::path& file);
 // Leaves alone what the manifest does not list.
-absl::Status remove_checkpoint(const std::filesystem::path& path, const Manifest& manifest);
+absl::Status remove_checkpoint(const std::filesystem::path& folder, const Manifest& manifest);
 
 }  // namespace spillway::checkpoint

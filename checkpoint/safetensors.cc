@@ -9,6 +9,7 @@
 #include "checkpoint/convert.h"
 #include "checkpoint/json_walk.h"
 #include "checkpoint/weights_files.h"
+#include "core/paths.h"
 #include "core/status.h"
 #include "io/transfer.h"
 
@@ -89,7 +90,7 @@ struct SafetensorsReader::Impl {
 
 absl::StatusOr<SafetensorsReader> SafetensorsReader::open(const fs::path& path) {
   auto impl = std::make_unique<Impl>();
-  SPILLWAY_ASSIGN_OR_RETURN(impl->shards, open_shards(path));
+  SPILLWAY_ASSIGN_OR_RETURN(impl->shards, open_shards(expand_home(path)));
   std::map<std::string, std::pair<StoredTensor, Impl::Place>> by_name;
   for (Shard& shard : impl->shards) {
     for (const auto& [tensor, offset_bytes] : std::exchange(shard.entries, {})) {

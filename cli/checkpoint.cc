@@ -13,7 +13,7 @@
 #include "cli/terminal.h"
 #include "core/status.h"
 #include "engine/checkpoint_load.h"
-#include "optim/compact_reference.h"
+#include "engine/checkpoint_masters.h"
 
 namespace spillway::cli {
 namespace {
@@ -56,47 +56,7 @@ absl::Status verify_file(const Folder& folder, const std::string& file, Progress
       });
 }
 
-struct Place {
-  const StoredTensor& tensor() const { return file->tensors()[index]; }
-  absl::Status read(uint64_t offset_bytes, std::span<std::byte> out) const {
-    return file->read_at(index, offset_bytes, out);
-  }
-
-  const checkpoint::JoinedFile* file = nullptr;
-  size_t index = 0;
-};
-
-std::optional<DType> trainable_dtype(const std::string& spelling) {
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
-    if (spelling == engine::spelling_of(dtype)) return dtype;
-  }
-  return std::nullopt;
-}
-
-// The values of one tensor in another dtype, from its masters if it has any.
-absl::Status read_converted(Place values, Place masters, DType to, uint64_t offset_bytes,
-                            std::span<std::byte> out) {
-  const DType from = *trainable_dtype(values.tensor().dtype);
-  const uint64_t first = offset_bytes / size_of(to);
-  const size_t count = out.size() / size_of(to);
-  std::vector<std::byte> weights(count * size_of(from));
-  SPILLWAY_RETURN_IF_ERROR(values.read(first * size_of(from), weights));
-  const size_t width =
-      masters.file == nullptr ? 0 : masters.tensor().bytes / masters.tensor().elements;
-  std::vector<std::byte> rest(count * width);
-  if (width > 0) SPILLWAY_RETURN_IF_ERROR(masters.read(first * width, rest));
-  const optim::AdamArrays exact{
-      .weight_dtype = from, .weight = weights.data(), .master = rest.data()};
-  const optim::CompactArrays compact{
-      .weight_dtype = from, .weight = weights.data(), .master = rest.data()};
-  for (size_t i = 0; i < count; ++i) {
-    optim::store_element(to, out.data(), i,
-                         width == 0   ? optim::load_element(from, weights.data(), i)
-                         : width == 1 ? optim::reference::load_master(compact, i)
-                                      : optim::reference::load_master(exact, i));
-  }
-  return absl::OkStatus();
-}
+using Place = engine::SavedPlace;
 
 // A tensor that was saved in the order of its memory, such as a channels-last one, is read whole.
 absl::Status put_in_order(ExportedTensor& tensor, const std::vector<uint64_t>& strides,
@@ -152,22 +112,17 @@ std::map<std::string, std::vector<uint64_t>> strides_in(const std::string& bytes
 absl::StatusOr<ExportedTensor> exported_form(Place values, Place masters,
                                              std::optional<DType> wanted, Progress& progress) {
   const StoredTensor& stored = values.tensor();
-  const std::optional<DType> own = trainable_dtype(stored.dtype);
+  const std::optional<DType> own = engine::trainable_dtype(stored.dtype);
   const bool converts = own && wanted && own != wanted;
-  if (converts && masters.file != nullptr) {
-    const StoredTensor& rest = masters.tensor();
-    const bool suits =
-        own == DType::kBFloat16 ? rest.dtype == "I16" || rest.dtype == "I8" : rest.dtype == "F32";
-    if (!suits || rest.elements != stored.elements)
-      return absl::DataLossError("the masters of " + stored.name + " do not fit it");
-  }
+  if (converts && masters.file != nullptr)
+    SPILLWAY_RETURN_IF_ERROR(engine::check_masters_fit(stored, masters.tensor()));
   const double scale =
       converts ? static_cast<double>(size_of(*own)) / static_cast<double>(size_of(*wanted)) : 1;
   return ExportedTensor{
       stored.name, converts ? engine::spelling_of(*wanted) : stored.dtype, stored.shape,
       [=, &progress](uint64_t offset_bytes, std::span<std::byte> out) {
         SPILLWAY_RETURN_IF_ERROR(progress.advance(scale * static_cast<double>(out.size())));
-        return converts ? read_converted(values, masters, *wanted, offset_bytes, out)
+        return converts ? engine::read_converted(values, masters, *wanted, offset_bytes, out)
                         : values.read(offset_bytes, out);
       }};
 }

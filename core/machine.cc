@@ -143,8 +143,16 @@ constexpr MemoryFiles kMemoryLimits[] = {
     {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"},
 };
 
+// Under v1, the limit of an ancestor that is not mounted shows only among the statistics.
+std::optional<uint64_t> limit_bytes(const fs::path& folder, const MemoryFiles& files) {
+  const std::optional<uint64_t> own = read_number(folder / files.limit);
+  if (!own) return std::nullopt;
+  return std::min(*own,
+                  read_field(folder / "memory.stat", "hierarchical_memory_limit").value_or(*own));
+}
+
 std::optional<uint64_t> headroom_bytes(const fs::path& folder, const MemoryFiles& files) {
-  const std::optional<uint64_t> limit = read_number(folder / files.limit);
+  const std::optional<uint64_t> limit = limit_bytes(folder, files);
   if (!limit) return std::nullopt;
   uint64_t used = read_number(folder / files.usage).value_or(0);
   // Not "file" or "cache": those include tmpfs, which cannot be dropped.
@@ -180,10 +188,18 @@ uint64_t total_memory_bytes(const fs::path& root) {
   uint64_t bytes = kib ? *kib << 10 : installed_memory_bytes();
   for (const fs::path& folder : cgroup_folders(root, "memory")) {
     for (const MemoryFiles& files : kMemoryLimits) {
-      bytes = std::min(bytes, read_number(folder / files.limit).value_or(bytes));
+      bytes = std::min(bytes, limit_bytes(folder, files).value_or(bytes));
     }
   }
   return bytes;
+}
+
+std::optional<uint64_t> windows_free_bytes(const fs::path& root) {
+  const Words release = read_lines(root / "proc/sys/kernel/osrelease");
+  if (release.empty() || release[0].find("WSL2") == std::string::npos) return std::nullopt;
+  std::error_code error;
+  const fs::space_info space = fs::space(root / "mnt/c", error);
+  return error ? std::nullopt : std::optional(space.available);
 }
 
 std::string machine_identity() {

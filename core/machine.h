@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,10 @@ uint64_t total_memory_bytes(const std::filesystem::path& root = "/");
 
 // The NUMA nodes that have a CPU of the calling thread's affinity mask, in order.
 std::vector<unsigned> usable_nodes(const std::filesystem::path& root = "/");
+
+// Under WSL2, what is free on the Windows drive C:. Linux's own file system is a growing file that
+// is usually kept there, and reports all the room that it may ever grow to.
+std::optional<uint64_t> windows_free_bytes(const std::filesystem::path& root = "/");
 
 // The same for all processes that share this kernel, whatever their containers.
 std::string machine_identity();

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "core/machine.h"
+#include "core/paths.h"
 #include "core/sizes.h"
 #include "core/spread.h"
 #include "core/status.h"
@@ -47,6 +48,7 @@ void share_with_ranks(const Seat& seat, Settings& settings) {
 
 absl::StatusOr<Settings> Settings::resolve(const Config& config, const Seat& seat) {
   Settings settings{.config = config};
+  settings.config.trace = expand_home(config.trace);
   if (config.host_limit) {
     settings.host_limit_bytes = config.host_limit->count();
     if (const uint64_t resident = resident_bytes(); resident >= settings.host_limit_bytes) {

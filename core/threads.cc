@@ -15,8 +15,6 @@ namespace {
 
 std::atomic<unsigned> forks{0};
 
-}  // namespace
-
 std::thread start_thread(const char* name, std::function<void()> body) {
   return std::thread([name, body = std::move(body)] {
     sigset_t signals;
@@ -32,6 +30,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     }
   });
 }
+
+}  // namespace
 
 absl::StatusOr<std::thread> try_start_thread(const char* name, std::function<void()> body) {
   try {

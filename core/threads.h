@@ -9,9 +9,8 @@
 namespace spillway {
 
 // `name` shows in profilers; it has at most 15 characters. The thread takes no process signals,
-// and starts with default rounding and denormals whatever its creator had set.
-std::thread start_thread(const char* name, std::function<void()> body);
-// The same, with an error in place of an exception if the system gives no more threads.
+// and starts with default rounding and denormals whatever its creator had set. The error says that
+// the system gives no more threads.
 absl::StatusOr<std::thread> try_start_thread(const char* name, std::function<void()> body);
 
 // Tells whether this is a forked child of the process that made the object. A child has none of the

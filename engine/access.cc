@@ -8,33 +8,10 @@
 #include "core/status.h"
 #include "engine/device_tier.h"
 #include "engine/gradients.h"
-#include "engine/state.h"
-#include "optim/compact_reference.h"
+#include "engine/masters.h"
 #include "tier/refusal.h"
 
 namespace spillway::engine {
-namespace {
-
-// The bottom half of a bf16 master means nothing beside another top half, so it has to be cleared
-// where a caller changes the weight. An fp16 master is whole, and the kernel sees the mismatch.
-bool has_split_master(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  return tensor.trained && tensor.dtype == DType::kBFloat16;
-}
-
-Stream master_of(const Core& core, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
-  return {tensor.master, optim::master_bytes(tensor.dtype, core.state_format()), Access::kWrite,
-          core.prefetcher.next_step()};
-}
-
-// The piece's first stream is the weights, and its second their masters.
-void forget_changed(const Core& core, const uint16_t* before, const Piece& piece) {
-  const uint16_t* const weights = piece.as<uint16_t>(0);
-  core.state_format() == StateFormat::kExact
-      ? optim::forget_changed(before, weights, piece.as<uint16_t>(1), piece.elements)
-      : optim::forget_changed(before, weights, piece.as<uint8_t>(1), piece.elements);
-}
-
-}  // namespace
 
 absl::Status make_current(Core& core, Tensor& tensor, Access access, uint64_t end_elements) {
   // An update only reads its gradient, so others may read along.
@@ -112,24 +89,14 @@ absl::StatusOr<tier::Extent> HostBorrowing::open(const Range& range) {
   const MutexLock lock(tensor.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, range.access));
   SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, range.access, segment.end));
-  BufferPtr before;
-  if (range.access != Access::kRead && has_split_master(tensor)) {
-    before = core_->store->make_buffer(Role::kGradient, elements * width, tensor.label);
-    const Tick now = core_->prefetcher.now();
-    SPILLWAY_RETURN_IF_ERROR(
-        core_->sweep(tensor,
-                     {Stream{before, width, Access::kOverwrite, now},
-                      Stream{tensor.values, width, Access::kRead, now, segment.begin}},
-                     {0, elements}, [&](const Piece& piece) {
-                       std::memcpy(piece.data[0], piece.data[1], piece.elements * width);
-                     }));
-  }
-  ++tensor.leases.host;
   if (range.access != Access::kRead) {
+    SPILLWAY_RETURN_IF_ERROR(keep_replaced(*core_, tensor, segment));
     ++tensor.leases.host_writers;
+    tensor.note_change();
     core_->invalidate_replica(tensor);
   }
-  loans_.push_back({found, segment, range.access, std::move(before)});
+  ++tensor.leases.host;
+  loans_.push_back({found, segment, range.access});
   return tier::Extent{tensor.values, segment.begin * width, elements * width, range.access};
 }
 
@@ -152,16 +119,9 @@ void HostBorrowing::close(const Loan& loan) {
   --tensor.leases.host;
   if (loan.access == Access::kRead) return;
   --tensor.leases.host_writers;
-  if (!pin_) return;
-  if (tensor.is_gradient()) note_gradient_written(tensor);
-  if (!loan.before) return;
-
-  Streams streams = {core_->stream_of(tensor, Access::kRead), master_of(*core_, tensor),
-                     Stream{loan.before, sizeof(uint16_t), Access::kRead, core_->prefetcher.now()}};
-  streams[0].offset_elements = streams[1].offset_elements = loan.range.begin;
-  core_->pipeline.fail(core_->sweep(
-      tensor, streams, {0, loan.range.end - loan.range.begin},
-      [&](const Piece& piece) { forget_changed(*core_, piece.as<uint16_t>(2), piece); }));
+  ++tensor.changes;
+  if (pin_ && tensor.is_gradient()) note_gradient_written(tensor);
+  drop_unchanged(*core_, tensor, loan.range);
 }
 
 void prefetch(Core& core, const Range& range, Tier tier) {
@@ -194,16 +154,20 @@ absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* b
 absl::Status store_values(Core& core, Tensor& tensor, Segment range, const std::byte* bytes) {
   SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kWrite));
   if (tensor.is_gradient()) note_gradient_written(tensor);
-  const bool split = has_split_master(tensor);
+  tensor.note_change();
   const size_t width = size_of(tensor.dtype);
-  const Streams streams = {core.stream_of(tensor, split ? Access::kWrite : Access::kOverwrite),
-                           split ? master_of(core, tensor) : Stream{}};
-  std::vector<uint16_t> before;  // the caller's bytes need not be aligned
-  return core.sweep(tensor, streams, range, [&](const Piece& piece) {
-    if (split) before.assign(piece.as<uint16_t>(0), piece.as<uint16_t>(0) + piece.elements);
+  const Streams streams = {core.stream_of(tensor, Access::kOverwrite)};
+  const auto copy = [&](const Piece& piece) {
     std::memcpy(piece.data[0], bytes + (piece.first - range.begin) * width, piece.elements * width);
-    if (split) forget_changed(core, before.data(), piece);
-  });
+  };
+  // A chunk at a time, since the room for replaced weights may not hold more.
+  for (Segment part{0, range.begin}; part.end < range.end;) {
+    part = segment_at(*core.store, streams, part.end, range.end);
+    SPILLWAY_RETURN_IF_ERROR(keep_replaced(core, tensor, part));
+    SPILLWAY_RETURN_IF_ERROR(core.sweep(tensor, streams, part, copy));
+    drop_unchanged(core, tensor, part);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
@@ -216,57 +180,6 @@ absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes) {
                       std::memcpy(bytes + (piece.first - range.begin) * width, piece.data[0],
                                   piece.elements * width);
                     });
-}
-
-absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* masters) {
-  if (tensor.dtype == DType::kByte) {
-    return absl::InvalidArgumentError(tensor.name() + " holds bytes, which have no masters");
-  }
-  const MutexLock lock(tensor.mutex);
-  SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
-  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead, range.end));
-  Streams streams = {core.stream_of(tensor, Access::kRead)};
-  if (tensor.trained) (streams[1] = master_of(core, tensor)).access = Access::kRead;
-  const bool exact = core.state_format() == StateFormat::kExact;
-  return core.sweep(tensor, streams, range, [&](const Piece& piece) {
-    const optim::AdamArrays wide{
-        .weight_dtype = tensor.dtype, .weight = piece.data[0], .master = piece.data[1]};
-    const optim::CompactArrays narrow{
-        .weight_dtype = tensor.dtype, .weight = piece.data[0], .master = piece.data[1]};
-    float* const out = masters + (piece.first - range.begin);
-    for (size_t i = 0; i < piece.elements; ++i) {
-      out[i] = piece.data[1] == nullptr ? optim::load_element(tensor.dtype, piece.data[0], i)
-               : exact                  ? optim::reference::load_master(wide, i)
-                                        : optim::reference::load_master(narrow, i);
-    }
-  });
-}
-
-absl::Status write_masters(Core& core, Tensor& tensor, Segment range, const float* masters) {
-  if (size_of(tensor.dtype) != sizeof(uint16_t) || tensor.is_gradient()) return absl::OkStatus();
-  SPILLWAY_RETURN_IF_ERROR(make_trainable(core, tensor));
-  const MutexLock lock(tensor.mutex);
-  SPILLWAY_RETURN_IF_ERROR(check_unleased(tensor));
-  SPILLWAY_RETURN_IF_ERROR(make_current(core, tensor, Access::kRead));
-  tensor.trained = true;
-  const bool exact = core.state_format() == StateFormat::kExact;
-  const Streams streams = {core.stream_of(tensor, Access::kRead), master_of(core, tensor)};
-  return core.sweep(tensor, streams, range, [&](const Piece& piece) {
-    const float* const given = masters + (piece.first - range.begin);
-    if (tensor.dtype == DType::kFloat16) {
-      std::copy_n(given, piece.elements, piece.as<float>(1));
-      return;
-    }
-    for (size_t i = 0; i < piece.elements; ++i) {
-      const auto [weight, remainder] = optim::split_master(given[i]);
-      const uint16_t low = weight == piece.as<uint16_t>(0)[i] ? remainder : 0;
-      if (exact) {
-        piece.as<uint16_t>(1)[i] = low;
-      } else {
-        piece.as<uint8_t>(1)[i] = static_cast<uint8_t>(low >> 8);
-      }
-    }
-  });
 }
 
 }  // namespace spillway::engine

@@ -44,9 +44,6 @@ class HostBorrowing final : public Borrowing {
     std::shared_ptr<Tensor> tensor;
     Segment range;
     Access access;
-    // bf16 weights as they were, to find which elements the holder changes. It comes and goes as
-    // a gradient does, and is counted as one.
-    BufferPtr before;
   };
 
   absl::StatusOr<tier::Extent> open(const Range& range);
@@ -76,7 +73,5 @@ absl::Status store_values(Core& core, Tensor& tensor, Segment range, const std::
 void prefetch(Core& core, const Range& range, Tier tier);
 absl::Status write(Core& core, Tensor& tensor, Segment range, const std::byte* bytes);
 absl::Status read(Core& core, Tensor& tensor, Segment range, std::byte* bytes);
-absl::Status read_masters(Core& core, Tensor& tensor, Segment range, float* masters);
-absl::Status write_masters(Core& core, Tensor& tensor, Segment range, const float* masters);
 
 }  // namespace spillway::engine

@@ -5,8 +5,10 @@
 #include <absl/strings/str_cat.h>
 
 #include "core/notice.h"
+#include "core/paths.h"
 #include "core/status.h"
 #include "engine/checkpoint_load.h"
+#include "engine/checkpoint_masters.h"
 
 namespace spillway {
 namespace {
@@ -17,17 +19,28 @@ absl::Status blame_checkpoint(const std::filesystem::path& path, const absl::Sta
   return absl::DataLossError(absl::StrCat(named.message(), "; use an earlier one, or a copy"));
 }
 
+absl::Status check_place(const checkpoint::Folder& folder, const std::string& part, int rank) {
+  if (rank < 0) return absl::InvalidArgumentError(absl::StrCat("there is no rank ", rank));
+  return engine::check_has_part(folder, part);
+}
+
+absl::Status verify_at(const std::filesystem::path& path) {
+  SPILLWAY_ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::open(path));
+  return reader.verify();
+}
+
 }  // namespace
 
 struct CheckpointReader::Impl {
   std::filesystem::path path;
   checkpoint::Folder folder;
+  std::recursive_mutex reading;
 };
 
 absl::StatusOr<CheckpointReader> CheckpointReader::open(const std::filesystem::path& path) {
   absl::StatusOr<checkpoint::Folder> folder = checkpoint::Folder::open(path);
   SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(path, folder.status()));
-  return CheckpointReader(std::make_unique<Impl>(Impl{path, *std::move(folder)}));
+  return CheckpointReader(std::unique_ptr<Impl>(new Impl{path, *std::move(folder)}));
 }
 
 CheckpointReader::CheckpointReader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -46,11 +59,34 @@ std::vector<std::string> CheckpointReader::states(const std::string& part) const
   return engine::saved_states(impl_->folder, part);
 }
 
+absl::StatusOr<std::vector<StoredTensor>> CheckpointReader::tensors(const std::string& part,
+                                                                    int rank) const {
+  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(impl_->path, check_place(impl_->folder, part, rank)));
+  std::vector<StoredTensor> all;
+  for (const char* kind : {engine::kTensorsFile, engine::kFrozenFile}) {
+    const auto file = checkpoint::JoinedFile::open(impl_->folder, part + kind, rank, rank + 1);
+    SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(impl_->path, file.status()));
+    all.insert(all.end(), file->tensors().begin(), file->tensors().end());
+  }
+  return all;
+}
+
+std::vector<std::string> CheckpointReader::tensors_with_masters(const std::string& part) const {
+  const checkpoint::Folder& folder = impl_->folder;
+  std::vector<std::string> names;
+  if (const auto* const file =
+          folder.find(folder.manifest.file_of(part + engine::kMastersFile, 0))) {
+    for (const auto& [tensor, offset_bytes] : file->entries) names.push_back(tensor.name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 absl::StatusOr<std::string> CheckpointReader::bytes(const std::string& part, int rank) const {
+  const std::lock_guard reading(impl_->reading);
   const checkpoint::Folder& folder = impl_->folder;
   std::string bytes;
-  absl::Status status = engine::check_has_part(folder, part);
-  if (rank < 0) status = absl::InvalidArgumentError(absl::StrCat("there is no rank ", rank));
+  absl::Status status = check_place(folder, part, rank);
   const std::string file =
       folder.manifest.file_of(part + engine::kBytesFile, rank % folder.manifest.ranks);
   if (status.ok() && folder.find(file) != nullptr) {
@@ -66,12 +102,25 @@ absl::StatusOr<std::string> CheckpointReader::bytes(const std::string& part, int
   return bytes;
 }
 
+absl::Status CheckpointReader::read_masters(const std::string& part,
+                                            std::span<const std::string> names,
+                                            const TakeMasters& take, int rank) const {
+  const std::lock_guard reading(impl_->reading);
+  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(impl_->path, check_place(impl_->folder, part, rank)));
+  return blame_checkpoint(impl_->path,
+                          engine::read_part_masters(impl_->folder, part, rank, names, take));
+}
+
 absl::Status CheckpointReader::verify() const {
+  const std::lock_guard reading(impl_->reading);
   const engine::CheckpointBuffer buffer;
   return blame_checkpoint(impl_->path, impl_->folder.verify_all(buffer.workspace()));
 }
 
 absl::Status CheckpointReader::load(std::span<const CheckpointPart> parts) const {
+  const auto turns = engine::take_turns(parts);
+  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(impl_->path, turns.status()));
+  const std::lock_guard reading(impl_->reading);
   return blame_checkpoint(impl_->path, engine::load_parts(impl_->folder, parts));
 }
 
@@ -83,12 +132,11 @@ absl::Status load_checkpoint(const std::filesystem::path& path,
 
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder) {
   std::vector<absl::Status> unreadable;
-  const auto listed = checkpoint::list_checkpoints(folder, &unreadable);
+  const auto listed = checkpoint::list_checkpoints(expand_home(folder), &unreadable);
   for (const absl::Status& status : unreadable)
     notice("passing over " + std::string(status.message()));
   for (const auto& [path, manifest] : listed) {
-    const absl::StatusOr<CheckpointReader> reader = CheckpointReader::open(path);
-    const absl::Status status = reader.ok() ? reader->verify() : reader.status();
+    const absl::Status status = verify_at(path);
     if (status.ok()) return path;
     notice(std::string(status.message()));
   }
@@ -100,11 +148,15 @@ absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int coun
     return absl::InvalidArgumentError(
         absl::StrCat("the number of checkpoints to keep is ", count, "; keep at least one"));
   }
-  for (const auto& [path, manifest] : checkpoint::list_checkpoints(folder)) {
+  const auto listed = checkpoint::list_checkpoints(expand_home(folder));
+  if (std::ssize(listed) <= count) return absl::OkStatus();
+  for (const auto& [path, manifest] : listed) {
     if (count == 0) {
       SPILLWAY_RETURN_IF_ERROR(checkpoint::remove_checkpoint(path, manifest));
-    } else if (checkpoint::Folder::open(path).ok()) {
+    } else if (const absl::Status status = verify_at(path); status.ok()) {
       --count;
+    } else {
+      notice(std::string(status.message()));
     }
   }
   return absl::OkStatus();

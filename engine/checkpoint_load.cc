@@ -27,10 +27,6 @@ class PartLoader {
   PartLoader(const checkpoint::Folder& folder, const Part& part) : folder_(folder), part_(part) {}
   PartLoader(const PartLoader&) = delete;
   PartLoader& operator=(const PartLoader&) = delete;
-  ~PartLoader() {
-    for (const uint64_t bytes : announced_)
-      part_.core->store->announce(Role::kOptimizerState, bytes, -1);
-  }
 
   absl::Status match(const checkpoint::Team& team) {
     for (const char* kind : {kTensorsFile, kFrozenFile, kMastersFile, kStatesFile}) {
@@ -76,8 +72,7 @@ class PartLoader {
     }
     if (most_converted_ > 0) {
       for (const Stream& stream : moment_streams(other_than(part_.core->state_format()))) {
-        store.announce(Role::kOptimizerState,
-                       announced_.emplace_back(stream.bytes_of(most_converted_)), 1);
+        room_.emplace_back(store, Role::kOptimizerState, stream.bytes_of(most_converted_));
       }
     }
     return store.reserve();
@@ -200,7 +195,7 @@ class PartLoader {
   std::deque<std::pair<checkpoint::JoinedFile, const Entries*>> files_;
   std::vector<std::string> faults_;
   uint64_t most_converted_ = 0;  // elements
-  std::vector<uint64_t> announced_;
+  std::deque<tier::Announcement> room_;
 };
 
 }  // namespace

@@ -110,6 +110,18 @@ absl::StatusOr<checkpoint::Team> team_of(std::span<const CheckpointPart> parts) 
   return team;
 }
 
+absl::StatusOr<std::vector<Core::Turn>> take_turns(std::span<const CheckpointPart> parts) {
+  std::set<Core*> in_one_order;
+  for (const CheckpointPart& part : parts) {
+    if (part.engine != nullptr) in_one_order.insert(&Inside::core(*part.engine));
+  }
+  std::vector<Core::Turn> turns;
+  for (Core* core : in_one_order) {
+    SPILLWAY_ASSIGN_OR_RETURN(turns.emplace_back(), core->take_turn());
+  }
+  return turns;
+}
+
 absl::StatusOr<std::vector<Part>> resolve_parts(std::span<const CheckpointPart> parts) {
   std::vector<Part> resolved;
   for (const CheckpointPart& given : parts) {

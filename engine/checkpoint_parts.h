@@ -51,6 +51,8 @@ inline uint64_t whole_elements(const State& state) {
   return state.spread ? state.spread->size : state.elements;
 }
 
+// Those of all the parts' engines.
+absl::StatusOr<std::vector<Core::Turn>> take_turns(std::span<const CheckpointPart> parts);
 // Also waits for the engines' updates and downloads.
 absl::StatusOr<std::vector<Part>> resolve_parts(std::span<const CheckpointPart> parts);
 

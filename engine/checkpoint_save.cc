@@ -4,6 +4,7 @@
 #include "core/status.h"
 #include "engine/access.h"
 #include "engine/checkpoint_parts.h"
+#include "engine/masters.h"
 
 namespace spillway {
 namespace engine {
@@ -78,6 +79,22 @@ Outgoing from_callback(const PartTensor& each) {
                                 std::bind_front(each.saved->copy, Access::kRead));
 }
 
+absl::Status written_meanwhile(const Tensor& tensor) {
+  return absl::AbortedError("another thread keeps writing " + tensor.name() +
+                            "; save between two steps, on the thread that trains");
+}
+
+// Fails if the tensor has changed between now and the end of its writing.
+Outgoing as_of_now(Outgoing outgoing, Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex) {
+  outgoing.produce = [produce = std::move(outgoing.produce), &tensor,
+                      changes = tensor.changes](Sink sink) {
+    SPILLWAY_RETURN_IF_ERROR(produce(sink));
+    const MutexLock lock(tensor.mutex);
+    return tensor.changes == changes ? absl::OkStatus() : written_meanwhile(tensor);
+  };
+  return outgoing;
+}
+
 absl::StatusOr<OutgoingFile> tensors_file(const Part& part, bool frozen, Arrays& arrays) {
   OutgoingFile file{part.given->name + (frozen ? kFrozenFile : kTensorsFile), {}, frozen};
   for (const PartTensor& each : part.tensors) {
@@ -88,10 +105,16 @@ absl::StatusOr<OutgoingFile> tensors_file(const Part& part, bool frozen, Arrays&
     }
     Tensor& tensor = *each.tensor;
     const MutexLock lock(tensor.mutex);
+    if (tensor.leases.host_writers + tensor.leases.device_writers > 0 &&
+        tensor.last_writer != std::this_thread::get_id()) {
+      return written_meanwhile(tensor);
+    }
     SPILLWAY_RETURN_IF_ERROR(check_one_tier(tensor, Tier::kHost, Access::kRead));
     const Stream values = part.core->stream_of(tensor, Access::kRead);
-    file.tensors.push_back(arrays.add(*part.core, each.stored, extent_of(values, each.range),
-                                      values.next_use, block_bytes_of(tensor.spread, values)));
+    file.tensors.push_back(
+        as_of_now(arrays.add(*part.core, each.stored, extent_of(values, each.range),
+                             values.next_use, block_bytes_of(tensor.spread, values)),
+                  tensor));
   }
   return file;
 }
@@ -105,9 +128,16 @@ OutgoingFile masters_file(const Part& part, Arrays& arrays) {
     if (!tensor.trained || !tensor.master) continue;
     const StateFormat format = part.core->state_format();
     const Stream masters{tensor.master, optim::master_bytes(tensor.dtype, format)};
-    file.tensors.push_back(
+    Outgoing outgoing =
         arrays.add(*part.core, describe_masters(each, format), extent_of(masters, each.range),
-                   part.core->prefetcher.next_step(), block_bytes_of(tensor.spread, masters)));
+                   part.core->prefetcher.next_step(), block_bytes_of(tensor.spread, masters));
+    if (!tensor.replaced.empty()) {
+      outgoing.produce = [&core = *part.core, &tensor, range = each.range](Sink sink) {
+        const MutexLock streaming(tensor.mutex);
+        return stream_masters(core, tensor, range, sink);
+      };
+    }
+    file.tensors.push_back(as_of_now(std::move(outgoing), tensor));
   }
   return file;
 }
@@ -172,16 +202,21 @@ absl::Status rescue_and_save(const std::filesystem::path& path,
     return !core.health().ok() || core.store->cannot_write();
   };
   SPILLWAY_ASSIGN_OR_RETURN(const checkpoint::Team team, team_of(parts));
+  SPILLWAY_ASSIGN_OR_RETURN(const auto turns, take_turns(parts));
   // One rank's failure has stopped the others for good.
   if (team.ranks > 1) return save(path, parts, team);
   SPILLWAY_ASSIGN_OR_RETURN(const std::filesystem::path target, checkpoint::resolve(path));
-  for (bool last = false;; last = true) {
+  for (int attempt = 1;; ++attempt) {
     for (const CheckpointPart& part : parts) {
       if (part.engine == nullptr) continue;
       SPILLWAY_RETURN_IF_ERROR(Inside::core(*part.engine).rescue(target.parent_path()));
     }
     absl::Status status = save(path, parts, team);
-    if (status.ok() || last || std::ranges::none_of(parts, needs_rescue)) return status;
+    // A thread that trains soon comes to its step, and waits there.
+    const bool again = absl::IsAborted(status)
+                           ? attempt < 3
+                           : attempt < 2 && std::ranges::any_of(parts, needs_rescue);
+    if (status.ok() || !again) return status;
   }
 }
 

@@ -13,6 +13,7 @@
 #include <set>
 
 #include "core/notice.h"
+#include "core/paths.h"
 #include "core/status.h"
 #include "engine/setting_table.h"
 
@@ -35,19 +36,12 @@ absl::StatusOr<const Setting*> find_setting(const std::string& name) {
                    engine::nearest_setting(shown).setting->name, "'?"));
 }
 
-// No shell has been there to expand a "~" in a file.
-std::string resolve_path(const std::string& text, const fs::path& base) {
-  const char* const home = std::getenv("HOME");
-  if (home != nullptr && (text == "~" || text.starts_with("~/"))) return home + text.substr(1);
-  return (base / text).string();
-}
-
 absl::Status assign(Config& config, const Setting& setting, std::vector<std::string> values,
                     const fs::path& base = {}) {
   if (values.size() == 1 && absl::AsciiStrToLower(values[0]) == "auto") values.clear();
   if (setting.form == Setting::Form::kPath || setting.form == Setting::Form::kPaths) {
     std::erase(values, "");
-    for (std::string& value : values) value = resolve_path(value, base);
+    for (std::string& value : values) value = (base / expand_home(value)).string();
   }
   return setting.set(config, values);
 }
@@ -191,7 +185,8 @@ absl::Status set_setting(Config& config, const std::string& name, const std::str
 }
 
 absl::StatusOr<Config> load_config(const fs::path& path, Config base) {
-  SPILLWAY_RETURN_IF_ERROR(annotate(apply_file(path, base), "the config '" + path.string() + "'"));
+  SPILLWAY_RETURN_IF_ERROR(
+      annotate(apply_file(expand_home(path), base), "the config '" + path.string() + "'"));
   return base;
 }
 

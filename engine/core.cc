@@ -78,6 +78,15 @@ absl::Status Core::health() const {
       "a forked child cannot use its parent's tensors; copy them out before the fork");
 }
 
+absl::StatusOr<Core::Turn> Core::take_turn() {
+  if (forked()) return health();
+  if (rehearsing && rehearsing_thread.load() != std::this_thread::get_id()) {
+    return absl::FailedPreconditionError(
+        "another thread is making a plan, during which no step would count; wait for it to end");
+  }
+  return Turn(turn_);
+}
+
 absl::Status Core::rescue(const std::filesystem::path& folder) {
   if (forked()) return health();
   return pipeline.resume([&] {
@@ -134,8 +143,7 @@ void Core::announce_copy(uint64_t bytes) {
   bytes = std::min(bytes, store->limit().budget_bytes());
   const MutexLock lock(copy_mutex_);
   if (bytes <= copy_bytes_) return;
-  store->announce(Role::kGradient, std::exchange(copy_bytes_, bytes), -1);
-  store->announce(Role::kGradient, bytes, 1);
+  copy_room_.emplace(*store, Role::kGradient, copy_bytes_ = bytes);
 }
 
 absl::Status Core::await_downloads(Tensor& tensor) {

@@ -24,6 +24,11 @@ class Core {
   // Why no call can succeed any more, if so. `add` and `find` check it.
   absl::Status health() const;
 
+  // Whatever steps, scales, plans, saves or loads holds this throughout, before any other lock. A
+  // plan may be waiting for the very thread that asks, so then that thread is refused.
+  using Turn = std::unique_lock<std::recursive_mutex>;
+  absl::StatusOr<Turn> take_turn();
+
   // Lets the updates go on that an error has stopped. If the spill drive takes no more writes, they
   // go to `folder` from now on.
   absl::Status rescue(const std::filesystem::path& folder);
@@ -51,7 +56,7 @@ class Core {
   // Returns what it removed, or null.
   std::shared_ptr<Tensor> remove(TensorId id);
 
-  // Keeps room for the copy that a lease makes of bf16 weights of this size before it writes them.
+  // Keeps room for the copy that is made of bf16 weights of this size before they are written.
   void announce_copy(uint64_t bytes);
 
   // These charge their waits to the tensor, and name it in errors.
@@ -83,6 +88,7 @@ class Core {
   StallLog stall_log;
   Mutex step_mutex;
   std::atomic<bool> rehearsing = false;  // steps change nothing
+  std::atomic<std::thread::id> rehearsing_thread;
   // A rehearsed step sets it, if it is empty, before its updates start and with the disk idle.
   std::optional<Stats> stats_before_update ABSL_GUARDED_BY(step_mutex);
   std::atomic<uint64_t> steps = 0;
@@ -91,8 +97,10 @@ class Core {
 
  private:
   const ForkWatch fork_watch_;
+  std::recursive_mutex turn_;
   Mutex copy_mutex_;
   uint64_t copy_bytes_ ABSL_GUARDED_BY(copy_mutex_) = 0;
+  std::optional<tier::Announcement> copy_room_ ABSL_GUARDED_BY(copy_mutex_);
 
   std::unique_ptr<TraceFile> trace_file_;
 

@@ -122,7 +122,10 @@ absl::Status DeviceBorrowing::open(const Range& range, bool as_tile) {
   const Segment elements = as_tile ? segment : Segment{0, tensor.elements};
   SPILLWAY_RETURN_IF_ERROR(make_current(*core_, tensor, access, elements.end));
   ++tensor.leases.device;
-  if (access != Access::kRead) ++tensor.leases.device_writers;
+  if (access != Access::kRead) {
+    ++tensor.leases.device_writers;
+    tensor.note_change();
+  }
   loans_.push_back({segment, access, tensor.values});
   regions_.push_back({std::move(found), elements});
   return absl::OkStatus();
@@ -133,14 +136,18 @@ absl::Status DeviceBorrowing::bring(size_t loan) {
   const bool overwritten = loans_[loan].access == Access::kOverwrite;
   Stalls stall;
   std::optional<std::vector<tier::EventPtr>> pending;
-  while (!(pending = tier_.replicas.await_arrival(replica, overwritten, stall))) {
-    SPILLWAY_RETURN_IF_ERROR(tier_.uploader.upload(replicas_[loan], stall));
+  bool blank = false;  // its block still has the bytes of its last tenant
+  while (!(pending = tier_.replicas.await_arrival(replica, blank, stall))) {
+    blank = overwritten;
+    if (!blank) SPILLWAY_RETURN_IF_ERROR(tier_.uploader.upload(replicas_[loan], stall));
   }
   // A gradient may change as soon as the lease has ended, and does not wait for uploads to do so.
   if (replica.region.tensor->is_gradient()) tier_.uploader.await_copies(stall);
   core_->charge(*replica.region.tensor, stall);
-  return core_->fail_device(*replica.region.tensor, wait_on(tier_.device, stream_, *pending,
-                                                            tier::Reason::kBlockBeforeLease));
+  absl::Status status = wait_on(tier_.device, stream_, *pending, tier::Reason::kBlockBeforeLease);
+  if (status.ok() && blank)
+    status = tier_.device.zero(stream_, {replica.data, replica.region.bytes()});
+  return core_->fail_device(*replica.region.tensor, status);
 }
 
 // From here on, other writers leave their download to this lease, whose pin keeps the replica.

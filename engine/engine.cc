@@ -80,15 +80,15 @@ void Engine::leave() {
 
 absl::StatusOr<Parameter> Engine::add_parameter(const TensorSpec& spec, bool amsgrad) {
   Parameter parameter;
+  absl::Cleanup undo = [&] {
+    remove(parameter.gradient);
+    remove(parameter.weights);
+  };
   SPILLWAY_ASSIGN_OR_RETURN(
       parameter.weights, add({spec.name, spec.dtype, spec.elements, spec.role, /*shared=*/true}));
-  const absl::StatusOr<TensorId> gradient = add_gradient(parameter.weights, spec.elements);
-  if (!gradient.ok()) {
-    remove(parameter.weights);
-    return gradient.status();
-  }
-  parameter.gradient = *gradient;
+  SPILLWAY_ASSIGN_OR_RETURN(parameter.gradient, add_gradient(parameter.weights, spec.elements));
   SPILLWAY_ASSIGN_OR_RETURN(parameter.state, add_state(parameter.weights, spec.elements, amsgrad));
+  std::move(undo).Cancel();
   return parameter;
 }
 
@@ -96,6 +96,18 @@ absl::StatusOr<TensorId> Engine::add_gradient(TensorId weights, uint64_t element
   if (is_shared(weights)) return ranks_->add_gradient(weights, elements);
   SPILLWAY_ASSIGN_OR_RETURN(const auto owner, engine::find_trainable(*core_, weights, elements));
   return core_->add({owner->name() + ".grad", owner->dtype, elements, Role::kGradient}, weights);
+}
+
+absl::StatusOr<TensorId> Engine::add_fp32_gradient(TensorId weights, uint64_t elements) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto owner, core_->find(weights));
+  if (owner->dtype == DType::kFloat32) return add_gradient(weights, elements);
+  if (is_shared(weights)) {
+    return absl::FailedPreconditionError(
+        "ranks exchange the gradient of " + owner->name() +
+        " in its weights' dtype; set accumulate_in_fp32 to have it summed in fp32");
+  }
+  SPILLWAY_RETURN_IF_ERROR(engine::find_trainable(*core_, weights, elements).status());
+  return core_->add({owner->name() + ".grad", DType::kFloat32, elements, Role::kGradient}, weights);
 }
 
 absl::StatusOr<StateId> Engine::add_state(TensorId weights, uint64_t elements, bool amsgrad) {
@@ -158,12 +170,14 @@ absl::Status Engine::zero(TensorId gradient) {
 }
 
 absl::Status Engine::unscale_grad(std::span<const Parameter> parameters, double loss_scale) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto turn, core_->take_turn());
   return core_->with_report(ranks_ ? ranks_->unscale_grad(parameters, loss_scale)
                                    : engine::unscale_grad(*core_, parameters, loss_scale));
 }
 
 absl::StatusOr<Clipping> Engine::clip_grad_norm(std::span<const Parameter> parameters,
                                                 double max_norm) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto turn, core_->take_turn());
   return core_->with_report(
       ranks_ ? ranks_->clip_grad_norm(parameters, max_norm)
              : engine::clip_grad_norm(*core_, parameters, max_norm, engine::alone));
@@ -180,6 +194,7 @@ absl::Status Engine::scale_gradient(TensorId gradient, float factor) {
 }
 
 absl::StatusOr<bool> Engine::step(std::span<const ParameterGroup> groups) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto turn, core_->take_turn());
   return core_->with_report(ranks_ ? ranks_->step(groups)
                                    : engine::step(*core_, groups, engine::alone));
 }
@@ -188,15 +203,6 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
                                   const AdamOptions& options) {
   const ParameterGroup group{parameters, options};
   return step({&group, 1});
-}
-
-absl::Status Engine::read_masters(TensorId weights, std::span<float> masters,
-                                  uint64_t offset_elements) {
-  if (is_shared(weights)) return ranks_->read_masters(weights, masters, offset_elements);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(weights));
-  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
-                            engine::check_range(*found, offset_elements, masters.size()));
-  return core_->with_report(engine::read_masters(*core_, *found, range, masters.data()));
 }
 
 absl::Status Engine::synchronize() {
@@ -210,7 +216,9 @@ absl::Status Engine::synchronize() {
 
 absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>> steps) {
   if (steps.empty()) return absl::InvalidArgumentError("a plan needs at least one step to try");
+  SPILLWAY_ASSIGN_OR_RETURN(const auto turn, core_->take_turn());
   SPILLWAY_RETURN_IF_ERROR(synchronize());
+  core_->rehearsing_thread = std::this_thread::get_id();
   if (core_->rehearsing.exchange(true)) {
     return absl::FailedPreconditionError(
         "a plan is being made already; a step cannot make another");

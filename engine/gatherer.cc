@@ -81,10 +81,9 @@ void Gatherer::announce(uint64_t bytes) {
   const MutexLock lock(mutex_);
   largest_bytes_ = std::max(largest_bytes_, bytes);
   total_bytes_ += bytes;
-  store.announce(Role::kActivation, announced_bytes_, -1);
-  announced_bytes_ = std::min(total_bytes_, 2 * std::min(largest_bytes_, store.usual_bytes()) +
-                                                4 * core_.prefetcher.depth_bytes());
-  store.announce(Role::kActivation, announced_bytes_, 1);
+  room_.emplace(store, Role::kActivation,
+                std::min(total_bytes_, 2 * std::min(largest_bytes_, store.usual_bytes()) +
+                                           4 * core_.prefetcher.depth_bytes()));
 }
 
 absl::StatusOr<CopyPtr> Gatherer::blank(const Copy::Source& source) {

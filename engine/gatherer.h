@@ -92,7 +92,7 @@ class Gatherer {
   Mutex mutex_;
   uint64_t largest_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t total_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t announced_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<tier::Announcement> room_ ABSL_GUARDED_BY(mutex_);
   UseOrder order_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
   uint64_t epoch_ ABSL_GUARDED_BY(mutex_) = 0;         // older copies may be stale

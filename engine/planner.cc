@@ -29,17 +29,20 @@ void note(TierPlan& plan, const TierStats& now) {
 // Raises the peaks of a plan from a thread of its own, until it is destroyed.
 class Sampler {
  public:
-  Sampler(const Core& core, Plan& plan) : core_(core), plan_(plan) {
-    thread_ = start_thread("spillway-plan", [this] {
+  Sampler(const Core& core, Plan& plan) : core_(core), plan_(plan) {}
+  absl::Status start() {
+    const auto body = [this] {
       for (bool last = false; !last; std::this_thread::sleep_for(kSampleInterval)) {
         last = stopping_;
         sample();
       }
-    });
+    };
+    SPILLWAY_ASSIGN_OR_RETURN(thread_, try_start_thread("spillway-plan", body));
+    return absl::OkStatus();
   }
   ~Sampler() {
     stopping_ = true;
-    thread_.join();
+    if (thread_.joinable()) thread_.join();
     // The kernel misses no peak, but knows only the highest of the process's life.
     if (const uint64_t peak = peak_resident_bytes(); peak > earlier_peak_bytes_) {
       raise(plan_.host.total_bytes, peak);
@@ -177,7 +180,9 @@ absl::StatusOr<Plan> make_plan(Core& core, Steps steps, AddUp add_up) {
   Plan plan;
   absl::StatusOr<Pass> pass;
   {
-    const Sampler sampler(core, plan);
+    Sampler sampler(core, plan);
+    const absl::Status started = sampler.start();
+    SPILLWAY_RETURN_IF_ERROR(add_up(started.ok() ? absl::StatusOr<double>(0) : started).status());
     pass = rehearse(core, steps, add_up);
     Stalls unseen;
     SPILLWAY_RETURN_IF_ERROR(core.pipeline.wait_for_all(unseen));

@@ -48,12 +48,14 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   void prefetch(const Range& range);
   absl::Status read(TensorId id, std::span<std::byte> bytes, uint64_t offset_elements);
   absl::Status write(TensorId id, std::span<const std::byte> bytes, uint64_t offset_elements);
-  absl::Status read_masters(TensorId id, std::span<float> masters, uint64_t offset_elements);
+  absl::Status read_masters(TensorId id, Slice::Array which, std::span<float> masters,
+                            uint64_t offset_elements);
   absl::Status write_masters(TensorId id, std::span<const float> masters, uint64_t offset_elements);
   absl::Status read_state(StateId id, size_t array, std::span<std::byte> bytes,
                           uint64_t offset_bytes);
   absl::Status write_state(StateId id, const StateSummary& summary,
-                           std::span<const std::span<const std::byte>> arrays);
+                           std::span<const std::span<const std::byte>> arrays,
+                           std::optional<uint64_t> offset_elements);
 
   // In ranks_training.cc. Without an offset, the values are the whole gradient.
   absl::Status accumulate(TensorId id, std::span<const std::byte> values,
@@ -107,6 +109,7 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
     CopyPtr copy;
     int leases = 0;
     std::optional<Segment> written;
+    bool must_agree = false;  // see Range::same_on_all_ranks
     bool stale = false;
   };
   using OpenPtr = std::shared_ptr<Open>;
@@ -140,6 +143,8 @@ class Ranks : public std::enable_shared_from_this<Ranks> {
   absl::StatusOr<OpenPtr> open(const HandlePtr& handle, Segment range, Access access, Tier tier);
   absl::Status await(const Open& open);
   void close(const OpenPtr& open);
+  // Whether all ranks have written the same into their copies.
+  absl::Status check_agreement(const Open& open);
   // Calls `use` with the copy that a lease holds, and where `range` starts in it. Then it closes.
   absl::Status use_and_close(const OpenPtr& open, Segment range,
                              absl::FunctionRef<absl::Status(TensorId, uint64_t)> use);

@@ -2,7 +2,9 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "core/checksum.h"
 #include "core/status.h"
+#include "core/wire.h"
 #include "engine/device_access.h"
 #include "engine/ranks.h"
 #include "engine/state.h"
@@ -85,7 +87,7 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Ranks::borrow(std::span<const Range> 
                                                          std::optional<DeviceStream> stream) {
   auto borrowing = std::make_unique<SharedBorrowing>(shared_from_this());
   std::vector<Range> of_copies(ranges.begin(), ranges.end());
-  std::vector<std::pair<Open*, Segment>> writes;
+  std::vector<std::tuple<Open*, Segment, bool>> writes;
   for (Range& range : of_copies) {
     if (!shares(range.tensor)) continue;
     SPILLWAY_ASSIGN_OR_RETURN(const HandlePtr handle, find(range.tensor));
@@ -94,10 +96,11 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Ranks::borrow(std::span<const Range> 
     SPILLWAY_ASSIGN_OR_RETURN(const OpenPtr opened, open(handle, part, range.access,
                                                          stream ? Tier::kDevice : Tier::kHost));
     borrowing->opens.push_back(opened);
+    if (range.access != Access::kRead)
+      writes.emplace_back(opened.get(), part, range.same_on_all_ranks);
     const Copy& copy = *opened->copy;
     range = {copy.tensor->id, range.access, part.begin - copy.source.range.begin,
              part.end - part.begin};
-    if (range.access != Access::kRead) writes.emplace_back(opened.get(), part);
   }
   for (const OpenPtr& opened : borrowing->opens) {
     SPILLWAY_RETURN_IF_ERROR(await(*opened));
@@ -107,7 +110,10 @@ absl::StatusOr<std::unique_ptr<Borrowing>> Ranks::borrow(std::span<const Range> 
                             stream ? DeviceBorrowing::begin(core_, of_copies, *stream)
                                    : HostBorrowing::begin(core_, of_copies));
   const MutexLock lock(mutex_);
-  for (const auto& [opened, part] : writes) opened->note_written(part);
+  for (const auto& [opened, part, must_agree] : writes) {
+    opened->note_written(part);
+    opened->must_agree |= must_agree;
+  }
   return borrowing;
 }
 
@@ -159,10 +165,32 @@ void Ranks::close(const OpenPtr& open) {
   }
   Handle& handle = *open->handle;
   count_lease(*handle.tensor, -1);
-  if (!open->written) return;
+  if (!open->written || (open->must_agree && !exchange_.fail(check_agreement(*open)).ok())) return;
   const Slice slice = handle.share().slice(*open->written, handle.array());
   exchange_.fail(write_with(handle, *open->written, [&] { return send_copy(*open->copy, slice); }))
       .IgnoreError();
+}
+
+absl::Status Ranks::check_agreement(const Open& open) {
+  const Tensor& tensor = *open.handle->tensor;
+  const size_t width = size_of(tensor.dtype);
+  const uint64_t step = core_->store->settings().chunk_bytes / width;
+  Checksum sum;
+  std::vector<std::byte> piece;
+  for (uint64_t at = open.written->begin; at < open.written->end; at += step) {
+    piece.resize(std::min(step, open.written->end - at) * width);
+    SPILLWAY_RETURN_IF_ERROR(
+        local_.read(open.copy->tensor->id, piece, at - open.copy->source.range.begin));
+    sum.add(piece);
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(const auto sums, agree("write " + text_of(tensor, *open.written),
+                                                   wire::packed(sum.finish())));
+  const auto other = std::ranges::find_if(sums, [&](const auto& each) { return each != sums[0]; });
+  if (other == sums.end()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "ranks 0 and ", other - sums.begin(), " wrote different values to ", tensor.name(),
+      ", of which they have only one. Write the same on every rank, and keep what depends on a "
+      "rank's own batch, as an embedding's max_norm does, out of shared tensors"));
 }
 
 absl::Status Ranks::use_and_close(const OpenPtr& open, Segment range,
@@ -248,11 +276,12 @@ absl::Status Ranks::write(TensorId id, std::span<const std::byte> bytes, uint64_
   });
 }
 
-absl::Status Ranks::read_masters(TensorId id, std::span<float> masters, uint64_t offset_elements) {
+absl::Status Ranks::read_masters(TensorId id, Slice::Array which, std::span<float> masters,
+                                 uint64_t offset_elements) {
   SPILLWAY_ASSIGN_OR_RETURN(const HandlePtr handle, find(id));
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range, handle->range(offset_elements, masters.size()));
   SPILLWAY_RETURN_IF_ERROR(check_trainable(*handle->tensor));
-  return read_into(*handle->tensor, handle->share().slice(range, Slice::kMasters),
+  return read_into(*handle->tensor, handle->share().slice(range, which),
                    std::as_writable_bytes(masters));
 }
 
@@ -287,18 +316,22 @@ absl::Status Ranks::read_state(StateId id, size_t array, std::span<std::byte> by
 }
 
 absl::Status Ranks::write_state(StateId id, const StateSummary& summary,
-                                std::span<const std::span<const std::byte>> arrays) {
+                                std::span<const std::span<const std::byte>> arrays,
+                                std::optional<uint64_t> offset_elements) {
   SPILLWAY_ASSIGN_OR_RETURN(const SharePtr state, find(id));
   const std::string name = state->tensor->name();
   const std::string what = absl::StrCat("write the state of ", name, " at step ", summary.steps);
-  SPILLWAY_RETURN_IF_ERROR(
-      agree(what, empty_note(check_arrays(name, state->spread.size, summary, arrays))).status());
+  const auto range = range_of_arrays(name, state->spread.size, summary, arrays, offset_elements);
+  SPILLWAY_RETURN_IF_ERROR(agree(what, empty_note(range.status())).status());
   std::vector<std::vector<std::byte>> own;
   own.reserve(arrays.size());
-  for (size_t i = 0; i < arrays.size(); ++i)
-    own.push_back(own_part(spread_of_array(*state, summary.format, i), rank_, 0, arrays[i]));
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    own.push_back(own_part(spread_of_array(*state, summary.format, i), rank_,
+                           state_stream(summary.format, i).bytes_of(range->begin), arrays[i]));
+  }
   const std::vector<std::span<const std::byte>> views(own.begin(), own.end());
-  return agree(what, empty_note(local_.write_state(id, summary, views))).status();
+  const uint64_t offset = state->own(*range, rank_).begin;
+  return agree(what, empty_note(local_.write_state(id, summary, views, offset))).status();
 }
 
 }  // namespace spillway::engine

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/status.h"
+#include "engine/masters.h"
 #include "optim/compact.h"
 
 namespace spillway::engine {
@@ -10,17 +11,10 @@ namespace {
 
 using checkpoint::Tap;
 
-absl::Status charged_sweep(Core& core, const Streams& streams, Segment range, Visit visit) {
-  Stalls stall;
-  absl::Status status = sweep(*core.store, core.prefetcher, streams, range, stall, visit);
-  core.charge(kCheckpointName, Role::kOptimizerState, stall);
-  return status;
-}
-
 absl::Status overwrite(Core& core, const Stream& stream, Segment range, Visit visit) {
   Streams streams = {stream};
   streams[0].access = Access::kOverwrite;
-  return charged_sweep(core, streams, range, visit);
+  return sweep_state(core, streams, range, visit);
 }
 
 absl::Status fill(Core& core, const Stream& stream, Segment range, Tap tap) {
@@ -35,10 +29,18 @@ Stream for_next_step(const Core& core, BufferPtr buffer, size_t element_bytes) {
 
 }  // namespace
 
+absl::Status sweep_state(Core& core, const Streams& streams, Segment range, Visit visit) {
+  Stalls stall;
+  absl::Status status = sweep(*core.store, core.prefetcher, streams, range, stall, visit);
+  core.charge(kCheckpointName, Role::kOptimizerState, stall);
+  return status;
+}
+
 absl::Status load_values(Core& core, const PartTensor& each, bool has_masters, Tap tap) {
   Tensor& tensor = *each.tensor;
   const MutexLock lock(tensor.mutex);
   core.invalidate_replica(tensor);
+  SPILLWAY_RETURN_IF_ERROR(settle_masters(core, tensor, each.range));
   SPILLWAY_RETURN_IF_ERROR(fill(core, core.stream_of(tensor, Access::kOverwrite), each.range, tap));
   if (has_masters || !tensor.trained || !tensor.master) return absl::OkStatus();
   const size_t width = optim::master_bytes(tensor.dtype, core.state_format());
@@ -74,11 +76,11 @@ absl::Status load_array(Core& core, const BufferPtr& buffer, Tap tap) {
 
 absl::Status read_array(Core& core, const BufferPtr& buffer, uint64_t offset_bytes,
                         std::span<std::byte> bytes) {
-  return charged_sweep(core, {Stream{buffer, 1, Access::kRead, core.prefetcher.next_step()}},
-                       {offset_bytes, offset_bytes + bytes.size()}, [&](const Piece& piece) {
-                         std::copy_n(piece.data[0], piece.elements,
-                                     &bytes[piece.first - offset_bytes]);
-                       });
+  return sweep_state(core, {Stream{buffer, 1, Access::kRead, core.prefetcher.next_step()}},
+                     {offset_bytes, offset_bytes + bytes.size()}, [&](const Piece& piece) {
+                       std::copy_n(piece.data[0], piece.elements,
+                                   &bytes[piece.first - offset_bytes]);
+                     });
 }
 
 absl::Status Converter::take(size_t array, Tap tap) {
@@ -99,7 +101,7 @@ absl::Status Converter::convert() {
     from.access = Access::kRead;
     to.access = Access::kOverwrite;
   }
-  return charged_sweep(core_, streams, {0, state_.elements}, [&](const Piece& piece) {
+  return sweep_state(core_, streams, {0, state_.elements}, [&](const Piece& piece) {
     const optim::CompactArrays compact{
         .elements = piece.elements,
         .codes = piece.as<uint16_t>(2),

@@ -9,6 +9,9 @@ inline StateFormat other_than(StateFormat format) {
   return format == StateFormat::kExact ? StateFormat::kCompact : StateFormat::kExact;
 }
 
+// Its waits count as those of a checkpoint.
+absl::Status sweep_state(Core& core, const Streams& streams, Segment range, Visit visit);
+
 // The weights come before their masters, and clear those that the checkpoint lacks.
 absl::Status load_values(Core& core, const PartTensor& each, bool has_masters, checkpoint::Tap tap);
 absl::Status load_masters(Core& core, const PartTensor& each, bool converts, checkpoint::Tap tap);

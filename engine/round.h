@@ -25,7 +25,7 @@ struct Version {
 // Bytes of one array of something that the ranks share.
 struct Slice {
   // A state's arrays count up from kState.
-  enum Array : uint64_t { kValues, kGradient, kMasters, kState };
+  enum Array : uint64_t { kValues, kGradient, kMasters, kLastMasters, kState };
 
   uint64_t bytes() const { return end - begin; }
   Spread spread(int ranks) const { return {end, block_bytes, ranks}; }

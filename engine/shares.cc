@@ -8,7 +8,8 @@
 namespace spillway::engine {
 
 Slice Share::slice(Segment elements, Slice::Array array) const {
-  const size_t width = array == Slice::kMasters ? sizeof(float) : size_of(tensor->dtype);
+  const bool masters = array == Slice::kMasters || array == Slice::kLastMasters;
+  const size_t width = masters ? sizeof(float) : size_of(tensor->dtype);
   return {serial, array, elements.begin * width, elements.end * width, spread.block * width};
 }
 
@@ -44,13 +45,14 @@ absl::Status Shares::read(const Slice& slice, std::span<std::byte> bytes) {
   if (bytes.empty()) return absl::OkStatus();
   Share& share = *found;
   const uint64_t offset_bytes = slice.begin_at(rank_, ranks_);
+  const std::span masters(reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float));
   switch (slice.array) {
     case Slice::kValues:
       return read_values(*share.tensor, offset_bytes, bytes);
     case Slice::kMasters:
-      return local_.read_masters(
-          share.tensor->id, {reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float)},
-          offset_bytes / sizeof(float));
+      return local_.read_masters(share.tensor->id, masters, offset_bytes / sizeof(float));
+    case Slice::kLastMasters:
+      return local_.read_last_masters(share.tensor->id, masters, offset_bytes / sizeof(float));
     case Slice::kGradient: {
       const MutexLock lock(share.mutex);
       return local_.read(share.mean, bytes, offset_bytes / size_of(share.tensor->dtype));

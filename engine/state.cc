@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/status.h"
+#include "optim/compact.h"
 
 namespace spillway::engine {
 
@@ -54,31 +55,43 @@ absl::StatusOr<StateId> add_state(Core& core, TensorId weights, uint64_t element
         store.make_buffer(Role::kOptimizerState, stream.bytes_of(elements), owner->label);
   }
   if (amsgrad) make_v_max(core, *state);
-  state->announced_bytes.push_back(elements * size_of(owner->dtype));
-  if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32) {
-    state->announced_bytes.push_back(elements * sizeof(float));
-  }
-  for (const uint64_t bytes : state->announced_bytes) store.announce(Role::kGradient, bytes, 1);
+  const auto announce = [&](DType dtype) {
+    return std::make_unique<tier::Announcement>(store, Role::kGradient, elements * size_of(dtype));
+  };
+  state->gradient_room[0] = announce(owner->dtype);
+  if (store.settings().config.accumulate_in_fp32 && owner->dtype != DType::kFloat32)
+    state->gradient_room[1] = announce(DType::kFloat32);
   return core.registry.add(std::move(state));
 }
 
 void remove_state(Core& core, StateId state) {
-  const auto removed = core.forked() ? nullptr : core.registry.remove(state);
-  if (!removed) return;
-  for (const uint64_t bytes : removed->announced_bytes) {
-    core.store->announce(Role::kGradient, bytes, -1);
-  }
+  if (!core.forked()) core.registry.remove(state);
 }
 
-absl::Status check_arrays(const std::string& name, uint64_t elements, const StateSummary& summary,
-                          std::span<const std::span<const std::byte>> arrays) {
+absl::StatusOr<Segment> range_of_arrays(const std::string& name, uint64_t elements,
+                                        const StateSummary& summary,
+                                        std::span<const std::span<const std::byte>> arrays,
+                                        std::optional<uint64_t> offset_elements) {
+  Segment range{0, elements};
+  if (offset_elements && !arrays.empty()) {
+    const uint64_t count = arrays[0].size() / state_stream(summary.format, 0).element_bytes;
+    range = {*offset_elements, *offset_elements + count};
+    const auto is_edge = [&](uint64_t at) {
+      return at % optim::kGroupElements == 0 || at == elements;
+    };
+    if (range.begin > elements || range.end > elements || !is_edge(range.begin) ||
+        !is_edge(range.end)) {
+      return absl::OutOfRangeError(absl::StrCat("the state of ", name, " has ", elements,
+                                                " elements in groups of ", optim::kGroupElements,
+                                                ", and those from ", range.begin, " to ", range.end,
+                                                " are not whole groups of it"));
+    }
+  }
   std::vector<uint64_t> wanted(kVMaxArray + (summary.amsgrad ? 1 : 0));
   for (size_t i = 0; i < wanted.size(); ++i) {
-    wanted[i] = state_stream(summary.format, i).bytes_of(elements);
+    wanted[i] = state_stream(summary.format, i).bytes_of(range.end - range.begin);
   }
-  if (std::ranges::equal(wanted, arrays, {}, {}, &std::span<const std::byte>::size)) {
-    return absl::OkStatus();
-  }
+  if (std::ranges::equal(wanted, arrays, {}, {}, &std::span<const std::byte>::size)) return range;
   return absl::InvalidArgumentError(absl::StrCat("the state of ", name, " takes arrays of ",
                                                  absl::StrJoin(wanted, ", "),
                                                  " bytes, and was given others"));

@@ -17,9 +17,12 @@ void remove_state(Core& core, StateId state);
 // Gives it the maxima of amsgrad, as zeros.
 void make_v_max(Core& core, State& state);
 
-// Whether those are the arrays of such a state.
-absl::Status check_arrays(const std::string& name, uint64_t elements, const StateSummary& summary,
-                          std::span<const std::span<const std::byte>> arrays);
+// The elements that those arrays hold of a state that has `elements`. Without an offset they have
+// to be whole.
+absl::StatusOr<Segment> range_of_arrays(const std::string& name, uint64_t elements,
+                                        const StateSummary& summary,
+                                        std::span<const std::span<const std::byte>> arrays,
+                                        std::optional<uint64_t> offset_elements);
 absl::Status no_such_array(const std::string& name, size_t array, uint64_t offset_bytes,
                            size_t bytes);
 

@@ -6,13 +6,18 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/notice.h"
 #include "core/status.h"
 #include "engine/device_tier.h"
 #include "engine/gradients.h"
+#include "engine/masters.h"
 #include "engine/state.h"
 
 namespace spillway::engine {
 namespace {
+
+// Loss scaling that halves an absurd scale at each skip has found its level long before this.
+constexpr uint64_t kMostSkipsInARow = 100;
 
 // A parameter that has a gradient in this step.
 struct Participant {
@@ -31,7 +36,8 @@ absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
   Tensor& weights = *found;
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
                             check_range(weights, parameter.offset_elements, state->elements));
-  if (gradient->dtype != weights.dtype || gradient->elements != state->elements) {
+  if ((gradient->dtype != weights.dtype && gradient->dtype != DType::kFloat32) ||
+      gradient->elements != state->elements) {
     return absl::InvalidArgumentError(
         absl::StrCat(weights.name(), " is trained as ", state->elements, " elements of ",
                      to_string(weights.dtype), ", but its gradient has ", gradient->elements,
@@ -41,6 +47,7 @@ absl::StatusOr<Participant> enlist(Core& core, const Parameter& parameter,
   if (options.amsgrad && !state->v_max) make_v_max(core, *state);
   const MutexLock lock(weights.mutex);
   SPILLWAY_RETURN_IF_ERROR(check_unleased(weights));
+  if (!core.rehearsing) SPILLWAY_RETURN_IF_ERROR(settle_masters(core, weights, range));
   return Participant{found, std::move(gradient), std::move(state), range, &options};
 }
 
@@ -172,6 +179,23 @@ size_t count_independent(std::span<const Participant> participants) {
   return participants.size();
 }
 
+// The step is about to be skipped for this one's gradient.
+absl::Status announce_skip(const Core& core, const Participant& cause) {
+  const std::string what =
+      "the gradient of " + cause.weights->name() + " holds an infinity or a NaN";
+  if (cause.state->skipped_in_a_row >= kMostSkipsInARow) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(what, ", and the last ", kMostSkipsInARow,
+                     " steps were skipped for such gradients, so this ",
+                     "run learns nothing; find their source with autograd's anomaly detection"));
+  }
+  if (core.skipped_steps == 0) {
+    notice(absl::StrCat("step ", core.steps + 1, " is skipped, because ", what,
+                        ". The statistics count any further ones"));
+  }
+  return absl::OkStatus();
+}
+
 // Returns how many of the gradients are not finite.
 absl::StatusOr<double> prepare(Core& core, std::span<const ParameterGroup> groups,
                                std::vector<Participant>& participants) {
@@ -182,9 +206,10 @@ absl::StatusOr<double> prepare(Core& core, std::span<const ParameterGroup> group
       SPILLWAY_ASSIGN_OR_RETURN(auto gradient, present_gradient(core, parameter));
       if (!gradient) continue;
       SPILLWAY_ASSIGN_OR_RETURN(const bool finite, is_finite(core, *gradient));
-      non_finite += finite ? 0 : 1;
       SPILLWAY_ASSIGN_OR_RETURN(participants.emplace_back(),
                                 enlist(core, parameter, std::move(gradient), options));
+      if (finite || ++non_finite > 1 || core.rehearsing) continue;
+      SPILLWAY_RETURN_IF_ERROR(announce_skip(core, participants.back()));
     }
   }
   if (DeviceTier* const tier = core.device(); tier != nullptr && !participants.empty()) {
@@ -224,7 +249,11 @@ absl::StatusOr<bool> step(Core& core, std::span<const ParameterGroup> groups, Ad
     if (first_reads.empty()) first_reads = *std::move(reads);
     rest = rest.subspan(count);
   }
-  if (!core.rehearsing) core.count_step(/*skipped=*/!finite);
+  if (!core.rehearsing) {
+    core.count_step(/*skipped=*/!finite);
+    for (const Participant& each : participants)
+      each.state->skipped_in_a_row = finite ? 0 : each.state->skipped_in_a_row + 1;
+  }
   core.prefetcher.begin_phase(first_reads);
   return finite;
 }

@@ -1,6 +1,9 @@
 // What the engine knows of a tensor and of a parameter's optimizer state.
 #pragma once
 
+#include <map>
+#include <thread>
+
 #include "core/mutex.h"
 #include "core/spread.h"
 #include "engine/pipeline.h"
@@ -34,6 +37,13 @@ struct Leases {
   int granted_device_writers = 0;  // those that have their memory
 };
 
+// A block of bf16 weights as the last step left them.
+struct ReplacedWeights {
+  BufferPtr values;
+  // Once the write has ended, it has room of its own.
+  std::unique_ptr<tier::Announcement> room;
+};
+
 class Tensor {
  public:
   Tensor(TensorId own_id, const TensorSpec& spec, TensorId weights, NamePtr own_name,
@@ -49,6 +59,10 @@ class Tensor {
   uint64_t bytes() const { return elements * size_of(dtype); }
   bool is_gradient() const { return role == Role::kGradient; }
   std::string name() const { return label->get(); }
+  void note_change() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    ++changes;
+    last_writer = std::this_thread::get_id();
+  }
 
   const TensorId id;
   const DType dtype;
@@ -65,6 +79,11 @@ class Tensor {
   // What makes masters of 16-bit weights. It is all zeros until `trained`.
   BufferPtr master ABSL_GUARDED_BY(mutex);
   bool trained ABSL_GUARDED_BY(mutex) = false;
+  // See engine/masters.h. The key is a block's first element.
+  std::map<uint64_t, ReplacedWeights> replaced ABSL_GUARDED_BY(mutex);
+  // Callers' writes, counted as they begin and as they end, so that a save can tell of them.
+  uint64_t changes ABSL_GUARDED_BY(mutex) = 0;
+  std::thread::id last_writer ABSL_GUARDED_BY(mutex);
   Gradient gradient ABSL_GUARDED_BY(mutex);
   // Updates that write these weights, or read this gradient.
   std::vector<Ticket> updates ABSL_GUARDED_BY(mutex);
@@ -82,9 +101,10 @@ struct State {
   std::array<Stream, 2> moments;
   BufferPtr v_max;
   uint64_t steps = 0;
+  uint64_t skipped_in_a_row = 0;
   Ticket update;
   // The buffers of its gradient, for which room is reserved.
-  std::vector<uint64_t> announced_bytes;
+  std::array<std::unique_ptr<tier::Announcement>, 2> gradient_room;
 };
 
 }  // namespace spillway::engine

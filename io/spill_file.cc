@@ -1,9 +1,11 @@
 #include "io/spill_file.h"
 
 #include <fcntl.h>
+#include <linux/fiemap.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -15,6 +17,7 @@
 #include <limits>
 #include <system_error>
 
+#include "core/machine.h"
 #include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
@@ -72,24 +75,35 @@ absl::Status open_error(const fs::path& folder, int error) {
   }
 }
 
-absl::StatusOr<UniqueFd> open_nameless(const fs::path& folder) {
-  UniqueFd fd(open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600));
-  if (fd.valid()) return fd;
-  if (errno != EOPNOTSUPP && errno != EISDIR && errno != EINVAL) return open_error(folder, errno);
-
-  // The file system has no O_TMPFILE. The name lasts only while the file is empty.
-  std::string name = folder / ".spillway-XXXXXX";
-  fd = UniqueFd(mkostemp(name.data(), O_CLOEXEC));
-  if (!fd.valid() || unlink(name.c_str()) != 0) return open_error(folder, errno);
-  return fd;
+// Btrfs would copy on each write, beyond the space that is reserved. It takes that flag only from
+// a file that has none about compression. Other file systems refuse it.
+void write_in_place(int fd) {
+  int flags = 0;
+  if (ioctl(fd, FS_IOC_GETFLAGS, &flags) != 0) return;
+  flags &= ~(FS_COMPR_FL | FS_NOCOMP_FL);
+  ioctl(fd, FS_IOC_SETFLAGS, &flags);
+  flags |= FS_NOCOW_FL;
+  ioctl(fd, FS_IOC_SETFLAGS, &flags);
 }
 
-// Btrfs would copy on each write, beyond the space that is reserved. Others refuse the flag.
-void write_in_place(const UniqueFd& fd) {
-  int flags = 0;
-  if (ioctl(fd.get(), FS_IOC_GETFLAGS, &flags) != 0) return;
-  flags |= FS_NOCOW_FL;
-  ioctl(fd.get(), FS_IOC_SETFLAGS, &flags);
+// A page that has reached a drive can leave memory, and one of tmpfs cannot.
+bool keeps_synced_pages(const fs::path& folder) {
+  int error = 0;
+  const NamelessFile file = NamelessFile::create(folder, error);
+  AlignedBuffer page(kAlignment);
+  if (error != 0 || file_size_limit_bytes() < kAlignment ||
+      !run_blocking({file.fd()}, Op::kWrite, 0, page.bytes()).ok() || fdatasync(file.fd()) != 0) {
+    return false;
+  }
+  posix_fadvise(file.fd(), 0, 0, POSIX_FADV_DONTNEED);
+  void* const mapped = mmap(nullptr, kAlignment, PROT_READ, MAP_SHARED, file.fd(), 0);
+  if (mapped == MAP_FAILED) return false;
+  unsigned char resident = 0;
+  mincore(mapped, 1, &resident);
+  munmap(mapped, kAlignment);
+  // Such pages also stay under an overlay that never syncs, but only tmpfs cannot map its blocks.
+  fiemap blocks{.fm_length = kAlignment};
+  return (resident & 1) != 0 && ioctl(file.fd(), FS_IOC_FIEMAP, &blocks) != 0;
 }
 
 }  // namespace
@@ -97,6 +111,8 @@ void write_in_place(const UniqueFd& fd) {
 bool is_in_ram(const fs::path& folder) {
   struct statfs info{};
   if (statfs(folder.c_str(), &info) != 0) return false;
+  // An overlay does not say what its upper layer is.
+  if (info.f_type == OVERLAYFS_SUPER_MAGIC) return keeps_synced_pages(folder);
   return info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC;
 }
 
@@ -116,16 +132,18 @@ uint64_t file_size_limit_bytes() {
   return limit.rlim_cur;
 }
 
-SpillFile::SpillFile(fs::path folder, UniqueFd fd)
-    : folder_(std::move(folder)), fd_(std::move(fd)) {
+SpillFile::SpillFile(fs::path folder, NamelessFile file)
+    : folder_(std::move(folder)), file_(std::move(file)) {
   struct stat info{};
-  if (fstat(fd_.get(), &info) == 0) device_ = info.st_dev;
+  if (fstat(file_.fd(), &info) == 0) device_ = info.st_dev;
 }
 
 absl::StatusOr<SpillFile> SpillFile::create(const fs::path& folder) {
-  SPILLWAY_ASSIGN_OR_RETURN(UniqueFd fd, open_nameless(folder));
-  write_in_place(fd);
-  SpillFile file(folder, std::move(fd));
+  int error = 0;
+  NamelessFile opened = NamelessFile::create(folder, error);
+  if (error != 0) return open_error(folder, error);
+  write_in_place(opened.fd());
+  SpillFile file(folder, std::move(opened));
   SPILLWAY_RETURN_IF_ERROR(file.probe());
   file.shrink_to(0);
   return file;
@@ -162,7 +180,7 @@ absl::Status SpillFile::probe() {
 }
 
 absl::Status SpillFile::set_direct(bool direct) {
-  if (direct != direct_ && fcntl(fd_.get(), F_SETFL, direct ? O_DIRECT : 0) != 0) {
+  if (direct != direct_ && fcntl(file_.fd(), F_SETFL, direct ? O_DIRECT : 0) != 0) {
     return absl::ErrnoToStatus(errno, "setting O_DIRECT");
   }
   direct_ = direct;
@@ -193,7 +211,7 @@ absl::Status SpillFile::grow_to(uint64_t bytes) {
 absl::Status SpillFile::allocate_to(uint64_t bytes) const {
   const auto start = static_cast<off_t>(size_bytes_);
   const auto length = static_cast<off_t>(bytes - size_bytes_);
-  if (TEMP_FAILURE_RETRY(fallocate(fd_.get(), 0, start, length)) == 0) return absl::OkStatus();
+  if (TEMP_FAILURE_RETRY(fallocate(file_.fd(), 0, start, length)) == 0) return absl::OkStatus();
   if (errno != EOPNOTSUPP && errno != ENOSYS) return absl::ErrnoToStatus(errno, "fallocate");
 
   AlignedBuffer zeros(std::min(bytes - size_bytes_, Bytes::mib(1).count()));
@@ -205,7 +223,7 @@ absl::Status SpillFile::allocate_to(uint64_t bytes) const {
 }
 
 void SpillFile::shrink_to(uint64_t bytes) {
-  if (TEMP_FAILURE_RETRY(ftruncate(fd_.get(), static_cast<off_t>(bytes))) != 0) {
+  if (TEMP_FAILURE_RETRY(ftruncate(file_.fd(), static_cast<off_t>(bytes))) != 0) {
     notice(about(folder_, "would not take space back; it is freed when Spillway stops"));
   }
   size_bytes_ = bytes;
@@ -214,13 +232,21 @@ void SpillFile::shrink_to(uint64_t bytes) {
 uint64_t SpillFile::free_bytes() const {
   struct statvfs info{};
   // Some file systems give no figures. Growing the file is then the only test.
-  if (fstatvfs(fd_.get(), &info) != 0 || info.f_blocks == 0) {
+  if (fstatvfs(file_.fd(), &info) != 0 || info.f_blocks == 0) {
     return std::numeric_limits<int64_t>::max();
   }
   // Writing into preallocated blocks still needs some for metadata, and so do other programs.
   const uint64_t margin = std::min<uint64_t>(info.f_blocks / 64 * info.f_frsize, 64 << 20);
   const uint64_t available = info.f_bavail * info.f_frsize;
   return available - std::min(available, margin);
+}
+
+std::optional<uint64_t> SpillFile::windows_bytes() const {
+  struct stat root{};
+  if (stat("/", &root) != 0 || root.st_dev != device_) return std::nullopt;
+  const std::optional<uint64_t> behind = windows_free_bytes();
+  // Blocks that are only allocated take no room there yet.
+  return behind ? std::optional(minus_or_zero(*behind, size_bytes_)) : std::nullopt;
 }
 
 double SpillFile::measure_speed(uint64_t limit_bytes) {

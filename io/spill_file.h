@@ -5,9 +5,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 
+#include "io/nameless_file.h"
 #include "io/queue.h"
-#include "io/unique_fd.h"
 
 namespace spillway::io {
 
@@ -30,24 +31,26 @@ class SpillFile {
 
   // What the file system can give and still have a little left.
   uint64_t free_bytes() const;
+  // Under WSL2, what the Windows drive can give that is likely to hold that file system.
+  std::optional<uint64_t> windows_bytes() const;
   // Bytes a second, from writing and reading at most `limit_bytes`. Zero if there is no room to
   // try. The file must be empty, and is left so.
   double measure_speed(uint64_t limit_bytes);
 
-  FileRef ref() const { return {fd_.get(), direct_}; }
+  FileRef ref() const { return {file_.fd(), direct_}; }
   const std::filesystem::path& folder() const { return folder_; }
   // The same for files that share a file system.
   uint64_t device() const { return device_; }
 
  private:
-  SpillFile(std::filesystem::path folder, UniqueFd fd);
+  SpillFile(std::filesystem::path folder, NamelessFile file);
   absl::Status probe();
   absl::Status set_direct(bool direct);
   absl::Status write_and_read_back(uint64_t offset_bytes) const;
   absl::Status allocate_to(uint64_t bytes) const;
 
   std::filesystem::path folder_;
-  UniqueFd fd_;
+  NamelessFile file_;
   uint64_t device_ = 0;
   uint64_t size_bytes_ = 0;
   bool direct_ = false;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/paths.h"
 #include "core/sizes.h"
 #include "core/status.h"
 
@@ -60,7 +61,7 @@ absl::StatusOr<std::unique_ptr<SpillSpace>> SpillSpace::open(
   if (folders.empty()) folders.push_back(default_spill_folder());
   std::vector<SpillFile> files;
   for (const std::filesystem::path& folder : folders) {
-    SPILLWAY_ASSIGN_OR_RETURN(SpillFile file, SpillFile::create(folder));
+    SPILLWAY_ASSIGN_OR_RETURN(SpillFile file, SpillFile::create(expand_home(folder)));
     files.push_back(std::move(file));
   }
   return std::unique_ptr<SpillSpace>(new SpillSpace(std::move(files), slot_bytes, budget_bytes));
@@ -106,11 +107,16 @@ absl::Status SpillSpace::set_budget(std::optional<uint64_t> budget_bytes, uint64
   return absl::OkStatus();
 }
 
+// The Windows drive is a guess, which a budget overrules.
+uint64_t SpillSpace::free_bytes_of(size_t file) const {
+  const uint64_t own = files_[file].free_bytes();
+  return budget_bytes_ > 0U ? own : std::min(own, files_[file].windows_bytes().value_or(own));
+}
+
 uint64_t SpillSpace::free_bytes() const {
   uint64_t bytes = 0;
   for (size_t file = 0; file < files_.size(); ++file) {
-    if (drive_of(files_, file) == file)
-      bytes += std::min(files_[file].free_bytes(), kUnlimited - bytes);
+    if (drive_of(files_, file) == file) bytes += std::min(free_bytes_of(file), kUnlimited - bytes);
   }
   return bytes;
 }
@@ -172,7 +178,7 @@ Room SpillSpace::find_room(const std::vector<absl::Status>& refusals) const {
     const uint64_t held = stripes_.slots_in(file);
     const bool can_grow = refusals[file].ok() && held < largest_file_slots;
     room.files.push_back({can_grow ? largest_file_slots - held : 0, drive_of(files_, file)});
-    room.drive_slots.push_back(files_[file].free_bytes() / slot_bytes_);
+    room.drive_slots.push_back(free_bytes_of(file) / slot_bytes_);
   }
   return room;
 }
@@ -184,8 +190,10 @@ absl::Status SpillSpace::no_room_error(uint64_t slots,
   bool limited = false;
   std::vector<std::string> causes;
   for (size_t file = 0; file < files_.size(); ++file) {
-    const uint64_t free_bytes = files_[file].free_bytes();
+    const uint64_t free_bytes = free_bytes_of(file);
     std::string cause = "has " + format_bytes(free_bytes) + " free";
+    if (free_bytes < files_[file].free_bytes())
+      cause += " on the Windows drive C: (set disk_budget if WSL keeps its files on another)";
     if (!refusals[file].ok()) {
       cause = "refused it (" + std::string(refusals[file].message()) + ")";
     } else if (limit_bytes < stripes_.slots_in(file) * slot_bytes_ + free_bytes) {

@@ -56,6 +56,7 @@ class SpillSpace {
   SpillSpace(std::vector<SpillFile> files, uint64_t slot_bytes,
              std::optional<uint64_t> budget_bytes);
   absl::Status grow_to(uint64_t slots);
+  uint64_t free_bytes_of(size_t file) const;
   Room find_room(const std::vector<absl::Status>& refusals) const;
   absl::Status no_room_error(uint64_t slots, const std::vector<absl::Status>& refusals) const;
 

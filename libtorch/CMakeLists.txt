@@ -1,17 +1,18 @@
 spillway_library(libtorch PUBLIC spillway LibTorch::cpu)
 spillway_together(spillway_libtorch surface
-  checkpoint.cc dry_run.cc load_safetensors.cc named_tensors.cc offload.cc optimizer.cc
-  placement.cc save_safetensors.cc saved_form.cc state_tensors.cc)
+  checkpoint.cc dry_run.cc late_masters.cc load_safetensors.cc named_tensors.cc offload.cc
+  optimizer.cc placement.cc save_safetensors.cc saved_form.cc)
 spillway_together(spillway_libtorch storage
-  adoption.cc building.cc casts.cc cpu_allocator.cc devices.cc internals.cc managed_storage.cc ordinary.cc
-  runtime.cc)
-spillway_together(spillway_libtorch dispatch gradient_ops.cc intercept.cc op_rules.cc recurrent.cc)
+  adoption.cc assignment.cc building.cc casts.cc cpu_allocator.cc deferred_fill.cc devices.cc
+  internals.cc managed_storage.cc mirror.cc ordinary.cc runtime.cc)
+spillway_together(spillway_libtorch dispatch
+  collective_ops.cc gradient_ops.cc intercept.cc op_rules.cc recurrent.cc)
 spillway_together(spillway_libtorch autograd
-  activations.cc catcher.cc gradients.cc graph_watch.cc journal.cc recompute.cc saved_tensors.cc
-  trainer.cc)
+  activations.cc catcher.cc gradients.cc graph_watch.cc journal.cc moments.cc recompute.cc
+  saved_tensors.cc trainer.cc)
 spillway_together(spillway_libtorch tiling
-  tiled_autograd.cc tiled_copies.cc tiled_elementwise.cc tiled_operands.cc tiled_products.cc
-  tiled_recurrent.cc tiled_reductions.cc tiles.cc)
+  reordering.cc tiled_autograd.cc tiled_copies.cc tiled_elementwise.cc tiled_forms.cc
+  tiled_operands.cc tiled_products.cc tiled_recurrent.cc tiled_reductions.cc tiled_rows.cc tiles.cc)
 target_compile_definitions(spillway_libtorch PRIVATE USE_C10D_GLOO)
 if(NOT EXISTS ${LibTorch_ROOT_DIR}/include/gloo/context.h)
   foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)

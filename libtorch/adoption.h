@@ -10,6 +10,8 @@ namespace spillway::libtorch {
 // "parameter 3 [128, 64]", for a tensor whose name is not known.
 std::string describe(const char* kind, size_t index, const at::Tensor& tensor);
 
+// Whether its elements are in its own storage, at its strides.
+bool is_dense(const at::Tensor& tensor);
 // Throws unless the store can take it.
 void check_dense(const at::Tensor& tensor, const std::string& name);
 
@@ -21,15 +23,20 @@ class Adoption {
   Adoption& operator=(const Adoption&) = delete;
   ~Adoption();
 
-  // Null for a tensor with no bytes. The caller keeps the tensor until this object is gone.
+  // Null for a tensor with no bytes, and for a frozen one of a subclass, which stays where it is.
+  // The caller keeps the tensor until this object is gone.
   ManagedStorage* add(const at::Tensor& tensor, const std::string& name, bool shared);
   // Reserves the disk for all that the engine knows of, then moves what can be moved. Returns the
   // storages that stay mirrored.
   std::vector<ManagedStorage*> commit();
 
  private:
+  void compare_with_other_ranks() const;
+
   const std::shared_ptr<Runtime> runtime_;
   std::vector<ManagedStorage*> enrolled_;
+  std::vector<at::Tensor> newly_shared_;
+  std::vector<at::Tensor> with_late_masters_;
   std::vector<ManagedStorage*> mirrored_;
   absl::flat_hash_set<ManagedStorage*> seen_;
 };

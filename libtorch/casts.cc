@@ -19,6 +19,7 @@ ManagedStorage& ManagedStorage::enrol_cast(const at::Tensor& cast, const at::Ten
   tag(cast);
   self.forbid_raw_access_between_leases();
   self.mirrored_ = false;
+  self.was_absent_ = true;
   {
     const UnwindableLock lock(self.mutex_);
     self.cast_.emplace(Cast{view_of(source, source), cast, cast.scalar_type()});
@@ -67,6 +68,7 @@ void ManagedStorage::store_cast() const {
 }
 
 void ManagedStorage::before_write() const {
+  ++writes_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> casts;
   {
     const UnwindableLock lock(mutex_);

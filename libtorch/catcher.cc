@@ -7,6 +7,7 @@
 
 #include "libtorch/devices.h"
 #include "libtorch/gradients.h"
+#include "libtorch/tiles.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -75,12 +76,36 @@ void await_end_of_backward(const std::shared_ptr<Runtime>& runtime) {
       [runtime] { check(runtime->engine.end_backward()); });
 }
 
+struct NodeMutex : autograd::Node {
+  static std::mutex& of(autograd::Node& node) { return node.*&NodeMutex::mutex_; }
+};
+
+// With `grad_dtype`, a gradient may have another dtype than its parameter, and has to keep it.
+at::Tensor in_store(const at::Tensor& gradient, const at::Tensor& parameter,
+                    const ManagedStorage& weights, bool lends) {
+  if (gradient.dtype() == parameter.dtype() || gradient.scalar_type() == c10::kFloat)
+    return managed_gradient(gradient, parameter, weights, lends);
+  TORCH_CHECK(!weights.shared(), "spillway: ranks exchange the gradient of ", weights.name(),
+              " in its weights' dtype; leave its grad_dtype as it was");
+  if (ManagedStorage::of(gradient) != nullptr) return gradient;
+  const Role role =
+      dtype_of(gradient.scalar_type()) == DType::kByte ? Role::kActivation : Role::kGradient;
+  at::Tensor copy =
+      ManagedStorage::zeros(weights.runtime(), dense_like(gradient), gradient.scalar_type(),
+                            gradient.device(), weights.name() + ".grad", {role});
+  copy_by_tiles(split(copy), copy, gradient);
+  return copy;
+}
+
 class CatchHook final : public autograd::FunctionPostHook {
  public:
-  explicit CatchHook(at::Tensor parameter) : parameter_(std::move(parameter)) {}
+  CatchHook(at::Tensor parameter, autograd::Node& node)
+      : parameter_(std::move(parameter)), node_(node) {}
 
   autograd::variable_list operator()(const autograd::variable_list& outputs,
                                      const autograd::variable_list& inputs) override {
+    // Another thread's backward pass may be adding to the same gradient.
+    const std::lock_guard lock(NodeMutex::of(node_));
     at::Tensor& gradient = parameter_.mutable_grad();
     const ManagedStorage* const weights = ManagedStorage::of(parameter_);
     if (weights != nullptr && gradient.defined() && replaceable(gradient, inputs.at(0), *weights) &&
@@ -89,7 +114,7 @@ class CatchHook final : public autograd::FunctionPostHook {
       const bool lends =
           is_unshared(gradient) || (GradientCatcher::is_incoming_and_unshared(gradient) &&
                                     !autograd::impl::post_acc_grad_hooks(parameter_));
-      gradient = managed_gradient(gradient, parameter_, *weights, lends);
+      gradient = in_store(gradient, parameter_, *weights, lends);
     }
     unshared_incoming.reset();
     if (weights != nullptr && weights->shared()) await_end_of_backward(weights->runtime());
@@ -114,6 +139,7 @@ class CatchHook final : public autograd::FunctionPostHook {
   }
 
   const at::Tensor parameter_;
+  autograd::Node& node_;
 };
 
 }  // namespace
@@ -128,7 +154,7 @@ struct GradientCatcher::Hooks {
     auto note = std::make_unique<NoteUnshared>(*node);
     before = note.get();
     node->add_pre_hook(std::move(note));
-    after = node->add_post_hook(std::make_unique<CatchHook>(parameter));
+    after = node->add_post_hook(std::make_unique<CatchHook>(parameter, *node));
   }
   ~Hooks() {
     std::erase_if(node->pre_hooks(), [&](const auto& hook) { return hook.get() == before; });
@@ -170,7 +196,11 @@ void GradientCatcher::attach() {
 void GradientCatcher::note_use(const at::Tensor& tensor) {
   const autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(tensor);
   if (meta == nullptr || !meta->requires_grad_ || meta->grad_fn_ || !is_forward_pass()) return;
-  const auto node = meta->grad_accumulator_.lock();
+  auto node = meta->grad_accumulator_.lock();
+  if (node && !node->input_metadata(0).is_same_shape(tensor) && find_catcher(tensor)) {
+    node = {};
+    autograd::impl::set_grad_accumulator(tensor, decltype(meta->grad_accumulator_)(node));
+  }
   const bool hooked = node && !node->post_hooks().empty();
   if (hooked && (tensor.is_cpu() || node->input_metadata(0).stream() == stream_of(tensor.device())))
     return;

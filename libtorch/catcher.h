@@ -12,8 +12,8 @@ class GradientCatcher {
   // The parameter's one, which lasts as long as any optimizer holds it.
   static std::shared_ptr<GradientCatcher> of(const at::Tensor& parameter);
   // For each managed tensor that an operation is given. Autograd would make a parameter's node here
-  // if nothing kept it alive, and this does what that would: it follows a move to another device or
-  // dtype, and takes the current stream.
+  // if nothing kept it alive, and this does what that would: it follows a change of device, dtype
+  // or shape, and takes the current stream.
   static void note_use(const at::Tensor& tensor);
   // Whether these are values that autograd is accumulating on this thread, and that nothing else
   // has.

@@ -1,12 +1,15 @@
 // Turns what a Checkpoint names into the engine's parts, and back.
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <c10/util/strides.h>
 
 #include <cstring>
 #include <sstream>
 
 #include "libtorch/journal.h"
+#include "libtorch/late_masters.h"
 #include "libtorch/named_tensors.h"
 #include "libtorch/saved_form.h"
 #include "libtorch/trainer.h"
@@ -21,6 +24,9 @@ struct GroupRecord {
 };
 
 namespace {
+
+// Beside an optimizer's part, if any of its moments are not contiguous.
+constexpr const char* kOrdersPart = "-strides";
 
 template <typename T>
 std::string packed(const std::vector<T>& values) {
@@ -69,40 +75,50 @@ void restore_tiles(std::istream& text, TileSizes& tiles) {
 class Collection {
  public:
   // `reader` is null for a save.
-  Collection(const Checkpoint& checkpoint, const CheckpointReader* reader)
-      : reader_(reader), rank_(rank_in(checkpoint)) {
+  Collection(const Checkpoint& checkpoint, std::shared_ptr<const CheckpointReader> reader)
+      : reader_(std::move(reader)), turns_(runtimes_in(checkpoint)), rank_(rank_in(checkpoint)) {
+    forget_outdated_masters();
     // An optimizer may move its parameters into the store as it looks at them.
     for (const bool optimizers : {true, false}) {
       for (const auto& [name, item] : checkpoint.items_) {
         if (std::holds_alternative<Optimizer*>(item) != optimizers) continue;
-        CheckpointPart& part = parts_.emplace_back(CheckpointPart{name});
-        if (reader != nullptr) part.bytes = check(reader->bytes(name, rank_));
+        CheckpointPart part{name};
+        if (reader_ != nullptr) part.bytes = check(reader_->bytes(name, rank_));
         std::visit([&](const auto& each) { add(part, each); }, item);
+        parts_.push_back(std::move(part));
       }
     }
   }
 
-  static int rank_in(const Checkpoint& checkpoint) {
-    int rank = 0;
+  static std::set<std::shared_ptr<Runtime>> runtimes_in(const Checkpoint& checkpoint) {
+    std::set<std::shared_ptr<Runtime>> runtimes;
     const auto look_at = [&](const at::Tensor& tensor) {
       if (const ManagedStorage* const managed = ManagedStorage::of(tensor))
-        rank = std::max(rank, managed->engine().rank());
+        runtimes.insert(managed->runtime());
     };
     for (const auto& [name, item] : checkpoint.items_) {
       if (const auto* const optimizer = std::get_if<Optimizer*>(&item)) {
-        rank = std::max(rank, trainer_of(**optimizer).engine().rank());
+        runtimes.insert(trainer_of(**optimizer).runtime());
       } else if (const auto* const module = std::get_if<torch::nn::Module*>(&item)) {
         for (const NamedTensor& named : named_tensors(**module)) look_at(named.tensor);
       } else if (const auto* const tensor = std::get_if<at::Tensor>(&item)) {
         look_at(*tensor);
       }
     }
+    return runtimes;
+  }
+
+  static int rank_in(const Checkpoint& checkpoint) {
+    int rank = 0;
+    for (const auto& runtime : runtimes_in(checkpoint))
+      rank = std::max(rank, runtime->engine.rank());
     return rank;
   }
 
   std::span<const CheckpointPart> parts() const { return parts_; }
   void finish() const {
     for (const auto& action : afterwards_) action();
+    give_masters(masters_of_copies_);
   }
 
  private:
@@ -160,10 +176,16 @@ class Collection {
       own.push_back({static_cast<double>(parameters.size()), o.decoupled_weight_decay ? 1.0 : 0.0,
                      o.lr, o.beta1, o.beta2, o.eps, o.weight_decay, o.amsgrad ? 1.0 : 0.0});
     }
-    part.engine = &trainer.engine();
+    part.engine = &trainer.runtime()->engine;
     if (reader_ == nullptr) {
       part.bytes = packed(own);
-      part.states = trainer.states(groups, nullptr);
+      SavedOrders orders;
+      for (const auto& [index, parameter, moments] : trainer.members()) {
+        part.states.push_back({std::to_string(index), moments->id()});
+        orders.add(std::to_string(index), moments->layout());
+      }
+      if (!orders.text().empty())
+        parts_.push_back({.name = part.name + kOrdersPart, .bytes = orders.text()});
       return;
     }
     const auto saved = unpacked<GroupRecord>(part.bytes);
@@ -176,10 +198,20 @@ class Collection {
     require(describe(saved) == describe(own), part,
             "its groups of parameters are [" + describe(saved) + "] in the checkpoint and [" +
                 describe(own) + "] here");
-    const std::vector<std::string> names = reader_->states(part.name);
-    part.states = trainer.states(groups, &names);
-    afterwards_.emplace_back([optimizer, &trainer, saved, states = part.states] {
-      trainer.keep_only(states);
+    std::set<size_t> places;
+    for (const std::string& name : reader_->states(part.name)) {
+      if (size_t index = 0; absl::SimpleAtoi(name, &index)) places.insert(index);
+    }
+    const std::vector<Trainer::Member> members = trainer.members_to_load(places);
+    for (const auto& [index, parameter, moments] : members)
+      part.states.push_back({std::to_string(index), moments->id()});
+    std::optional<SavedOrders> orders;
+    if (std::ranges::binary_search(reader_->parts(), part.name + kOrdersPart))
+      orders.emplace(check(reader_->bytes(part.name + kOrdersPart, rank_)));
+    afterwards_.emplace_back([this, optimizer, &trainer, saved, members, orders] {
+      for (const Trainer::Member& member : members)
+        member.moments->note_layout(layout_of_state(member, orders));
+      trainer.keep_only(members);
       for (size_t i = 0; i < saved.size(); ++i) {
         (saved[i].decoupled != 0
              ? restore_options<torch::optim::AdamWOptions>
@@ -189,50 +221,111 @@ class Collection {
     });
   }
 
+  // Release 0.1.0 recorded only the order of the weights, which is that of their state too.
+  Layout layout_of_state(const Trainer::Member& member,
+                         const std::optional<SavedOrders>& orders) const {
+    const at::Tensor& parameter = member.parameter;
+    const Layout own(parameter.sizes(), parameter.strides());
+    if (orders)
+      return orders->layout_of(std::to_string(member.index), parameter.sizes()).value_or(own);
+    if (const auto found = saved_layouts_.find(parameter.unsafeGetTensorImpl());
+        found != saved_layouts_.end())
+      return found->second;
+    const auto has_orders = [&](const std::string& part) {
+      const std::string bytes = check(reader_->bytes(part, rank_));
+      return bytes.starts_with("tiles ") && bytes.find("\nstrides ") != std::string::npos;
+    };
+    if (!any_part_has_orders_ && !parameter.is_contiguous())
+      any_part_has_orders_ = std::ranges::any_of(reader_->parts(), has_orders);
+    return parameter.is_contiguous() || *any_part_has_orders_
+               ? own
+               : Layout(parameter.sizes(), c10::contiguous_strides(parameter.sizes()));
+  }
+
   void add(CheckpointPart& part, const at::Tensor& tensor) {
     TORCH_CHECK(tensor.defined(), "spillway: the tensor '", part.name, "' is undefined");
-    add(part, std::vector<NamedTensor>{{tensor, false, {part.name}}});
+    torch::nn::Module holder;
+    holder.register_buffer(part.name, tensor);
+    add(part, &holder);
   }
-  void add(CheckpointPart& part, torch::nn::Module* module) { add(part, named_tensors(*module)); }
+
+  // Returns the storage, if the checkpoint streams from it.
+  ManagedStorage* add_to_save(CheckpointPart& part, const NamedTensor& named, SavedOrders& orders) {
+    const auto& [tensor, is_parameter, names] = named;
+    ManagedStorage* const managed = saved_in_place(tensor);
+    if (managed != nullptr) orders.add(names[0], tensor);
+    // An engine whose drive has failed takes nothing, and a save is what rescues it.
+    if (managed != nullptr && managed->engine().reserve().ok()) managed->settle_masters();
+    part.tensors.push_back(
+        managed != nullptr
+            ? form_in_place(names[0], tensor, /*loading=*/false)
+            : form_of_copy(names[0], tensor, *SavedOrders().layout_of("", tensor.sizes())));
+    part.tensors.back().frozen = is_parameter && !tensor.requires_grad();
+    return managed;
+  }
+
+  // The same for a load. `with_masters` is sorted.
+  ManagedStorage* add_to_load(CheckpointPart& part, const NamedTensor& named,
+                              const SavedOrders& orders,
+                              std::span<const std::string> with_masters) {
+    const at::Tensor& tensor = named.tensor;
+    const std::string& name = named.names[0];
+    const std::optional<Layout> saved = orders.layout_of(name, tensor.sizes());
+    require(saved.has_value(), part,
+            c10::str(name, " does not have the sizes ", tensor.sizes(), " in the checkpoint"));
+    saved_layouts_.insert_or_assign(tensor.unsafeGetTensorImpl(), *saved);
+    const bool has_masters = std::ranges::binary_search(with_masters, name);
+    ManagedStorage* const managed =
+        same_layout(saved->sizes, saved->strides, tensor) ? saved_in_place(tensor) : nullptr;
+    afterwards_.emplace_back(
+        [managed, tensor, storage = tensor.storage(), moment = moment_, has_masters] {
+          if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+          if (managed == nullptr) return;
+          if (covers_storage(tensor)) managed->take_fill();
+          if (has_masters || managed->has_masters()) managed->note_masters(moment);
+          if (managed->mirrored()) managed->copy_from_engine();
+        });
+    if (managed != nullptr) {
+      managed->settle_masters();
+      managed->before_write();
+      part.tensors.push_back(form_in_place(name, tensor, /*loading=*/true));
+      return managed;
+    }
+    part.tensors.push_back(form_of_copy(name, tensor, *saved));
+    if (has_masters) {
+      masters_of_copies_.emplace_back(
+          tensor,
+          SavedMasters{
+              reader_, part.name, rank_, name, {saved->strides.begin(), saved->strides.end()}});
+    }
+    return nullptr;
+  }
 
   // Its bytes are a line of tile sizes, and one for each tensor that is saved in another order.
-  void add(CheckpointPart& part, const std::vector<NamedTensor>& tensors) {
+  void add(CheckpointPart& part, torch::nn::Module* module) {
+    require(part.bytes.starts_with("tiles "), part, "it is not a module or a tensor");
     std::shared_ptr<Runtime> runtime;
-    std::string orders;
-    for (const auto& [tensor, is_parameter, names] : tensors) {
-      part.tensors.push_back(saved_form(names[0], tensor));
-      part.tensors.back().frozen = is_parameter && !tensor.requires_grad();
-      const ManagedStorage* const managed = saved_in_place(tensor);
-      afterwards_.emplace_back([managed, written = tensor] {
-        if (managed != nullptr && managed->mirrored()) managed->copy_from_engine();
-        if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
-      });
+    SavedOrders orders(part.bytes);
+    const auto with_masters =
+        reader_ != nullptr ? reader_->tensors_with_masters(part.name) : std::vector<std::string>();
+    for (const NamedTensor& named : named_tensors(*module)) {
+      const ManagedStorage* const managed = reader_ == nullptr
+                                                ? add_to_save(part, named, orders)
+                                                : add_to_load(part, named, orders, with_masters);
       if (managed == nullptr) continue;
-      TORCH_CHECK(!runtime || runtime == managed->runtime(), "spillway: ", names[0],
+      TORCH_CHECK(!runtime || runtime == managed->runtime(), "spillway: ", named.names[0],
                   " belongs to another Offload than the rest of '", part.name,
                   "'; add the modules of each to the checkpoint by themselves");
       runtime = managed->runtime();
       if (managed->mirrored()) managed->copy_to_engine();
-      if (reader_ != nullptr) managed->before_write();
-      if (reader_ != nullptr && tensor.requires_grad()) managed->note_masters();
-      if (!tensor.is_contiguous()) {
-        absl::StrAppend(&orders, "strides ", absl::StrJoin(tensor.strides(), ","), " ", names[0],
-                        "\n");
-      }
     }
     if (runtime) part.engine = &runtime->engine;
     if (reader_ == nullptr) {
       part.bytes =
           absl::StrCat("tiles", text_of(runtime ? runtime->host_tiles : TileSizes{}),
-                       text_of(runtime ? runtime->device_tiles : TileSizes{}), "\n", orders);
+                       text_of(runtime ? runtime->device_tiles : TileSizes{}), "\n", orders.text());
       return;
     }
-    const std::string saved_orders = part.bytes.substr(part.bytes.find('\n') + 1);
-    require(part.bytes.starts_with("tiles "), part, "it is not a module or a tensor");
-    require(saved_orders == orders, part,
-            "the managed tensors that are not contiguous are\n" + saved_orders +
-                "in the checkpoint, and\n" + orders +
-                "here. Give them the same memory format, and manage them before loading");
     if (!runtime || runtime->config.tile_size) return;
     afterwards_.emplace_back([runtime, line = part.bytes.substr(std::strlen("tiles"))] {
       std::istringstream text(line);
@@ -241,24 +334,25 @@ class Collection {
     });
   }
 
-  const CheckpointReader* const reader_;
+  const std::shared_ptr<const CheckpointReader> reader_;
+  const Turns turns_;
   const int rank_;
+  const uint64_t moment_ = ManagedStorage::next_moment();
   std::vector<CheckpointPart> parts_;
   std::vector<std::function<void()>> afterwards_;
+  std::vector<std::pair<at::Tensor, SavedMasters>> masters_of_copies_;
+  absl::flat_hash_map<const c10::TensorImpl*, Layout> saved_layouts_;
+  mutable std::optional<bool> any_part_has_orders_;
 };
 
-int rank_in(const Checkpoint& checkpoint) { return Collection::rank_in(checkpoint); }
-
-namespace {
-
-void load_from(const CheckpointReader& reader, const Checkpoint& checkpoint) {
+void load_from(const std::shared_ptr<const CheckpointReader>& reader,
+               const Checkpoint& checkpoint) {
   const c10::NoGradGuard no_grad;
-  const Collection collection(checkpoint, &reader);
-  check(reader.load(collection.parts()));
+  const Collection collection(checkpoint, reader);
+  check(reader->load(collection.parts()));
   collection.finish();
 }
 
-}  // namespace
 }  // namespace libtorch
 
 void save_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint) {
@@ -267,7 +361,9 @@ void save_checkpoint(const std::filesystem::path& path, const Checkpoint& checkp
 }
 
 void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint) {
-  libtorch::load_from(libtorch::check(CheckpointReader::open(path)), checkpoint);
+  libtorch::load_from(
+      std::make_shared<CheckpointReader>(libtorch::check(CheckpointReader::open(path))),
+      checkpoint);
 }
 
 void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
@@ -278,10 +374,11 @@ void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model
 
 void load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
                      Optimizer& optimizer) {
-  const CheckpointReader reader = libtorch::check(CheckpointReader::open(path));
+  const auto reader =
+      std::make_shared<CheckpointReader>(libtorch::check(CheckpointReader::open(path)));
   Checkpoint checkpoint;
   checkpoint.add("model", model).add("optimizer", optimizer);
-  if (std::ranges::binary_search(reader.parts(), "random")) checkpoint.add_random_state();
+  if (std::ranges::binary_search(reader->parts(), "random")) checkpoint.add_random_state();
   libtorch::load_from(reader, checkpoint);
 }
 

@@ -1,6 +1,7 @@
 #include "libtorch/cpu_allocator.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -21,7 +22,13 @@ constexpr size_t kIdleBytes = Bytes::mib(64).count();
 // Of the available memory, the idle pages that the kernel cannot take are at most one part in this.
 constexpr uint64_t kFirmShare = 4;
 
+// Small blocks are watched together, whenever this much has been handed out.
+constexpr size_t kWatchedBytes = Bytes::mib(1).count();
+// What a tensor takes besides its block.
+constexpr size_t kTensorBytes = 512;
+
 PageHeap* heap = nullptr;
+std::atomic<size_t> unwatched_bytes = 0;
 std::atomic<void (*)(size_t)> watcher = nullptr;
 
 // Null if the block has to come from malloc.
@@ -47,9 +54,25 @@ void* allocate_large(size_t bytes) {
   return bytes <= kMaxBytes ? heap->allocate(bytes) : nullptr;
 }
 
+void watch_small(size_t bytes) {
+  const auto make_way = watcher.load();
+  if (make_way == nullptr || (unwatched_bytes += bytes + kTensorBytes) < kWatchedBytes) return;
+  // After a refusal, only scalars and the like pass before the next look.
+  unwatched_bytes = kWatchedBytes - Bytes::kib(4).count();
+  try {
+    make_way(heap->untouched_bytes().value_or(0) + kWatchedBytes);
+  } catch (const c10::Error&) {
+    heap->trim();
+    malloc_trim(0);
+    make_way(heap->untouched_bytes().value_or(0) + kWatchedBytes);
+  }
+  unwatched_bytes = 0;
+}
+
 class CpuAllocator final : public c10::Allocator {
  public:
   at::DataPtr allocate(size_t bytes) override {
+    if (bytes < kMinBytes) watch_small(bytes);
     void* block = bytes >= kMinBytes ? allocate_large(bytes) : nullptr;
     if (block == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     c10::profiledCPUMemoryReporter().New(block, bytes);

@@ -1,6 +1,7 @@
 #include "libtorch/dry_run.h"
 
 #include <c10/util/ScopeExit.h>
+#include <torch/optim/adam.h>
 
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/journal.h"
@@ -24,15 +25,45 @@ std::vector<std::pair<at::Tensor, at::Tensor>> take_gradients(Runtime& runtime) 
   return taken;
 }
 
+// Users keep references to a group's options, so they stay the same object.
+void copy_options(torch::optim::OptimizerOptions& to, const torch::optim::OptimizerOptions& from) {
+  const auto copy_as = [&]<typename Options>(Options* own) {
+    const auto* const earlier = dynamic_cast<const Options*>(&from);
+    if (own != nullptr && earlier != nullptr) *own = *earlier;
+  };
+  copy_as(dynamic_cast<torch::optim::AdamWOptions*>(&to));
+  copy_as(dynamic_cast<torch::optim::AdamOptions*>(&to));
+}
+
+// Returns what gives the optimizers' groups the options that they have now.
+std::vector<std::function<void()>> keep_options(Runtime& runtime) {
+  std::vector<std::function<void()>> put_back;
+  const UnwindableLock lock(runtime.mutex);
+  for (Trainer* trainer : runtime.trainers) {
+    put_back.emplace_back([&runtime, trainer, groups = trainer->owner().param_groups()] {
+      const UnwindableLock later(runtime.mutex);
+      if (!runtime.trainers.contains(trainer)) return;
+      auto& now = trainer->owner().param_groups();
+      for (size_t i = 0; i < std::min(now.size(), groups.size()); ++i)
+        copy_options(now[i].options(), groups[i].options());
+    });
+  }
+  return put_back;
+}
+
 }  // namespace
 
 Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
+  const Runtime::Turn turn = runtime.take_turn();
+  runtime.planning_thread = std::this_thread::get_id();
   TORCH_CHECK(!runtime.planning.exchange(true),
               "spillway: a plan is being made already; a step cannot make another");
-  const auto put_back = c10::make_scope_exit([&runtime, taken = take_gradients(runtime)] {
-    for (const auto& [parameter, gradient] : taken) parameter.mutable_grad() = gradient;
-    runtime.planning = false;
-  });
+  const auto put_back = c10::make_scope_exit(
+      [&runtime, taken = take_gradients(runtime), options = keep_options(runtime)] {
+        for (const auto& [parameter, gradient] : taken) parameter.mutable_grad() = gradient;
+        for (const auto& each : options) each();
+        runtime.planning = false;
+      });
 
   trim_cpu_allocator();
   std::exception_ptr thrown;
@@ -53,7 +84,7 @@ Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
   std::vector<c10::Device> devices;
   if (runtime.device_index >= 0) devices.emplace_back(c10::kCUDA, runtime.device_index);
   absl::StatusOr<Plan> plan;
-  Journal::run(devices, [&] { plan = runtime.engine.plan(guarded); });
+  Journal(devices, Journal::Scope::kTensors).rehearse([&] { plan = runtime.engine.plan(guarded); });
   if (thrown) std::rethrow_exception(thrown);
   return check(std::move(plan));
 }

@@ -3,12 +3,13 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "core/team.h"
 #include "libtorch/catcher.h"
-#include "libtorch/tiles.h"
+#include "libtorch/reordering.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -18,7 +19,10 @@ namespace autograd = torch::autograd;
 // at::parallel_for is serial in code that is built without LibTorch's own OpenMP. An iterator's
 // loop is split within LibTorch.
 void on_intra_op_threads(size_t count, Team::Work work) {
-  const at::TensorBase items = at::detail::empty_cpu({static_cast<int64_t>(count)}, at::kByte);
+  // The engine's chunks are pinned now, so this must not ask it to make way as our allocator would.
+  const at::TensorBase items = at::detail::empty_generic(
+      {static_cast<int64_t>(count)}, c10::GetDefaultCPUAllocator(),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), at::kByte, std::nullopt);
   const auto* const first = static_cast<const char*>(items.const_data_ptr());
   const auto loop = [&](char** data, const int64_t* /*strides*/, int64_t size, int64_t /*rows*/) {
     for (int64_t i = 0; i < size; ++i) work(data[0] - first + i);
@@ -31,9 +35,10 @@ void accumulate(const at::Tensor& gradient, const at::Tensor& values, bool lends
   const ManagedStorage& storage = *stored(gradient);
   if (!storage.tiled() && stored(values) == nullptr)
     return add_to_gradient(gradient, values, lends);
-  each_tile(split(gradient), {gradient, values}, Tier::kHost, [&](const Tile& tile) {
+  const at::Tensor in_order = in_order_of(values, gradient);
+  each_tile(split(gradient), {gradient, in_order}, Tier::kHost, [&](const Tile& tile) {
     add_to_gradient(tile.of(gradient),
-                    *Window(tile.of(values), Access::kRead, Window::Route::kOnHost), lends);
+                    *Window(tile.of(in_order), Access::kRead, Window::Route::kOnHost), lends);
   });
 }
 
@@ -72,7 +77,7 @@ void add_to_gradient(const at::Tensor& part, const at::Tensor& given, bool lends
 }
 
 ManagedStorage* whole_gradient(const at::Tensor& tensor) {
-  ManagedStorage* const storage = ManagedStorage::of(tensor);
+  ManagedStorage* const storage = stored(tensor);
   const bool whole = storage != nullptr && storage->role() == Role::kGradient &&
                      covers_storage(tensor) && storage->dtype() == dtype_of(tensor.scalar_type()) &&
                      !tensor.is_neg();
@@ -91,17 +96,19 @@ TensorId gradient_id(const at::Tensor& gradient, const at::Tensor& parameter,
                      const ManagedStorage& weights) {
   const ManagedStorage* const storage = whole_gradient(gradient);
   const bool fits = storage != nullptr && storage->runtime() == weights.runtime() &&
-                    storage->dtype() == weights.dtype() && storage->shared() == weights.shared() &&
+                    (storage->dtype() == weights.dtype() || storage->dtype() == DType::kFloat32) &&
+                    storage->shared() == weights.shared() &&
                     same_layout(parameter.sizes(), parameter.strides(), gradient);
   return fits ? storage->id() : TensorId::kNone;
 }
 
 at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& parameter,
                             const ManagedStorage& weights, bool lends) {
-  at::Tensor gradient =
-      ManagedStorage::zeros(weights.runtime(), {parameter.sizes(), parameter.strides()},
-                            parameter.scalar_type(), weights.device(), weights.name() + ".grad",
-                            {Role::kGradient, weights.shared(), weights.id()});
+  const bool wider = values.element_size() > parameter.element_size();
+  at::Tensor gradient = ManagedStorage::zeros(
+      weights.runtime(), {parameter.sizes(), parameter.strides()},
+      wider ? c10::kFloat : parameter.scalar_type(), weights.device(), weights.name() + ".grad",
+      {Role::kGradient, weights.shared(), weights.id()});
   accumulate(gradient, values, lends);
   return gradient;
 }

@@ -12,8 +12,9 @@ TensorId gradient_id(const at::Tensor& gradient, const at::Tensor& parameter,
 // The storage, if the tensor is a whole gradient that the engine may change without a lease.
 ManagedStorage* whole_gradient(const at::Tensor& tensor);
 
-// A managed gradient with the given values, laid out like `parameter`. With `lends`, nobody will
-// change them, so on a GPU they go down from where they are.
+// A managed gradient with the given values, laid out like `parameter`. It has that one's dtype, or
+// fp32 if the values have a wider one. With `lends`, nobody will change them, so on a GPU they go
+// down from where they are.
 at::Tensor managed_gradient(const at::Tensor& values, const at::Tensor& parameter,
                             const ManagedStorage& weights, bool lends = false);
 // `part.add_(values)` for a view of a managed gradient that is no larger than a tile or a lease.

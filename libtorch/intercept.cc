@@ -5,26 +5,20 @@
 
 #include <algorithm>
 
+#include "libtorch/assignment.h"
 #include "libtorch/building.h"
 #include "libtorch/catcher.h"
+#include "libtorch/collective_ops.h"
 #include "libtorch/gradients.h"
 #include "libtorch/journal.h"
 #include "libtorch/op_rules.h"
 #include "libtorch/ordinary.h"
-#include "libtorch/placement.h"
 #include "libtorch/recurrent.h"
+#include "libtorch/tiled_autograd.h"
+#include "libtorch/tiled_operands.h"
 
 namespace spillway::libtorch {
 namespace {
-
-template <typename Visit>
-void each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& element : value.toListRef()) each_tensor(element, visit);
-  }
-}
 
 // Smaller casts, such as those of biases, cost more to manage than they hold.
 constexpr size_t kMinCastBytes = Bytes::kib(1).count();
@@ -46,6 +40,8 @@ class Call {
 
   // `outermost` is false for what a composite or a tiled operation calls.
   void run(bool outermost) {
+    Journal* const journal = Journal::current();
+    if (journal != nullptr) prepare_journal(*journal);
     if (rule_.kind == OpKind::kAssign) return run_assignment();
     each_value([](const at::Tensor& value) {
       if (is_tagged(value)) GradientCatcher::note_use(value);
@@ -56,13 +52,15 @@ class Call {
       finish_with(torch::jit::Stack{false});
       return;
     }
-    survey();
-    Journal* const journal = Journal::current();
+    if (is_set_to_tensor()) keep_managed(tensor(0), tensor(1));
+    survey(outermost);
     const Storages given = journal != nullptr ? storages() : Storages();
-    if (journal != nullptr)
-      each_written([&](const at::Tensor& value) { journal->before_write(value); });
 
-    if (!run_specially()) run_whole();
+    if (touches_managed_ && (schema_.is_mutable() || rule_.kind == OpKind::kCollective)) {
+      run_writing(outermost);
+    } else if (!run_specially()) {
+      run_whole();
+    }
 
     if (journal != nullptr)
       each_new(given, [&](const at::Tensor& result) { journal->note_made(result); });
@@ -108,10 +106,26 @@ class Call {
     });
   }
 
-  void survey() {
+  bool is_set_to_tensor() const {
+    return schema_.name() == "aten::set_" && values().size() > 1 && values()[1].isTensor();
+  }
+
+  void prepare_journal(Journal& journal) const {
+    for (const c10::IValue& value : values()) journal.note_argument(value);
+    const bool reshapes = schema_.is_mutable() &&
+                          (rule_.kind == OpKind::kShapeOnly || schema_.name() == "aten::set_");
+    if (reshapes || rule_.kind == OpKind::kAssign) return journal.before_assignment(tensor(0));
+    each_written([&](const at::Tensor& value) { journal.before_write(value); });
+  }
+
+  void survey(bool outermost) {
     each_value([&](const at::Tensor& value) {
-      const ManagedStorage* const storage = is_tagged(value) ? ManagedStorage::of(value) : nullptr;
+      ManagedStorage* const storage = is_tagged(value) ? ManagedStorage::of(value) : nullptr;
       if (storage == nullptr) return;
+      // The alias that kept it out of the store may be gone. Ranks move what they share together.
+      if (storage->mirrored() && outermost && !storage->shared() && value.numel() > 0 &&
+          !is_set_to_tensor())
+        storage->try_take_over();
       touches_managed_ = true;
       touches_tiled_ |= storage->tiled();
       if (weights_ || storage->role() != Role::kParameter) return;
@@ -129,11 +143,35 @@ class Call {
   }
   bool finish_with_self() { return finish_with(torch::jit::Stack{tensor(0)}); }
 
+  void run_writing(bool outermost) {
+    Building* const building = Building::current();
+    const DifferingWrites differing(building != nullptr ? DifferingWrites::kAlways
+                                    : rule_.replaces    ? DifferingWrites::kUntilBackward
+                                                        : DifferingWrites::kNever);
+    // A fill that was put off is not needed if this replaces every value, unless it fails.
+    const at::Tensor self = values()[0].isTensor() ? tensor(0) : at::Tensor();
+    const ManagedStorage* const storage = stored(self);
+    const bool overwrites =
+        storage != nullptr && rule_.replaces && !has_out(schema_) && covers_storage(self) &&
+        std::ranges::count(storages(), self.storage().unsafeGetStorageImpl()) == 1;
+    const auto fill = overwrites ? storage->take_fill() : nullptr;
+    const std::shared_ptr<Runtime> ranks =
+        storage != nullptr && storage->shared() ? storage->runtime() : nullptr;
+    try {
+      if (!run_specially()) run_whole();
+    } catch (...) {
+      if (fill) storage->defer(fill);
+      throw;
+    }
+    // Ranks compare what they wrote as their leases end, where nothing can be thrown.
+    if (ranks && outermost) check(ranks->engine.reserve());
+  }
+
   // The ways that lease no whole tensor. False if none applies.
   bool run_specially() {
     Building* const building = Building::current();
-    if (building != nullptr && !building->initializes() && is_random_fill(op_)) {
-      building->leave_blank(tensor(0));
+    if (building != nullptr && !building->initializes() && is_random_fill(op_) &&
+        building->defer(op_, values())) {
       return finish_with_self();
     }
     const bool adds =
@@ -154,20 +192,23 @@ class Call {
   }
 
   void run_assignment() {
-    const at::Tensor& values = tensor(1);
-    if (Building::current() == nullptr) keep_managed(tensor(0), values);
+    keep_managed(tensor(0), tensor(1));
     run_kernel();
   }
 
   bool run_in_tiles() {
-    return rule_.in_tiles != nullptr && finish_with(rule_.in_tiles({op_, values()}));
+    if (rule_.in_tiles != nullptr && finish_with(rule_.in_tiles({op_, values()}))) return true;
+    return rule_.functional &&
+           finish_with(write_result_in_tiles({op_, values()}, *rule_.functional));
   }
 
   bool make_large(Building* building) {
     if (building != nullptr) {
-      return finish_with(
+      const bool made = finish_with(
           make_in_store({op_, values()}, building->runtime(), Role::kParameter,
                         [&](c10::IntArrayRef sizes) { return building->name_for(sizes); }));
+      if (made) building->note_made(tensor(0));
+      return made;
     }
     const ManagedStorage* const like = touches_tiled_ ? tiled(tensor(0)) : nullptr;
     return like != nullptr &&
@@ -196,6 +237,8 @@ class Call {
         return run_composite();
       case OpKind::kPerTensor:
         return splittable() ? run_per_tensor() : run_leased();
+      case OpKind::kCollective:
+        return run_collective();
       case OpKind::kGather:
         return run_gather();
       case OpKind::kConvert:
@@ -226,22 +269,33 @@ class Call {
     fresh_casts->emplace_back(cast.storage(), &ManagedStorage::enrol_cast(cast, source));
   }
 
-  // An operation that only reads a small part of a tiled tensor gets a copy of that part.
-  void copy_out_small_views() {
-    const auto copy_of = [](const at::Tensor& view) {
-      const ManagedStorage* const storage = tiled(view);
-      const bool small = storage != nullptr && view.nbytes() < view.storage().nbytes() &&
-                         view.nbytes() <= storage->tiles().stored_above_bytes;
-      return small ? view.clone() : view;
-    };
+  // An operation gets a copy of each small part of a tiled tensor. Returns the parts that it
+  // writes, each with its copy.
+  std::vector<std::pair<at::Tensor, at::Tensor>> copy_out_small_views() {
+    std::vector<std::pair<at::Tensor, at::Tensor>> written;
+    const bool copies_written =
+        rule_.kind != OpKind::kCollective && !is_recorded(Invocation{op_, values()}.tensors());
     for (size_t i = 0; i < values().size(); ++i) {
+      const bool writes = access_of(schema_, i, values()) != Access::kRead;
+      const auto copy_of = [&](const at::Tensor& view) {
+        if (!is_small_view(view) || (writes && !copies_written)) return view;
+        return writes ? written.emplace_back(view, view.clone()).second : view.clone();
+      };
       c10::IValue& value = stack_[base_ + i];
-      if (access_of(schema_, i, values()) != Access::kRead) continue;
       if (value.isTensor()) value = copy_of(value.toTensor());
       if (!value.isTensorList()) continue;
       std::vector<at::Tensor> tensors = value.toTensorVector();
       std::ranges::transform(tensors, tensors.begin(), copy_of);
       value = tensors;
+    }
+    return written;
+  }
+
+  void copy_back(const at::Tensor& view, const at::Tensor& copy) {
+    const c10::NoGradGuard no_grad;
+    view.copy_(copy);
+    for (c10::IValue& result : std::span(stack_).subspan(base_)) {
+      if (result.isTensor() && result.toTensor().is_same(copy)) result = view;
     }
   }
 
@@ -258,26 +312,68 @@ class Call {
   void run_composite() { touches_managed_ ? op_.redispatchBoxed(keys_, &stack_) : run_kernel(); }
 
   void run_leased() {
-    if (touches_tiled_ && schema_.name() != "aten::set_") copy_out_small_views();
-    StorageLease lease;
+    if (!touches_tiled_ || schema_.name() == "aten::set_") return run_with_lease();
+    const auto written = copy_out_small_views();
+    run_with_lease();
+    for (const auto& [view, copy] : written) copy_back(view, copy);
+  }
+
+  void run_with_lease() {
+    std::optional<StorageLease> lease(std::in_place);
     try {
-      lease_arguments(lease);
+      lease_arguments(*lease);
     } catch (const c10::OutOfMemoryError& error) {
-      // Tensors that fit one by one may not fit together.
-      const bool by_elements = rule_.in_tiles == &map_in_tiles || rule_.in_tiles == &copy_in_tiles;
-      if (by_elements && run_in_tiles()) return;
-      const char* const why = !touches_tiled_             ? ""
-                              : rule_.in_tiles == nullptr ? " cannot go by tiles"
-                                                          : " cannot go by tiles in this form";
-      TORCH_CHECK_WITH(OutOfMemoryError, false, "spillway: ", schema_.name(), why, ": ",
-                       message_of(error));
+      lease.reset();
+      return finish_collectives() ? run_with_lease() : run_without_room(error);
     }
     // The host's memory is pinned, so such a copy would really go on after the lease has ended.
-    if (lease.holds_host_memory()) {
+    if (lease->holds_host_memory()) {
       if (const auto index = schema_.argumentIndexWithName("non_blocking"))
         stack_[base_ + *index] = false;
     }
     run_kernel();
+  }
+
+  // Tensors that fit one by one may not fit together.
+  void run_without_room(const c10::OutOfMemoryError& error) {
+    const bool by_elements = rule_.in_tiles == &map_in_tiles || rule_.in_tiles == &copy_in_tiles;
+    if (by_elements && run_in_tiles()) return;
+    if (rule_.decomposes && rule_.in_tiles == nullptr) {
+      try {
+        return op_.redispatchBoxed(keys_, &stack_);
+      } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the caller knows
+                                                // this name better.
+      } catch (const c10::Error& other) {
+        if (other.msg().find("spillway: ") == std::string::npos) throw;
+      }
+    }
+    refuse(error);
+  }
+
+  [[noreturn]] void refuse(const c10::OutOfMemoryError& error) const {
+    const char* const why = !touches_tiled_             ? ""
+                            : rule_.in_tiles == nullptr ? " cannot go by tiles"
+                                                        : " cannot go by tiles in this form";
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "spillway: ", schema_.name(), why, ": ",
+                     message_of(error));
+  }
+
+  void run_collective() {
+    if (!touches_managed_) return run_kernel();
+    if (touches_tiled_) copy_out_small_views();
+    auto lease = std::make_unique<StorageLease>();
+    try {
+      lease_arguments(*lease);
+    } catch (const c10::OutOfMemoryError& error) {
+      lease.reset();
+      return finish_collectives() ? run_collective() : refuse(error);
+    }
+    run_kernel();
+    const std::string& name = schema_.name();
+    if (!schema_.returns().empty() && stack_.back().isCustomClass()) {
+      hold_until_done(stack_.back(), std::move(lease),
+                      /*between_two=*/name == "c10d::send" || name.starts_with("c10d::recv"));
+    }
   }
 
   // Nothing below is intercepted.
@@ -348,7 +444,7 @@ class Call {
   const c10::DispatchKeySet keys_;
   torch::jit::Stack& stack_;
   const size_t base_;
-  const Rule rule_;
+  const Rule& rule_;
   bool touches_managed_ = false;
   bool touches_tiled_ = false;
   std::shared_ptr<Runtime> weights_;  // that of the first managed weight among the arguments

@@ -3,7 +3,9 @@
 #include <ATen/Context.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 
+#include "libtorch/adoption.h"
 #include "libtorch/intercept.h"
 #include "libtorch/tiles.h"
 
@@ -23,15 +25,18 @@ void duplicate(const at::Tensor& target, const at::Tensor& source) {
 }  // namespace
 
 RandomState::RandomState(const std::vector<c10::Device>& devices) {
-  const auto note = [&](c10::Device device) {
-    at::Generator generator = at::globalContext().defaultGenerator(device);
-    const std::lock_guard lock(generator.mutex());
-    states_.emplace_back(generator, generator.get_state());
-  };
-  note(c10::kCPU);
+  add(at::globalContext().defaultGenerator(c10::kCPU));
   for (const c10::Device device : devices) {
-    if (device.is_cuda()) note(device);
+    if (device.is_cuda()) add(at::globalContext().defaultGenerator(device));
   }
+}
+
+void RandomState::add(const at::Generator& generator) {
+  if (std::ranges::any_of(states_, [&](const auto& each) { return each.first == generator; }))
+    return;
+  at::Generator own = generator;
+  const std::lock_guard lock(own.mutex());
+  states_.emplace_back(own, own.get_state());
 }
 
 void RandomState::restore() const {
@@ -41,36 +46,65 @@ void RandomState::restore() const {
   }
 }
 
-void Journal::run(const std::vector<c10::Device>& devices, const std::function<void()>& body) {
+void Journal::record(const std::function<void()>& body) {
   install_interceptor();
-  const RandomState random(devices);
-  Journal kept;
+  outer_ = std::exchange(journal, this);
+  const auto leave = c10::make_scope_exit([this] { journal = outer_; });
+  const c10::impl::IncludeDispatchKeyGuard intercept_everything(kKey);
+  // Autograd has threads of its own for a GPU, which keep no journal.
+  c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  const auto restore_threads =
+      c10::make_scope_exit([&autograd, had = autograd.get_multithreading_enabled()] {
+        autograd.set_multithreading_enabled(had);
+      });
+  if (scope_ == Scope::kTensors) autograd.set_multithreading_enabled(false);
+  body();
+}
+
+void Journal::rehearse(const std::function<void()>& body) {
   std::exception_ptr thrown;
-  journal = &kept;
   try {
-    const c10::impl::IncludeDispatchKeyGuard intercept_everything(kKey);
-    body();
+    record(body);
   } catch (...) {
     thrown = std::current_exception();
   }
-  journal = kept.outer_;
-  random.restore();
-  kept.undo();
+  undo();
   if (thrown) std::rethrow_exception(thrown);
 }
 
 Journal* Journal::current() { return journal; }
 
 void Journal::note_made(const at::Tensor& tensor) {
-  ignored_.insert(tensor.storage().unsafeGetStorageImpl());
+  made_.insert(tensor.storage().unsafeGetStorageImpl());
   if (outer_ != nullptr) outer_->note_made(tensor);
 }
 
-void Journal::before_write(const at::Tensor& tensor) {
-  if (!tensor.has_storage() || tensor.is_meta() || tensor.is_quantized() ||
-      ignored_.contains(tensor.storage().unsafeGetStorageImpl())) {
+void Journal::note_argument(const c10::IValue& argument) {
+  if (outer_ != nullptr) outer_->note_argument(argument);
+  if (argument.isGenerator()) random_.add(argument.toGenerator());
+  if (scope_ != Scope::kTensors || !argument.isTensor()) return;
+  const at::Tensor& tensor = argument.toTensor();
+  if (!tensor.defined() || !tensor.requires_grad() || !tensor.is_leaf()) return;
+  gradients_.try_emplace(tensor.unsafeGetTensorImpl(), WeakTensor(tensor.getIntrusivePtr()),
+                         tensor.grad());
+}
+
+void Journal::before_assignment(const at::Tensor& tensor) {
+  if (outer_ != nullptr) outer_->before_assignment(tensor);
+  // A lazy module gives its empty parameters their memory once, and never again.
+  if (scope_ != Scope::kTensors || !is_dense(tensor) || tensor.numel() == 0 ||
+      made_.contains(tensor.storage().unsafeGetStorageImpl())) {
     return;
   }
+  data_.try_emplace(tensor.unsafeGetTensorImpl(), WeakTensor(tensor.getIntrusivePtr()),
+                    tensor.tensor_data());
+}
+
+void Journal::before_write(const at::Tensor& tensor) {
+  if (outer_ != nullptr) outer_->before_write(tensor);
+  if (!is_dense(tensor) || !tensor.has_storage() || tensor.is_meta()) return;
+  const c10::StorageImpl* const storage = tensor.storage().unsafeGetStorageImpl();
+  if (made_.contains(storage) || copied_.contains(storage)) return;
   const ManagedStorage* const managed = stored(tensor);
   if (managed != nullptr && managed->is_gradient_of_weights()) return;
 
@@ -85,14 +119,28 @@ void Journal::before_write(const at::Tensor& tensor) {
                                   "a copy of " + managed->name(), {Role::kActivation});
   duplicate(kept, original);
   originals_and_copies_.emplace_back(original, kept);
-  ignored_.insert(tensor.storage().unsafeGetStorageImpl());
+  copied_.insert(storage);
 }
 
 void Journal::undo() const {
-  const c10::InferenceMode not_recorded;
+  for (const auto& [generator, state] : random_.states()) {
+    if (journal != nullptr) journal->note_argument(generator);
+  }
+  random_.restore();
   for (const auto& [original, kept] : originals_and_copies_) {
     // One that nobody else has may be from `from_blob`, whose memory is gone by now.
-    if (original.storage().use_count() > 1) duplicate(original, kept);
+    if (original.storage().use_count() == 1) continue;
+    if (journal != nullptr) journal->before_write(original);
+    const c10::InferenceMode not_recorded;
+    duplicate(original, kept);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  for (const auto& [impl, earlier] : data_) {
+    if (const auto tensor = earlier.first.lock()) at::Tensor(tensor).set_data(earlier.second);
+  }
+  for (const auto& [impl, earlier] : gradients_) {
+    if (const auto tensor = earlier.first.lock())
+      at::Tensor(tensor).mutable_grad() = earlier.second;
   }
 }
 

@@ -1,9 +1,11 @@
 #include "libtorch/managed_storage.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 
+#include "libtorch/building.h"
 #include "libtorch/cpu_allocator.h"
 
 namespace spillway::libtorch {
@@ -43,7 +45,8 @@ ManagedStorage::ManagedStorage(c10::StorageImpl& storage, std::shared_ptr<Runtim
       dtype_(dtype),
       purpose_(purpose),
       device_(storage.device()),
-      name_(std::move(name)) {}
+      name_(std::move(name)),
+      was_built_(Building::current() != nullptr) {}
 
 ManagedStorage& ManagedStorage::attach(std::unique_ptr<ManagedStorage> made) {
   c10::StorageImpl& storage = made->storage_;
@@ -77,7 +80,10 @@ at::Tensor ManagedStorage::zeros(const std::shared_ptr<Runtime>& runtime, const 
   if (purpose.weights == TensorId::kNone) {
     enrol(runtime, impl, type, name, purpose).become_absent();
   } else {
-    const TensorId id = check(runtime->engine.add_gradient(purpose.weights, layout.span()));
+    Engine& engine = runtime->engine;
+    const TensorId id =
+        check(type == c10::kFloat ? engine.add_fp32_gradient(purpose.weights, layout.span())
+                                  : engine.add_gradient(purpose.weights, layout.span()));
     attach(std::unique_ptr<ManagedStorage>(
                new ManagedStorage(impl, runtime, id, dtype_of(type), purpose, name)))
         .become_absent();
@@ -99,21 +105,6 @@ void ManagedStorage::destroy(void* context) {
 
 void ManagedStorage::detach() { storage_.set_data_ptr(std::move(own_memory_)); }
 
-void ManagedStorage::admit(const at::TensorBase& tensor) {
-  tag(tensor);
-  if (mirrored_) admitted_.try_emplace(tensor.unsafeGetTensorImpl(), tensor.getIntrusivePtr());
-}
-
-bool ManagedStorage::has_strangers() const {
-  // Memory that the storage only borrows, as from `from_blob`, is read by its owner too.
-  if (own_memory_.get_context() == nullptr) return true;
-  const size_t sharing = std::ranges::count_if(admitted_, [&](const auto& admitted) {
-    const auto tensor = admitted.second.lock();
-    return tensor && tensor->unsafe_storage().unsafeGetStorageImpl() == &storage_;
-  });
-  return users() > sharing;
-}
-
 // Python's object for a storage stays once it has been asked for, and has no tensor of its own.
 size_t ManagedStorage::users() const {
   const size_t wrapped = storage_.pyobj_slot()->load_pyobj() != nullptr ? 1 : 0;
@@ -127,12 +118,8 @@ void ManagedStorage::move_to(c10::Device device) {
   point_at(nullptr);
 }
 
-void ManagedStorage::take_over() {
-  store_own_memory();
-  become_absent();
-}
-
 void ManagedStorage::store_own_memory() const {
+  ++writes_;
   // An activation is used again soon, and the stream should not wait for it.
   if (role() == Role::kActivation && !device_.is_cpu()) {
     copy_within(device_, engine(), id_, Access::kOverwrite,
@@ -150,31 +137,6 @@ void ManagedStorage::forbid_raw_access_between_leases() {
       "tensor.clone()");
 }
 
-void ManagedStorage::become_absent() {
-  forbid_raw_access_between_leases();
-  point_at(nullptr);
-  release(std::move(own_memory_), storage_.nbytes());
-  admitted_.clear();
-  mirrored_ = false;
-}
-
-void ManagedStorage::copy_to_engine() const { copy_mirror(Access::kOverwrite); }
-void ManagedStorage::copy_from_engine() const { copy_mirror(Access::kRead); }
-
-// From a device it goes straight to the host, so it needs no room on a card that may be full.
-void ManagedStorage::copy_mirror(Access access) const {
-  const std::span own(static_cast<std::byte*>(own_memory_.get()), storage_.nbytes());
-  if (device_.is_cpu()) {
-    return check(access == Access::kRead ? engine().read(id_, own) : engine().write(id_, own));
-  }
-  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
-  each_chunk(access, [&](uint64_t offset_bytes, std::span<std::byte> chunk) {
-    const at::Tensor stored = bytes_at(chunk.data(), chunk.size(), c10::kCPU);
-    const at::Tensor mirror = bytes_at(&own[offset_bytes], chunk.size(), device_);
-    access == Access::kRead ? mirror.copy_(stored) : stored.copy_(mirror);
-  });
-}
-
 void ManagedStorage::each_chunk(
     Access access, absl::FunctionRef<void(uint64_t, std::span<std::byte>)> visit) const {
   const size_t width = size_of(dtype_);
@@ -185,11 +147,30 @@ void ManagedStorage::each_chunk(
   }
 }
 
-void ManagedStorage::warn_still_mirrored() {
-  if (std::exchange(warned_, true)) return;
-  TORCH_WARN("spillway: ", name_,
-             " stays in ordinary memory, outside the budget, because a view or alias from before "
-             "it was managed still shares its bytes. Drop that, or make it afterwards");
+void ManagedStorage::share() {
+  if (shared() || engine().ranks() == 1) return;
+  TORCH_CHECK(!is_leased(), "spillway: ", name_, " is leased; end the lease before ranks share it");
+  const size_t width = size_of(dtype_);
+  TensorId other =
+      check(engine().add({name_, dtype_, storage_.nbytes() / width, role(), /*shared=*/true}));
+  const auto remove_other = c10::make_scope_exit([&] { engine().remove(other); });
+  const bool has_values = writes_ > 0 && !has_fill_ && !mirrored_;
+  std::vector<std::byte> piece;
+  for (uint64_t at = 0; has_values && at < storage_.nbytes(); at += piece.size()) {
+    piece.resize(std::min(runtime_->chunk_bytes, storage_.nbytes() - at));
+    check(engine().read(id_, piece, at / width));
+    check(engine().write(other, piece, at / width));
+  }
+  std::swap(id_, other);
+  purpose_.shared = true;
+  if (!mirrored_) return;
+  copy_to_engine();
+  copy_from_engine();
+}
+
+void ManagedStorage::set_lowest_tier(Tier tier) {
+  check(engine().set_lowest_tier(id_without_values(), tier));
+  lowest_tier_ = tier;
 }
 
 bool ManagedStorage::is_leased() const {
@@ -221,7 +202,7 @@ void ManagedStorage::open(void* data) {
 
 void ManagedStorage::close() {
   const UnwindableLock lock(mutex_);
-  if (--leases_ > 0) return;
+  if (--leases_ > 0 || mirrored_) return;
   point_at(nullptr);
   own_memory_.clear();  // of a cast
 }
@@ -230,11 +211,13 @@ StorageLease::~StorageLease() {
   for (const Wanted& wanted : wanted_) {
     if (wanted.open) wanted.managed->close();
   }
+  for (const Wanted& mirror : mirrors_) mirror.managed->release_mirror();
 }
 
 void StorageLease::want(const at::TensorBase& tensor, Access access) {
-  ManagedStorage* const managed = stored(tensor);
+  ManagedStorage* const managed = ManagedStorage::of(tensor);
   if (managed == nullptr) return;
+  if (managed->hold_mirror()) return mirrors_.push_back({tensor.storage(), managed, access});
   if (access == Access::kOverwrite && !covers_storage(tensor)) access = Access::kWrite;
   const auto same = std::ranges::find(wanted_, managed, &Wanted::managed);
   if (same == wanted_.end()) {
@@ -247,6 +230,17 @@ void StorageLease::want(const at::TensorBase& tensor, Access access) {
 bool StorageLease::holds_host_memory() const {
   return std::ranges::any_of(wanted_,
                              [](const Wanted& each) { return each.managed->device().is_cpu(); });
+}
+
+bool StorageLease::holds_shared_tensors() const {
+  return std::ranges::any_of(wanted_, [](const Wanted& each) { return each.managed->shared(); });
+}
+
+std::optional<c10::Device> StorageLease::gpu() const {
+  for (const Wanted& each : wanted_) {
+    if (!each.managed->device().is_cpu()) return each.managed->device();
+  }
+  return std::nullopt;
 }
 
 void StorageLease::acquire() {
@@ -265,7 +259,7 @@ void StorageLease::acquire() {
     };
     absl::InlinedVector<Range, 4> ranges;
     for (const Wanted& wanted : wanted_) {
-      if (together(wanted)) ranges.push_back({wanted.managed->id(), wanted.access});
+      if (together(wanted)) ranges.push_back(wanted.managed->range(wanted.access));
     }
     const PlacedLease& lease = leases_.emplace_back(device, engine, ranges);
     size_t range = 0;

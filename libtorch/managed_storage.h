@@ -7,6 +7,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "core/mutex.h"
+#include "libtorch/deferred_fill.h"
 #include "libtorch/devices.h"
 
 namespace spillway::libtorch {
@@ -16,6 +17,28 @@ struct Purpose {
   Role role = Role::kParameter;
   bool shared = false;                 // by all ranks, if there are several
   TensorId weights = TensorId::kNone;  // of a gradient
+};
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+// Says, while it lasts, whether ranks may write different values to a tensor that they share. If
+// they do, they all get those of rank 0. Outside one they may.
+class DifferingWrites {
+ public:
+  enum Allowed { kAlways, kUntilBackward, kNever };
+
+  explicit DifferingWrites(Allowed allowed) : outer_(std::exchange(current, allowed)) {}
+  ~DifferingWrites() { current = outer_; }
+  DifferingWrites(const DifferingWrites&) = delete;
+  DifferingWrites& operator=(const DifferingWrites&) = delete;
+
+  static bool are_allowed(const Runtime& runtime) {
+    return current == kAlways || (current == kUntilBackward && runtime.backward_task < 0);
+  }
+
+ private:
+  static inline thread_local Allowed current = kAlways;
+  const Allowed outer_;
 };
 
 // Storages are tracked, not tensors, because tied and flattened weights share one. The storage's
@@ -52,7 +75,16 @@ class ManagedStorage {
   // For a storage with one user, which has to be given that device at once.
   void move_to(c10::Device device);
   void take_over();
-  // The same without keeping the values, which become zeros.
+  // Does that, unless it has strangers or is in use. Any thread may call it at any time.
+  bool try_take_over();
+  // An ordinary tensor with the bytes of that one, for code that keeps a pointer. The storage is
+  // mirrored for as long as the result or any alias of it lasts.
+  at::Tensor lend(const at::Tensor& tensor);
+  // Whether it is mirrored only for that.
+  bool is_lent() const { return mirrored_ && was_absent_; }
+  // Makes it one that the ranks share, with rank 0's values. They all call it together.
+  void share();
+  // As `take_over`, without keeping the values, which become zeros.
   void become_absent();
   void copy_to_engine() const;
   void copy_from_engine() const;
@@ -62,11 +94,26 @@ class ManagedStorage {
   void warn_still_mirrored();
   // Whoever changes the engine's bytes calls this first.
   void before_write() const;
+  // How often they have.
+  uint64_t writes() const { return writes_; }
   void close();
+  void set_lowest_tier(Tier tier);
+
+  // In deferred_fill.cc. The fill gives it its values when they are first needed.
+  void defer(std::shared_ptr<const DeferredFill> fill) const;
+  // For whoever replaces all of its values. Null if it has none.
+  std::shared_ptr<const DeferredFill> take_fill() const;
+
+  // In assignment.cc. A tensor is about to leave this storage for that one.
+  void hand_over(const at::Tensor& tensor, ManagedStorage& next);
+  // Gives the tensors that have come from other storages the masters that they had there.
+  // One that is still `coming` will be laid out `as` that tensor.
+  void settle_masters(const at::Tensor& coming = {}, const at::Tensor& as = {});
 
   bool mirrored() const { return mirrored_; }
   Role role() const { return purpose_.role; }
   bool shared() const { return purpose_.shared; }
+  bool was_built() const { return was_built_; }
   // Results that are computed from one have its role too.
   bool is_gradient_of_weights() const { return purpose_.weights != TensorId::kNone; }
   // Whether it is too large to be leased whole as a matter of course.
@@ -77,21 +124,34 @@ class ManagedStorage {
   bool is_leased() const;
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   Engine& engine() const { return runtime_->engine; }
-  // A cast enters the store when it is first asked for this.
+  // A cast enters the store, and a fill that was put off is done, when this is asked for.
   TensorId id() const {
     if (is_cast_) store_cast();
+    if (has_fill_) fill_now();
     return id_;
+  }
+  // For a caller that reads none of its values.
+  TensorId id_without_values() const { return is_cast_ ? id() : id_; }
+  Range range(Access access, uint64_t offset_elements = 0,
+              uint64_t elements = Range::kToEnd) const {
+    return {id(),     access,         offset_elements,
+            elements, /*tile=*/false, !DifferingWrites::are_allowed(*runtime_)};
   }
   // Whether it is a cast that is not in the store.
   bool is_cast() const { return is_cast_; }
   // Whether a step or a load may have given its 16-bit values masters that differ from them.
-  bool has_masters() const { return has_masters_; }
-  void note_masters() const { has_masters_ = size_of(dtype_) == sizeof(uint16_t); }
+  bool has_masters() const { return masters_moment_ > 0; }
+  // Moments tell whose masters are the later ones.
+  static uint64_t next_moment();
+  uint64_t masters_moment() const { return masters_moment_; }
+  // They have been replaced, so those of other storages no longer count.
+  void note_masters(uint64_t moment);
+  void note_inherited_masters(uint64_t moment) {
+    masters_moment_ = std::max<uint64_t>(masters_moment_, moment);
+  }
   // The name of a result that was computed from it in tiles.
   std::string name_of_result() const;
-  bool is_result_from(const ManagedStorage& source) const {
-    return this != &source && name_ == source.name_of_result();
-  }
+  bool is_result() const { return name_ == name_of_result(); }
   c10::Device device() const { return device_; }
   DType dtype() const { return dtype_; }
   const std::string& name() const { return name_; }
@@ -109,6 +169,11 @@ class ManagedStorage {
   void forbid_raw_access_between_leases();
   size_t users() const;
   void open(void* data);
+  // False if it is not mirrored. Otherwise it stays so until `release_mirror`.
+  bool hold_mirror();
+  void release_mirror();
+  void become_mirrored();
+  void fill_now() const;
 
   // In casts.cc.
   struct Cast {
@@ -125,15 +190,33 @@ class ManagedStorage {
   const std::shared_ptr<Runtime> runtime_;
   mutable TensorId id_;
   const DType dtype_;
-  const Purpose purpose_;
+  Purpose purpose_;
   c10::Device device_;
   std::string name_;
-  bool mirrored_ = true;
+  Tier lowest_tier_ = Tier::kDisk;
+  const bool was_built_;
   bool warned_ = false;
-  mutable std::atomic<bool> has_masters_ = false;
+  mutable std::atomic<uint64_t> writes_ = 0;
   mutable at::DataPtr own_memory_;
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  std::recursive_mutex mirror_mutex_;  // taken before `mutex_`
+  std::atomic<bool> mirrored_ = true;
+  // Since then, every tensor on it has been tagged.
+  std::atomic<bool> was_absent_ = false;
+  int mirror_holders_ = 0;
   absl::flat_hash_map<const c10::TensorImpl*, WeakTensor> admitted_;
+
+  mutable std::atomic<bool> has_fill_ = false;
+  mutable std::shared_ptr<const DeferredFill> fill_;
+
+  // A tensor that was given this storage, and an alias of the one that has its masters.
+  struct Heir {
+    WeakTensor tensor;
+    at::Tensor source;
+  };
+  using Heirs = absl::flat_hash_map<const c10::TensorImpl*, Heir>;
+  std::atomic<uint64_t> masters_moment_ = 0;
+  Heirs heirs_ ABSL_GUARDED_BY(mutex_);
 
   mutable Mutex mutex_;  // a cast's is taken before its source's
   int leases_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -154,6 +237,9 @@ class StorageLease {
   // Ignores a tensor that needs no lease.
   void want(const at::TensorBase& tensor, Access access);
   bool holds_host_memory() const;
+  bool holds_shared_tensors() const;
+  // Nothing unless it holds memory on a GPU.
+  std::optional<c10::Device> gpu() const;
   // Call it once, after every `want`.
   void acquire();
 
@@ -166,6 +252,7 @@ class StorageLease {
   };
 
   absl::InlinedVector<Wanted, 4> wanted_;
+  absl::InlinedVector<Wanted, 1> mirrors_;
   absl::InlinedVector<PlacedLease, 1> leases_;  // one for each Offload and tier
 };
 
@@ -173,6 +260,11 @@ class StorageLease {
 ManagedStorage* stored(const at::TensorBase& tensor);
 // The storage, if it is used in tiles.
 ManagedStorage* tiled(const at::TensorBase& tensor);
+
+// Whether it is of a class with operations of its own, whose bytes are usually in other tensors.
+inline bool is_subclass(const at::TensorBase& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python);
+}
 
 // As `is_alias_of`, which asks for the data pointers.
 inline bool share_storage(const at::TensorBase& a, const at::TensorBase& b) {

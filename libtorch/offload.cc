@@ -7,6 +7,7 @@
 #include "libtorch/dry_run.h"
 #include "libtorch/group_collectives.h"
 #include "libtorch/intercept.h"
+#include "libtorch/journal.h"
 #include "libtorch/placement.h"
 #include "libtorch/saved_tensors.h"
 #include "spillway/libtorch.h"
@@ -72,13 +73,14 @@ void Offload::place(torch::nn::Module& module, const BuildOptions& options) cons
 }
 
 void Offload::manage(const torch::nn::Module& module) const {
+  const libtorch::Runtime::Turn turn = runtime_->take_turn();
   libtorch::Adoption adoption(runtime_);
   absl::flat_hash_set<const libtorch::ManagedStorage*> named;
   for (const bool parameters : {true, false}) {
     for (const auto& item : parameters ? module.named_parameters() : module.named_buffers()) {
       if (!item.value().defined()) continue;
-      libtorch::ManagedStorage* const storage =
-          adoption.add(item.value(), item.key(), /*shared=*/parameters);
+      libtorch::ManagedStorage* const storage = adoption.add(
+          item.value(), item.key(), libtorch::is_shared_with_module(item.value(), parameters));
       if (storage != nullptr && named.insert(storage).second) storage->rename(item.key());
     }
   }
@@ -86,6 +88,7 @@ void Offload::manage(const torch::nn::Module& module) const {
 }
 
 void Offload::manage(const std::vector<torch::Tensor>& tensors) const {
+  const libtorch::Runtime::Turn turn = runtime_->take_turn();
   libtorch::Adoption adoption(runtime_);
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (tensors[i].defined())
@@ -95,7 +98,7 @@ void Offload::manage(const std::vector<torch::Tensor>& tensors) const {
 }
 
 void Offload::run_building(const std::function<void()>& make, const BuildOptions& options) const {
-  libtorch::Building building(runtime_, options.initialize);
+  libtorch::Building building(runtime_, options.initialize, /*finds_parameters=*/true);
   make();
   building.finish();
 }
@@ -103,10 +106,17 @@ void Offload::run_building(const std::function<void()>& make, const BuildOptions
 TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access access) const {
   TensorLease result;
   result.impl_.reset(new TensorLease::Impl);
+  // The holder may fail before it has written everything, and the rest has to keep its values.
+  if (access == Access::kOverwrite) access = Access::kWrite;
   for (const torch::Tensor& tensor : tensors) {
-    if (tensor.defined()) libtorch::GradientCatcher::note_use(tensor);
+    if (!tensor.defined()) continue;
+    libtorch::GradientCatcher::note_use(tensor);
+    if (auto* const journal = libtorch::Journal::current();
+        journal != nullptr && access != Access::kRead)
+      journal->before_write(tensor);
     result.impl_->lease.want(tensor, access);
   }
+  const libtorch::DifferingWrites differing(libtorch::DifferingWrites::kUntilBackward);
   result.impl_->lease.acquire();
   return result;
 }
@@ -136,11 +146,11 @@ void Offload::set_budgets(const Budgets& budgets) const {
 }
 
 void Offload::set_lowest_tier(const torch::Tensor& tensor, Tier tier) const {
-  const libtorch::ManagedStorage* const storage = libtorch::ManagedStorage::of(tensor);
+  libtorch::ManagedStorage* const storage = libtorch::ManagedStorage::of(tensor);
   TORCH_CHECK(storage != nullptr && storage->runtime() == runtime_,
               "spillway: this Offload does not manage the tensor; give it to an optimizer or to "
               "manage first");
-  check(runtime_->engine.set_lowest_tier(storage->id(), tier));
+  storage->set_lowest_tier(tier);
 }
 
 Config Offload::config() const { return runtime_->engine.config(); }

@@ -1,6 +1,6 @@
 #include "libtorch/op_rules.h"
 
-#include <absl/container/flat_hash_map.h>
+#include <absl/container/node_hash_map.h>
 
 #include <algorithm>
 #include <string_view>
@@ -12,6 +12,7 @@ namespace spillway::libtorch {
 namespace {
 
 constexpr std::string_view kAten = "aten::";
+constexpr std::string_view kDistributed = "c10d::";
 
 std::string_view name_of(const c10::FunctionSchema& schema) {
   const std::string_view name = schema.name();
@@ -91,9 +92,17 @@ bool is_elementwise(const c10::OperatorHandle& op) {
 auto way_to_tile(const c10::OperatorHandle& op, OpKind kind) -> Results (*)(const Invocation&) {
   const std::string_view name = name_of(op);
   if (kind == OpKind::kRecurrent) return &recur_in_tiles;
-  if (among(name, {"linear", "matmul", "mm", "addmm"})) return &multiply_in_tiles;
+  if (among(name, {"linear", "matmul", "mm", "mv", "dot", "bmm", "addmm", "addmv", "baddbmm",
+                   "_addmm_activation"}))
+    return &multiply_in_tiles;
+  if (among(name, {"addmm_", "addr_"})) return &add_product_in_tiles;
+  if (among(name, {"embedding", "embedding_bag", "embedding_renorm_", "index", "index_select",
+                   "index_put_", "index_fill_", "index_copy_", "index_add_"})) {
+    return &use_rows_in_tiles;
+  }
   if (kind == OpKind::kComposite || kind == OpKind::kShapeOnly) return nullptr;
-  if (among(name, {"embedding", "index_select"})) return &look_up_in_tiles;
+  if (among(name, {"cat", "stack"})) return &join_in_tiles;
+  if (among(name, {"slice_backward", "select_backward"})) return &spread_in_tiles;
   if (among(name, {"copy_", "clone", "_to_copy"})) return &copy_in_tiles;
   if (among(name, {"equal", "allclose"})) return &compare_in_tiles;
   if (among(name, {"sum", "mean", "prod", "var", "std", "norm", "linalg_vector_norm",
@@ -111,6 +120,31 @@ auto way_with_gradients(const c10::OperatorHandle& op) -> Results (*)(const Invo
   return name == "_amp_foreach_non_finite_check_and_unscale_" ? &unscale_gradients : nullptr;
 }
 
+bool decomposes(const c10::OperatorHandle& op) {
+  using enum c10::DispatchKey;
+  return !op.schema().is_mutable() &&
+         (among(name_of(op), {"_transformer_encoder_layer_fwd", "_native_multi_head_attention"}) ||
+          (op.hasKernelForDispatchKey(CompositeExplicitAutograd) &&
+           !op.hasKernelForDispatchKey(CPU) && !op.hasKernelForDispatchKey(CUDA)));
+}
+
+Rule make_rule(const c10::OperatorHandle& op) {
+  const OpKind kind = classify(op);
+  Rule rule{.kind = kind,
+            .in_tiles = way_to_tile(op, kind),
+            .on_gradients = way_with_gradients(op),
+            .decomposes = decomposes(op),
+            .replaces = is_fill(op) || name_of(op) == "copy_" || has_out(op.schema())};
+  if (!op.schema().is_mutable() || kind == OpKind::kShapeOnly || name_of(op) == "copy_")
+    return rule;
+  rule.functional = functional_form_of(op);
+  if (rule.functional && way_to_tile(*rule.functional, classify(*rule.functional)) == nullptr &&
+      (rule.in_tiles == nullptr || !decomposes(*rule.functional))) {
+    rule.functional.reset();
+  }
+  return rule;
+}
+
 // Batch norm's schemas do not say that it updates its running statistics.
 bool updates_running_statistics(const c10::FunctionSchema& schema, size_t index,
                                 c10::ArrayRef<c10::IValue> arguments) {
@@ -125,18 +159,20 @@ bool updates_running_statistics(const c10::FunctionSchema& schema, size_t index,
 
 }  // namespace
 
-Rule rule_for(const c10::OperatorHandle& op) {
+const Rule& rule_for(const c10::OperatorHandle& op) {
+  static const Rule kLeased, kCollective{OpKind::kCollective}, kComposite{OpKind::kComposite};
+  const std::string& name = op.schema().name();
+  if (name.starts_with(kDistributed)) return kCollective;
+  // These only make the calls above, and wait for them.
+  if (name.starts_with("_c10d_functional")) return kComposite;
   // Users' operations are composite by default, whatever they do, and can be unregistered.
-  if (name_of(op).empty()) return {};
+  if (name_of(op).empty()) return kLeased;
 
   static Mutex mutex;
-  static auto* const rules = new absl::flat_hash_map<const c10::FunctionSchema*, Rule>;
+  static auto* const rules = new absl::node_hash_map<const c10::FunctionSchema*, Rule>;
   const UnwindableLock lock(mutex);
   const auto [known, is_new] = rules->try_emplace(&op.schema());
-  if (is_new) {
-    const OpKind kind = classify(op);
-    known->second = {kind, way_to_tile(op, kind), way_with_gradients(op)};
-  }
+  if (is_new) known->second = make_rule(op);
   return known->second;
 }
 
@@ -152,6 +188,12 @@ bool is_random_fill(const c10::OperatorHandle& op) {
 Access access_of(const c10::FunctionSchema& schema, size_t index,
                  c10::ArrayRef<c10::IValue> arguments) {
   if (name_of(schema) == "set_") return Access::kRead;
+  // These schemas do not say what is written.
+  if (schema.name().starts_with(kDistributed)) {
+    const bool reads =
+        schema.name() == "c10d::send" || schema.arguments()[index].name().starts_with("input");
+    return reads ? Access::kRead : Access::kWrite;
+  }
   const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
   const bool declared =
       alias != nullptr &&

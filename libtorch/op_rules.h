@@ -19,6 +19,7 @@ enum class OpKind {
   kZero,        // zero_, which is how zero_grad keeps them
   kConvert,     // _to_copy, which is how autocast casts
   kAssign,      // the question that `set_data` asks before it does its work
+  kCollective,  // torch.distributed's, which goes on after it has returned
   kUseCudnn,    // the question that a module's `flatten_parameters` asks before it does
 };
 
@@ -28,9 +29,15 @@ struct Rule {
   Results (*in_tiles)(const Invocation&) = nullptr;
   // Null if it has no way to do without leases of gradients.
   Results (*on_gradients)(const Invocation&) = nullptr;
+  // For one that writes its result, the form that returns it, if that can go by tiles.
+  std::optional<c10::OperatorHandle> functional;
+  // Whether its kernel only calls other operations, which may need less at a time than it does.
+  bool decomposes = false;
+  // Whether what it writes does not depend on what was there.
+  bool replaces = false;
 };
 
-Rule rule_for(const c10::OperatorHandle& op);
+const Rule& rule_for(const c10::OperatorHandle& op);
 
 // Whether it replaces every element of its first argument, and whether by random values.
 bool is_fill(const c10::OperatorHandle& op);

@@ -48,11 +48,20 @@ Optimizer::Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& group
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      const Offload& offload)
     : torch::optim::Optimizer(groups, std::move(defaults)),
-      trainer_(std::make_unique<libtorch::Trainer>(libtorch::runtime_of(offload),
-                                                   libtorch::translate(param_groups_))) {}
+      trainer_(std::make_unique<libtorch::Trainer>(libtorch::runtime_of(offload), *this)) {}
 
-Optimizer::Optimizer(Optimizer&&) noexcept = default;
-Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::Optimizer(Optimizer&& other) noexcept
+    : torch::optim::Optimizer(std::move(other)), trainer_(std::move(other.trainer_)) {
+  if (trainer_) trainer_->move_to(*this);
+}
+
+Optimizer& Optimizer::operator=(Optimizer&& other) noexcept {
+  trainer_ = std::move(other.trainer_);
+  torch::optim::Optimizer::operator=(std::move(other));
+  if (trainer_) trainer_->move_to(*this);
+  return *this;
+}
+
 Optimizer::~Optimizer() = default;
 
 torch::Tensor Optimizer::step(LossClosure closure) {
@@ -61,18 +70,21 @@ torch::Tensor Optimizer::step(LossClosure closure) {
     const at::AutoGradMode with_grad(true);
     loss = closure();
   }
-  trainer_->step(libtorch::translate(param_groups_));
+  const libtorch::Runtime::Turn turn = trainer_->runtime()->take_turn();
+  trainer_->step();
   return loss;
 }
 
 bool Optimizer::last_step_skipped() const { return trainer_->last_step_skipped(); }
 
 void Optimizer::unscale_grad(double loss_scale) {
-  trainer_->unscale_grad(libtorch::translate(param_groups_), loss_scale);
+  const libtorch::Runtime::Turn turn = trainer_->runtime()->take_turn();
+  trainer_->unscale_grad(loss_scale);
 }
 
 double Optimizer::clip_grad_norm(double max_norm) {
-  return trainer_->clip_grad_norm(libtorch::translate(param_groups_), max_norm);
+  const libtorch::Runtime::Turn turn = trainer_->runtime()->take_turn();
+  return trainer_->clip_grad_norm(max_norm);
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_archive(); }

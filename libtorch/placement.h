@@ -20,11 +20,4 @@ void move_module(const std::shared_ptr<Runtime>& runtime, torch::nn::Module& mod
 // The same for one tensor and its gradient, in place. It does nothing unless the tensor is managed.
 void move_if_managed(const at::Tensor& tensor, Destination destination);
 
-// Just before `tensor.set_data(values)`. If those are the tensor's own in another form, as from
-// `Module::to`, they are managed in its place.
-void keep_managed(const at::Tensor& tensor, const at::Tensor& values);
-
-// Gives a trained 16-bit weight's masters to a managed copy of it.
-void copy_masters(const at::Tensor& target, const at::Tensor& source);
-
 }  // namespace spillway::libtorch

@@ -14,9 +14,7 @@ namespace {
 namespace autograd = torch::autograd;
 using Again = std::function<void(const std::vector<at::Tensor>&)>;
 
-constexpr const char* kAdvice =
-    "; it must do the same each time, so pass what varies as arguments and draw only from "
-    "LibTorch's default generators";
+constexpr const char* kAdvice = "; it must do the same each time, so pass what varies as arguments";
 
 class AutocastState {
  public:
@@ -81,7 +79,9 @@ std::vector<c10::Device> devices_of(const std::vector<at::Tensor>& inputs) {
 class Frame {
  public:
   Frame(const std::vector<at::Tensor>& inputs, Again again)
-      : again_(std::move(again)), devices_(devices_of(inputs)), random_(devices_) {
+      : again_(std::move(again)),
+        devices_(devices_of(inputs)),
+        first_(devices_, Journal::Scope::kValues) {
     for (const at::Tensor& input : inputs) inputs_.emplace_back(input, /*is_output=*/false);
   }
 
@@ -93,7 +93,10 @@ class Frame {
     return slot;
   }
 
-  void note_complete() { complete_ = true; }
+  void call_first(const std::function<void()>& first) {
+    first_.record(first);
+    complete_ = true;
+  }
 
   at::Tensor value_of(const Slot& slot) {
     const std::lock_guard lock(mutex_);
@@ -107,9 +110,9 @@ class Frame {
     inputs.reserve(inputs_.size());
     for (const autograd::SavedVariable& input : inputs_) inputs.push_back(input.unpack());
     std::vector<at::Tensor> saved;
-    Journal::run(devices_, [&] {
+    Journal(devices_, Journal::Scope::kValues).rehearse([&] {
       const auto leave = c10::make_scope_exit([outer = AutocastState()] { outer.restore(); });
-      random_.restore();
+      first_.undo();
       autocast_.restore();
       // Nobody would clear casts that were cached now, and the next step would use them.
       at::autocast::set_autocast_cache_enabled(false);
@@ -138,7 +141,7 @@ class Frame {
 
   const Again again_;
   const std::vector<c10::Device> devices_;
-  const RandomState random_;
+  Journal first_;  // of the first call, so that the second starts from the same values
   const AutocastState autocast_;
   std::vector<autograd::SavedVariable> inputs_;
   std::atomic<bool> complete_ = false;
@@ -170,8 +173,7 @@ void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<v
   install_saved_tensor_hooks();
   const auto frame = std::make_shared<Frame>(inputs, std::move(again));
   const HookScope dropping([&] { return std::make_unique<Recomputed>(frame); });
-  first();
-  frame->note_complete();
+  frame->call_first(first);
 }
 
 }  // namespace spillway::libtorch

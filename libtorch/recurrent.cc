@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "libtorch/adoption.h"
-#include "libtorch/placement.h"
+#include "libtorch/assignment.h"
 #include "libtorch/tiles.h"
 
 namespace spillway::libtorch {
@@ -60,7 +60,11 @@ void flatten_weights(const Invocation& call) {
   Adoption adoption(first->runtime());
   for (const at::Tensor& each : flat) adoption.add(each, first->name(), /*shared=*/true);
   adoption.commit();
-  for (size_t i = 0; i < weights.size(); ++i) copy_masters(flat[i], weights[i]);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    stored(weights[i])->settle_masters();
+    copy_masters(flat[i], weights[i]);
+  }
+
   for (size_t i = 0; i < weights.size(); ++i) weights[i].set_data(flat[i]);
 }
 

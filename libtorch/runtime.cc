@@ -112,6 +112,15 @@ void Runtime::note_use(const std::string& tensor_name) {
   last_use.tensor = tensor_name;
 }
 
+Runtime::Turn Runtime::take_turn() {
+  // A thread of the parent may have had it at the fork. The engine refuses a child anyway.
+  if (fork_watch_.in_child()) return {};
+  TORCH_CHECK(!planning || planning_thread.load() == std::this_thread::get_id(),
+              "spillway: another thread is making a plan, which would undo this call; wait for it "
+              "to end");
+  return Turn(turn_);
+}
+
 void Runtime::complete(MemoryReport& report) const {
   report.saved_outside = activations.largest_outside();
   const UnwindableLock lock(mutex);

@@ -6,7 +6,10 @@
 #include <c10/core/ScalarType.h>
 #include <c10/util/Exception.h>
 
+#include <set>
+
 #include "core/status.h"
+#include "core/threads.h"
 #include "libtorch/activations.h"
 #include "libtorch/graph_watch.h"
 #include "spillway/engine.h"
@@ -39,6 +42,11 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   // Once the engine has its device.
   void size_device_tiles();
   uint64_t least_of_ranks(uint64_t own);
+  // Whatever steps, moves tensors into the store, plans, saves or loads holds this throughout.
+  // Nobody may ask for it with Python's lock held. A plan may be waiting for the very thread that
+  // asks, so then that thread is refused.
+  using Turn = std::unique_lock<std::recursive_mutex>;
+  Turn take_turn();
   // Adds what only LibTorch's side knows.
   void complete(MemoryReport& report) const;
 
@@ -50,12 +58,29 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   TileSizes device_tiles;                           // set before `device_index`
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device
   std::atomic<bool> planning = false;
+  std::atomic<std::thread::id> planning_thread;
   std::atomic<int> backward_task = -1;  // the last whose end the engine is to hear of
   Activations activations{*this};
   GraphWatch graphs;
 
   mutable Mutex mutex;
   absl::flat_hash_set<Trainer*> trainers ABSL_GUARDED_BY(mutex);
+
+ private:
+  const ForkWatch fork_watch_;
+  std::recursive_mutex turn_;
+};
+
+// The turns of all those, taken in an order that is the same for every thread.
+class Turns {
+ public:
+  explicit Turns(std::set<std::shared_ptr<Runtime>> runtimes) : runtimes_(std::move(runtimes)) {
+    for (const auto& runtime : runtimes_) turns_.push_back(runtime->take_turn());
+  }
+
+ private:
+  std::set<std::shared_ptr<Runtime>> runtimes_;
+  std::vector<Runtime::Turn> turns_;
 };
 
 // A budget that is too small throws c10::OutOfMemoryError, and anything else c10::Error.

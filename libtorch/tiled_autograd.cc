@@ -1,6 +1,8 @@
 #include "libtorch/tiled_autograd.h"
 
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -27,7 +29,7 @@ bool may_overlap(const Layout& layout) {
   return false;
 }
 
-// The tensor that gets the operand's gradient.
+// The tensor that may get the operand's gradient in its place.
 at::Tensor receiver_of(const at::Tensor& operand) {
   if (tiled(operand) == nullptr || !operand.is_view() || !operand.grad_fn()) return operand;
   // A custom function may return a view, and has a backward of its own.
@@ -39,6 +41,21 @@ at::Tensor receiver_of(const at::Tensor& operand) {
                      base.dtype() == operand.dtype() && base.is_neg() == operand.is_neg() &&
                      !may_overlap(operand);
   return plain ? base : operand;
+}
+
+// Whether nothing looks at a gradient between those two places of the graph.
+bool is_unwatched(const autograd::Edge& view, const autograd::Edge& base) {
+  const auto* const wanted = autograd::get_current_graph_task_exec_info();
+  for (autograd::Node* node = view.function.get(); node != base.function.get();
+       node = node->next_edge(0).function.get()) {
+    if (node == nullptr || node->num_outputs() != 1 || !node->tensor_pre_hooks().empty() ||
+        !node->retains_grad_hooks().empty() || !node->pre_hooks().empty() ||
+        !node->post_hooks().empty()) {
+      return false;
+    }
+    if (wanted != nullptr && wanted->contains(node) && wanted->at(node).captures_) return false;
+  }
+  return true;
 }
 
 // If nothing looks at a gradient on its way to the parameter, its tiles may go straight to their
@@ -103,9 +120,17 @@ class GradientRecipe {
   at::Tensor shared_;  // the parameter, if ranks share it
 };
 
+// The inputs of its node are the operands, and then the bases of those that are views.
 struct Recording : torch::CustomClassHolder {
-  std::vector<GradientRecipe> recipes;
+  struct Operand {
+    GradientRecipe own;
+    std::optional<GradientRecipe> of_base;
+    size_t base_input = 0;
+  };
+
+  std::vector<Operand> operands;
   Backward backward;
+  Derivative derivative;
 };
 
 struct TiledOperation : autograd::Function<TiledOperation> {
@@ -125,21 +150,53 @@ struct TiledOperation : autograd::Function<TiledOperation> {
 
   static autograd::variable_list backward(autograd::AutogradContext* context,
                                           const autograd::variable_list& gradients) {
-    TORCH_CHECK(!c10::GradMode::is_enabled(),
-                "spillway: an operation that ran in tiles has no second ",
-                "derivative; call backward without create_graph, or raise the budget or tile_size");
     const auto& recording =
         static_cast<const Recording&>(*context->saved_data["recording"].toCapsule());
-    GradientSums sums(recording.recipes.size());
-    for (size_t i = 0; i < sums.size(); ++i) {
-      if (context->needs_input_grad(i)) sums[i].emplace(recording.recipes[i].make());
+    const auto node = autograd::get_current_node();
+    const size_t count = recording.operands.size();
+    std::vector<bool> wanted(count);
+    for (size_t i = 0; i < count; ++i) wanted[i] = context->needs_input_grad(i);
+    autograd::variable_list totals;
+    if (c10::GradMode::is_enabled() || !recording.backward) {
+      TORCH_CHECK(
+          recording.derivative, "spillway: of the operations that run in tiles, only ",
+          "products have a second derivative; call backward without create_graph, or raise ",
+          "the budget or tile_size");
+      totals = recording.derivative(gradients[0], context->get_saved_variables(), wanted);
+      totals.resize(node->num_outputs() + 1);
+      return totals;
+    }
+
+    GradientSums sums(count);
+    std::vector<size_t> inputs(count);
+    for (size_t i = 0; i < count; ++i) {
+      const auto& [own, of_base, base_input] = recording.operands[i];
+      if (!wanted[i]) continue;
+      const bool skips_view =
+          of_base && is_unwatched(node->next_edge(i), node->next_edge(base_input));
+      inputs[i] = skips_view ? base_input : i;
+      sums[i].emplace(skips_view ? of_base->make() : own.make());
     }
     recording.backward(gradients[0], context->get_saved_variables(), sums);
-    autograd::variable_list totals(sums.size() + 1);
-    for (size_t i = 0; i < sums.size(); ++i) {
-      if (sums[i]) totals[i] = sums[i]->total();
+    totals.resize(node->num_outputs() + 1);
+    for (size_t i = 0; i < count; ++i) {
+      if (sums[i]) totals[inputs[i]] = sums[i]->total();
     }
     return totals;
+  }
+};
+
+struct Overwrite : autograd::Function<Overwrite> {
+  static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& target,
+                            const at::Tensor& /*values*/, const std::function<void()>& write) {
+    write();
+    context->mark_dirty({target});
+    return target;
+  }
+
+  static autograd::variable_list backward(autograd::AutogradContext* /*context*/,
+                                          const autograd::variable_list& gradients) {
+    return {at::zeros_like(gradients[0]), gradients[0], {}};
   }
 };
 
@@ -158,19 +215,31 @@ bool is_recorded(at::TensorList operands) {
 }
 
 at::Tensor record(const at::Tensor& result, at::TensorList operands, at::TensorList saved,
-                  Backward backward) {
+                  Backward backward, Derivative derivative) {
   if (!is_recorded(operands) || !(result.is_floating_point() || result.is_complex())) return result;
   TiledOperation::Given given{result, {}, c10::make_intrusive<Recording>()};
-  given.recording->backward = std::move(backward);
   for (const at::Tensor& tensor : saved) {
-    const bool as_it_is = !tensor.defined() || !tensor.requires_grad();
+    const bool as_it_is = derivative || !tensor.defined() || !tensor.requires_grad();
     given.saved.push_back(as_it_is ? tensor : tensor.detach());
   }
-  autograd::variable_list receivers;
+  autograd::variable_list inputs = operands.vec();
   for (const at::Tensor& operand : operands) {
-    given.recording->recipes.emplace_back(operand, receivers.emplace_back(receiver_of(operand)));
+    auto& recipes = given.recording->operands.emplace_back(Recording::Operand{{operand, operand}});
+    const at::Tensor receiver = receiver_of(operand);
+    if (receiver.is_same(operand)) continue;
+    recipes.of_base.emplace(operand, receiver);
+    recipes.base_input = inputs.size();
+    inputs.push_back(receiver);
   }
-  return TiledOperation::apply(at::TensorList(receivers), given);
+  given.recording->backward = std::move(backward);
+  given.recording->derivative = std::move(derivative);
+  return TiledOperation::apply(at::TensorList(inputs), given);
+}
+
+void record_overwrite(const at::Tensor& target, const at::Tensor& values,
+                      const std::function<void()>& write) {
+  autograd::check_inplace(target, /*requires_grad=*/true);
+  Overwrite::apply(target, values, write);
 }
 
 }  // namespace spillway::libtorch

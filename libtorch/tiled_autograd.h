@@ -28,12 +28,21 @@ using GradientSums = std::vector<std::optional<GradientSum>>;
 using Backward =
     std::function<void(const at::Tensor& gradient, at::TensorList saved, GradientSums& sums)>;
 
+// The same by operations that autograd can record, for a second derivative. It returns a gradient
+// for each operand that is `wanted`.
+using Derivative = std::function<std::vector<at::Tensor>(
+    const at::Tensor& gradient, at::TensorList saved, const std::vector<bool>& wanted)>;
+
 bool is_recorded(at::TensorList operands);
 
-// Returns `result` as a function of the operands, if autograd is recording. A tiled view passes its
-// gradient straight to its base, since the view's own backward would need it whole. `backward` must
-// hold no operand: those that it needs are `saved`, where some may be undefined.
+// Returns `result` as a function of the operands, if autograd is recording. Unless something
+// watches a tiled view, it passes its gradient straight to its base. The functions must hold no
+// operand: those that they need are `saved`, where some may be undefined. Either may be null.
 at::Tensor record(const at::Tensor& result, at::TensorList operands, at::TensorList saved,
-                  Backward backward);
+                  Backward backward, Derivative derivative = nullptr);
+
+// Calls `write`, which gives `target` those values of its own sizes, and tells autograd.
+void record_overwrite(const at::Tensor& target, const at::Tensor& values,
+                      const std::function<void()>& write);
 
 }  // namespace spillway::libtorch

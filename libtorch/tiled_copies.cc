@@ -1,11 +1,15 @@
-// Copies, conversions and factories whose source or result is used in tiles.
+// Copies, conversions, joins and factories whose source or result is used in tiles.
 
-#include <ATen/ops/empty.h>
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 
-#include "libtorch/building.h"
+#include "libtorch/adoption.h"
 #include "libtorch/devices.h"
+#include "libtorch/gradients.h"
+#include "libtorch/reordering.h"
 #include "libtorch/tiled_autograd.h"
 #include "libtorch/tiled_operands.h"
 #include "libtorch/tiled_ops.h"
@@ -36,39 +40,97 @@ bool asks_for_plain_memory(const Invocation& call) {
          !call["pin_memory"].toOptional<bool>().value_or(false);
 }
 
+Results overwrite(const Tensor& target, const Tensor& source) {
+  if (!is_dense(target) || !is_dense(source) ||
+      !at::is_expandable_to(source.sizes(), target.sizes()) ||
+      at::has_internal_overlap(target) == at::MemOverlap::Yes) {
+    return std::nullopt;
+  }
+  const bool same = share_storage(target, source) &&
+                    source.storage_offset() == target.storage_offset() &&
+                    source.dtype() == target.dtype() && source.is_neg() == target.is_neg() &&
+                    same_layout(target.sizes(), target.strides(), source);
+  const auto write = [&] {
+    if (same) return;
+    copy_in_any_order(target, overlap_unevenly(target, source) ? source.clone() : source);
+  };
+  if (is_recorded({target, source}) && (target.is_floating_point() || target.is_complex())) {
+    record_overwrite(target, source.to(target.options()).expand_as(target), write);
+  } else {
+    write();
+    note_written(target);
+  }
+  return torch::jit::Stack{target};
+}
+
 }  // namespace
 
 Results copy_in_tiles(const Invocation& call) {
   if (!call.op.schema().overload_name().empty() || !asks_for_plain_memory(call))
     return std::nullopt;
-  if (call.name() == "copy_") {
-    const std::array operands = {call.tensor(0), call.tensor(1)};
-    const std::optional<Tiling> tiling = tile_together(operands);
-    if (!tiling || !can_write(operands[0], operands, *tiling)) return std::nullopt;
-    if (!share_storage(operands[0], operands[1]) ||
-        operands[0].storage_offset() != operands[1].storage_offset()) {
-      copy_by_tiles(tiling->tiles, operands[0], operands[1]);
-    }
-    note_written(operands[0]);
-    return torch::jit::Stack{operands[0]};
+  const Tensor& self = call.tensor(0);
+  if (call.name() == "copy_") return overwrite(self, call.tensor(1));
+  return torch::jit::Stack{
+      copy_as(self, layout_asked_for(call, self.sizes(), self),
+              call["dtype"].toOptional<c10::ScalarType>().value_or(self.scalar_type()),
+              device_asked_for(call, self.device()))};
+}
+
+Results join_in_tiles(const Invocation& call) {
+  if (has_out(call.op.schema())) return std::nullopt;
+  std::vector<Tensor> parts = call.arguments[0].toTensorVector();
+  // Small views are cheaper as copies.
+  const auto large = std::ranges::find_if(
+      parts, [](const Tensor& part) { return tiled(part) != nullptr && !is_small_view(part); });
+  if (large == parts.end() || !std::ranges::all_of(parts, [&](const Tensor& part) {
+        return is_dense(part) && part.device() == large->device();
+      })) {
+    return std::nullopt;
+  }
+  const Tensor lead = *large;
+  std::vector<Tensor> stand_ins;
+  stand_ins.reserve(parts.size());
+  for (const Tensor& part : parts)
+    stand_ins.push_back(
+        at::empty_strided(part.sizes(), part.strides(), part.options().device(c10::kMeta)));
+  const bool stacks = call.name() == "stack";
+  const Tensor shape = (stacks ? at::stack(stand_ins, call["dim"].toInt())
+                               : at::cat(stand_ins, call["dim"].toInt()));
+  const int64_t dim = c10::maybe_wrap_dim(call["dim"].toInt(), shape.dim());
+  std::erase_if(parts, [](const Tensor& part) { return part.numel() == 0; });
+  std::vector<int64_t> lengths;
+  for (Tensor& part : parts) {
+    if (stacks) part = part.unsqueeze(dim);
+    lengths.push_back(part.size(dim));
   }
 
-  const Tensor& source = call.tensor(0);
   const Tensor result =
-      make_result(*stored(source), layout_asked_for(call, source.sizes(), source),
-                  call["dtype"].toOptional<c10::ScalarType>().value_or(source.scalar_type()),
-                  device_asked_for(call, source.device()), is_recorded(source));
-  const std::optional<Tiling> tiling = tile_together({source, result});
-  if (!tiling) return std::nullopt;
-  copy_by_tiles(tiling->tiles, result, source);
-  return torch::jit::Stack{record(
-      result, source, {},
-      [tiles = tiling->tiles](const Tensor& gradient, at::TensorList /*saved*/,
-                              GradientSums& sums) {
-        each_tile(tiles, gradient, Tier::kHost, [&](const Tile& tile) {
-          sums[0]->add(tile, *Window(tile.of(gradient), Access::kRead, Window::Route::kOnHost));
-        });
-      })};
+      make_result(*stored(lead), shape, shape.scalar_type(), lead.device(), is_recorded(parts));
+  {
+    const c10::NoGradGuard no_grad;
+    const std::vector<Tensor> places = result.split_with_sizes(lengths, dim);
+    for (size_t i = 0; i < parts.size(); ++i) places[i].copy_(parts[i]);
+  }
+  const auto derivative = [lengths, dim](const Tensor& given, at::TensorList /*saved*/,
+                                         const std::vector<bool>& /*wanted*/) {
+    return given.split_with_sizes(lengths, dim);
+  };
+  return torch::jit::Stack{record(result, parts, {}, nullptr, derivative)};
+}
+
+Results spread_in_tiles(const Invocation& call) {
+  const Tensor& gradient = call.tensor(0);
+  if (has_out(call.op.schema()) || is_recorded(gradient)) return std::nullopt;
+  const std::vector<int64_t> sizes = call["input_sizes"].toIntVector();
+  const Tensor whole = make_result(*stored(gradient), {sizes, c10::contiguous_strides(sizes)},
+                                   gradient.scalar_type(), gradient.device(), /*recorded=*/true);
+  if (stored(whole) == nullptr) whole.zero_();
+  const int64_t dim = call["dim"].toInt();
+  (call["index"].isNone()
+       ? whole.slice(dim, call["start"].toInt(), call["end"].toInt(), call["step"].toInt())
+       : whole.select(dim, call["index"].toInt()))
+      .copy_(gradient);
+  return torch::jit::Stack{whole};
 }
 
 bool outgrows_its_device(const Invocation& call) {
@@ -106,8 +168,7 @@ Results make_in_store(const Invocation& call, const std::shared_ptr<Runtime>& ru
                             ? layout_asked_for(call, sizes, like ? self : Tensor())
                             : Layout(sizes, call["stride"].toIntVector());
   if (dtype_of(type) == DType::kByte && role == Role::kGradient) role = Role::kParameter;
-  const Tensor result =
-      ManagedStorage::zeros(runtime, layout, type, device, name(sizes), Building::purpose_of(role));
+  const Tensor result = ManagedStorage::zeros(runtime, layout, type, device, name(sizes), {role});
   const auto generator = call["generator"].toOptional<at::Generator>();
   const auto is = [&](std::string_view kind) {
     return call.name().find(kind) != std::string_view::npos;

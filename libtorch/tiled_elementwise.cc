@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <deque>
 
+#include "libtorch/adoption.h"
 #include "libtorch/op_rules.h"
+#include "libtorch/reordering.h"
 #include "libtorch/tiled_autograd.h"
 #include "libtorch/tiled_operands.h"
 #include "libtorch/tiled_ops.h"
@@ -156,6 +158,25 @@ void map_backward(const Pattern& pattern, std::span<const Tile> tiles, const Ten
   });
 }
 
+// As `tile_together`, with copies in place of the operands that are only read and lie otherwise.
+std::optional<Tiling> bring_into_one_order(std::vector<Tensor>& operands,
+                                           absl::FunctionRef<bool(size_t)> is_written) {
+  if (std::optional<Tiling> tiling = tile_together(operands)) return tiling;
+  if (!std::ranges::all_of(operands, is_dense)) return std::nullopt;
+  std::optional<size_t> lead;
+  const auto rank_of = [&](size_t i) { return std::pair(is_written(i), operands[i].numel()); };
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (stored(operands[i]) != nullptr && (!lead || rank_of(i) > rank_of(*lead))) lead = i;
+  }
+  for (size_t i = 0; lead && i < operands.size(); ++i) {
+    Tensor& operand = operands[i];
+    if (i == *lead || is_written(i) || stored(operand) == nullptr) continue;
+    operand = copy_as(operand, ordered_like(operand.sizes(), operands[*lead]),
+                      operand.scalar_type(), operand.device());
+  }
+  return tile_together(operands);
+}
+
 Layout layout_of_result(const Tiling& tiling) {
   const auto geometry =
       at::inferExpandGeometry_dimvector(tiling.lead.sizes(), tiling.lead.strides(), tiling.shape);
@@ -175,7 +196,12 @@ Results map_in_tiles(const Invocation& call) {
     return std::nullopt;
   std::vector<Tensor> operands;
   const Pattern pattern(call, operands);
-  std::optional<Tiling> tiling = tile_together(operands);
+  // Other ways serve these: an `out` that has yet to get its size, and a write that is recorded.
+  if (schema.is_mutable() &&
+      (is_recorded(operands) || (has_out(schema) && operands.back().numel() == 0)))
+    return std::nullopt;
+  std::optional<Tiling> tiling =
+      bring_into_one_order(operands, [&](size_t i) { return pattern.writes(i); });
   if (!tiling) return std::nullopt;
   if (schema.is_mutable()) return map_in_place(call, pattern, operands, *std::move(tiling));
 
@@ -193,9 +219,9 @@ Results map_in_tiles(const Invocation& call) {
     Window(tile.of(result), Access::kOverwrite, Window::Route::kOnHost)->copy_(part);
   });
   result = record(result, operands, operands,
-                  [pattern, tiles = tiling->tiles](const Tensor& gradient, at::TensorList saved,
-                                                   GradientSums& sums) {
-                    map_backward(pattern, tiles, gradient, saved, sums);
+                  [pattern, tiles = tiling->tiles, order = Layout(result)](
+                      const Tensor& gradient, at::TensorList saved, GradientSums& sums) {
+                    map_backward(pattern, tiles, in_order_of(gradient, order), saved, sums);
                   });
   const bool listed = schema.returns()[0].type()->kind() == c10::TypeKind::ListType;
   return torch::jit::Stack{listed ? c10::IValue(std::vector{result}) : result};
@@ -204,8 +230,9 @@ Results map_in_tiles(const Invocation& call) {
 Results compare_in_tiles(const Invocation& call) {
   if (call.name() == "equal" && call.tensor(0).sizes() != call.tensor(1).sizes())
     return torch::jit::Stack{false};
-  const std::array operands = {call.tensor(0), call.tensor(1)};
-  const std::optional<Tiling> tiling = tile_together(operands);
+  std::vector operands = {call.tensor(0).detach(), call.tensor(1).detach()};
+  const std::optional<Tiling> tiling =
+      bring_into_one_order(operands, [](size_t /*i*/) { return false; });
   if (!tiling) return std::nullopt;
   bool same = true;
   each_tile(tiling->tiles, operands, [&](const Tile& tile) {

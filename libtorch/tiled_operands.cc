@@ -5,14 +5,13 @@
 
 #include <algorithm>
 
+#include "libtorch/reordering.h"
 #include "libtorch/tiled_autograd.h"
 
 namespace spillway::libtorch {
-namespace {
 
 using at::Tensor;
 
-// A tile could then read what an earlier one has written.
 bool overlap_unevenly(const Tensor& written, const Tensor& other) {
   if (!share_storage(written, other) ||
       (written.storage_offset() == other.storage_offset() && written.sizes() == other.sizes() &&
@@ -28,7 +27,11 @@ bool overlap_unevenly(const Tensor& written, const Tensor& other) {
   return begin(written) < end(other) && begin(other) < end(written);
 }
 
-}  // namespace
+bool is_small_view(const Tensor& view) {
+  const ManagedStorage* const storage = tiled(view);
+  return storage != nullptr && view.nbytes() < view.storage().nbytes() &&
+         view.nbytes() <= storage->tiles().stored_above_bytes;
+}
 
 std::optional<Tiling> tile_together(at::TensorList operands) {
   Tiling tiling;
@@ -53,6 +56,29 @@ std::optional<Tiling> tile_together(at::TensorList operands) {
     return stored(operand) == nullptr || bytes <= 2 * stored(tiling.lead)->tiles().tile_bytes;
   };
   return std::ranges::all_of(operands, suited) ? std::optional(tiling) : std::nullopt;
+}
+
+Tensor copy_as(const Tensor& source, const Layout& layout, c10::ScalarType type,
+               c10::Device device) {
+  const Tensor result = make_result(*stored(source), layout, type, device, is_recorded(source));
+  copy_in_any_order(result, source);
+  const size_t widest = std::max(source.element_size(), result.element_size());
+  const auto backward = [order = Layout(source), widest,
+                         tile_bytes = stored(source)->tiles().tile_bytes](
+                            const Tensor& given, at::TensorList /*saved*/, GradientSums& sums) {
+    const Tensor gradient = in_order_of(given, order);
+    each_tile(split(order.sizes, order, tile_bytes, widest), gradient, Tier::kHost,
+              [&](const Tile& tile) {
+                sums[0]->add(tile,
+                             *Window(tile.of(gradient), Access::kRead, Window::Route::kOnHost));
+              });
+  };
+  const auto derivative = [options = source.options()](const Tensor& given,
+                                                       at::TensorList /*saved*/,
+                                                       const std::vector<bool>& /*wanted*/) {
+    return std::vector{given.to(options)};
+  };
+  return record(result, source, {}, backward, derivative);
 }
 
 bool can_write(const Tensor& target, at::TensorList operands, const Tiling& tiling) {

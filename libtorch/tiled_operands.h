@@ -14,6 +14,14 @@ struct Tiling {
 // Nothing unless some are in the store, and those have their elements in about the same order.
 std::optional<Tiling> tile_together(at::TensorList operands);
 
+// A copy with that layout, dtype and device, which autograd records. The source is in the store.
+at::Tensor copy_as(const at::Tensor& source, const Layout& layout, c10::ScalarType type,
+                   c10::Device device);
+
+// Whether it is a part of a tiled tensor that the budget could hold by itself.
+bool is_small_view(const at::Tensor& view);
+// A tile could then read what an earlier one has written.
+bool overlap_unevenly(const at::Tensor& written, const at::Tensor& other);
 // Whether writing one of the operands tile by tile has the effect of writing it whole.
 bool can_write(const at::Tensor& target, at::TensorList operands, const Tiling& tiling);
 // Tells autograd.

@@ -1,9 +1,11 @@
-// Matrix products with one tiled operand, and lookups of its rows.
+// Matrix products with tiled operands.
 
+#include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 #include <ATen/autocast_mode.h>
 
 #include "libtorch/tiled_autograd.h"
+#include "libtorch/tiled_operands.h"
 #include "libtorch/tiled_ops.h"
 
 namespace spillway::libtorch {
@@ -56,9 +58,16 @@ Tensor multiply_matrices(const Tensor& x, const Tensor& weight) {
     });
     if (sums[0]) sums[0]->add({{0, 0}, c10::DimVector(sizes)}, of_x);
   };
+  const auto derivative = [type = x.scalar_type()](const Tensor& given, at::TensorList saved,
+                                                   const std::vector<bool>& wanted) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensor gradient = ordinary(given).to(type);
+    return std::vector{wanted[0] ? multiply_matrices(gradient, saved[1].t()) : Tensor(),
+                       wanted[1] ? saved[0].t().mm(gradient) : Tensor()};
+  };
   return record(product, {x, weight},
                 {weight.requires_grad() ? x : Tensor(), x.requires_grad() ? weight : Tensor()},
-                backward);
+                backward, derivative);
 }
 
 // The dtype in which the tensor takes part in a product.
@@ -78,6 +87,49 @@ Tensor times_weight(const Tensor& x, const Tensor& weight) {
   return at::_unsafe_view(multiply_matrices(x.reshape({rows, inner}), weight), sizes);
 }
 
+Tensor tiled_matmul(const Tensor& left, const Tensor& right);
+
+// For a tiled operand of more than two dimensions.
+Tensor multiply_each(const Tensor& left, const Tensor& right) {
+  const int64_t dim = std::max(left.dim(), right.dim());
+  const auto count_of = [&](const Tensor& each) { return each.dim() == dim ? each.size(0) : 1; };
+  const int64_t count = std::max(count_of(left), count_of(right));
+  const auto at_index = [&](const Tensor& each, int64_t i) {
+    TORCH_CHECK(count_of(each) == 1 || count_of(each) == count, "spillway: the shapes ",
+                left.sizes(), " and ", right.sizes(), " cannot be multiplied");
+    return each.dim() < dim ? each : count_of(each) == 1 ? each.squeeze(0) : each.select(0, i);
+  };
+  std::vector<Tensor> products;
+  products.reserve(count);
+  for (int64_t i = 0; i < count; ++i)
+    products.push_back(at_index(left, i).matmul(at_index(right, i)));
+  return at::stack(products);
+}
+
+// For two operands that the budget cannot hold. The smaller is cut where that leaves no gaps.
+Tensor multiply_halves(const Tensor& left, const Tensor& right, bool cuts_left) {
+  const Tensor& cut = cuts_left ? left : right;
+  int64_t dim = 0;
+  for (int64_t each = 1; each < cut.dim(); ++each) {
+    if (cut.size(dim) == 1 || (cut.size(each) > 1 && cut.stride(each) > cut.stride(dim)))
+      dim = each;
+  }
+  const int64_t inner_of_right = std::max<int64_t>(right.dim() - 2, 0);
+  const bool is_inner = dim == (cuts_left ? left.dim() - 1 : inner_of_right);
+  std::vector<Tensor> parts;
+  const int64_t half = cut.size(dim) / 2;
+  for (const auto& [start, length] :
+       {std::pair<int64_t, int64_t>(0, half), {half, cut.size(dim) - half}}) {
+    parts.push_back(is_inner    ? tiled_matmul(left.narrow(-1, start, length),
+                                               right.narrow(inner_of_right, start, length))
+                    : cuts_left ? tiled_matmul(left.narrow(dim, start, length), right)
+                                : tiled_matmul(left, right.narrow(dim, start, length)));
+  }
+  if (is_inner) return parts[0] + parts[1];
+  const bool is_columns = !cuts_left && dim == right.dim() - 1;
+  return at::cat(parts, is_columns ? -1 : dim);
+}
+
 // Undefined if it cannot be tiled.
 Tensor tiled_matmul(const Tensor& left, const Tensor& right) {
   const bool on_right =
@@ -85,9 +137,8 @@ Tensor tiled_matmul(const Tensor& left, const Tensor& right) {
   const Tensor& weight = on_right ? right : left;
   const Tensor& other = on_right ? left : right;
   const ManagedStorage* const storage = tiled(weight);
-  if (storage == nullptr || weight.dim() == 0 || weight.dim() > 2 || other.dim() == 0 ||
-      other.layout() != c10::kStrided || other.is_nested() || !weight.is_floating_point() ||
-      (stored(other) != nullptr && other.nbytes() > storage->tiles().stored_above_bytes)) {
+  if (storage == nullptr || weight.dim() == 0 || other.dim() == 0 ||
+      other.layout() != c10::kStrided || other.is_nested() || !weight.is_floating_point()) {
     return {};
   }
   const c10::ScalarType type = cast_type(weight);
@@ -98,6 +149,10 @@ Tensor tiled_matmul(const Tensor& left, const Tensor& right) {
               "spillway: ", storage->name(), " is ", weight.scalar_type(), " on ", weight.device(),
               ", and is multiplied with ", other.scalar_type(), " on ", other.device(),
               "; give them the same dtype and device");
+  if (weight.dim() > 2)
+    return weight.numel() == 0 || other.numel() == 0 ? Tensor() : multiply_each(left, right);
+  if (stored(other) != nullptr && other.nbytes() > storage->tiles().stored_above_bytes)
+    return multiply_halves(left, right, /*cuts_left=*/on_right);
 
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Tensor x = other.to(type, /*non_blocking=*/false, /*copy=*/stored(other) != nullptr);
@@ -107,107 +162,75 @@ Tensor tiled_matmul(const Tensor& left, const Tensor& right) {
   return weight.dim() == 1 ? transposed : transposed.mT().contiguous();
 }
 
-// Rows that start in one chunk are read together, so that the chunk is read once.
-Tensor read_rows(const Tensor& table, std::span<const int64_t> rows) {
-  const ManagedStorage& storage = *stored(table);
-  const auto chunk_of = [&](int64_t row) {
-    return (table.storage_offset() + row * table.stride(0)) * table.element_size() /
-           storage.runtime()->chunk_bytes;
-  };
-  std::vector<Tile> groups;
-  for (const int64_t row : rows) {
-    if (groups.empty() || chunk_of(row) != chunk_of(groups.back().starts[0])) {
-      groups.push_back({{row, 0}, {1, table.size(1)}});
-    }
-    groups.back().sizes[0] = row - groups.back().starts[0] + 1;
-  }
+// How an operation takes its operands. The first is an addend, if it has three.
+struct Form {
+  std::string_view name;
+  bool adds;
+  // The operands' numbers of dimensions, or zero for any.
+  int64_t left_dim, right_dim;
+};
 
-  const Tensor found = at::empty({std::ssize(rows), table.size(1)}, table.scalar_type());
-  const size_t row_bytes = table.size(1) * table.element_size();
-  std::vector<std::byte> bytes;
-  size_t next = 0;
-  // A lease would enter the order of uses, which the next batch will not repeat.
-  each_tile(groups, table, Tier::kHost, [&](const Tile& group) {
-    const Range range = range_of(group.of(table));
-    bytes.resize(range.elements * size_of(storage.dtype()));
-    check(storage.engine().read(storage.id(), bytes, range.offset_elements));
-    for (; next < rows.size() && rows[next] < group.starts[0] + group.sizes[0]; ++next) {
-      std::memcpy(static_cast<std::byte*>(found.mutable_data_ptr()) + next * row_bytes,
-                  &bytes[(rows[next] - group.starts[0]) * table.stride(0) * table.element_size()],
-                  row_bytes);
-    }
-  });
-  return found.to(table.device(), found.scalar_type(), /*non_blocking=*/true);
-}
-
-// `rows` rise.
-Tensor rows_of(const Tensor& table, const std::vector<int64_t>& rows) {
-  const auto backward = [rows](const Tensor& given, at::TensorList /*saved*/, GradientSums& sums) {
-    const Tensor gradient = given.cpu();
-    for (int64_t begin = 0, end = 0; begin < std::ssize(rows); begin = end) {
-      while (end < std::ssize(rows) && rows[end] - rows[begin] == end - begin) ++end;
-      sums[0]->add({{rows[begin], 0}, {end - begin, gradient.size(1)}},
-                   gradient.slice(0, begin, end));
-    }
-  };
-  return record(read_rows(table, rows), table, {}, backward);
-}
+constexpr Form kForms[] = {{"linear", false, 0, 0}, {"matmul", false, 0, 0},
+                           {"mm", false, 2, 2},     {"mv", false, 2, 1},
+                           {"dot", false, 1, 1},    {"bmm", false, 3, 3},
+                           {"addmm", true, 2, 2},   {"addmv", true, 2, 1},
+                           {"baddbmm", true, 3, 3}, {"_addmm_activation", true, 2, 2}};
 
 }  // namespace
 
 Results multiply_in_tiles(const Invocation& call) {
-  const std::string_view name = call.name();
-  const bool adds = name == "addmm";
+  const Form* const form = std::ranges::find(kForms, call.name(), &Form::name);
+  if (form == std::end(kForms) || !call.op.schema().overload_name().empty()) return std::nullopt;
+  const auto& [name, adds, left_dim, right_dim] = *form;
   const Tensor& left = call.tensor(adds ? 1 : 0);
   const Tensor& right = call.tensor(adds ? 2 : 1);
-  if (!call.op.schema().overload_name().empty() || (name == "linear" && right.dim() > 2) ||
-      ((adds || name == "mm") && (left.dim() != 2 || right.dim() != 2))) {
+  if ((name == "linear" && right.dim() > 2) ||
+      (left_dim > 0 && (left.dim() != left_dim || right.dim() != right_dim)) ||
+      (left_dim == 3 && left.size(0) != right.size(0))) {
     return std::nullopt;
   }
+  const c10::IValue addend = call[adds ? "self" : "bias"];
+  const bool has_addend = addend.isTensor() && addend.toTensor().defined();
   Tensor result = tiled_matmul(left, name == "linear" ? right.t() : right);
+  if (!result.defined() && adds && tiled(addend.toTensor()) != nullptr) result = left.matmul(right);
   if (!result.defined()) return std::nullopt;
 
   const c10::ScalarType type = cast_type(left);
   if (adds && !call["alpha"].toScalar().equal(1)) result = result * call["alpha"].toScalar();
-  const c10::IValue addend = call[adds ? "self" : "bias"];
   const c10::Scalar beta = adds ? call["beta"].toScalar() : c10::Scalar(1);
-  if (addend.isTensor() && addend.toTensor().defined() && !beta.equal(0)) {
+  if (has_addend && !beta.equal(0))
     result = result.add(addend.toTensor().to(type).expand_as(result), beta);
-  }
-  return torch::jit::Stack{result.to(type)};
+  result = result.to(type);
+  if (call["use_gelu"].isBool())
+    result = call["use_gelu"].toBool() ? at::gelu(result, result.is_cuda() ? "tanh" : "none")
+                                       : result.relu();
+  return torch::jit::Stack{result};
 }
 
-Results look_up_in_tiles(const Invocation& call) {
-  const bool embeds = call.name() == "embedding";
-  const Tensor& table = call.tensor(0);
-  const Tensor& indices = call.tensor(embeds ? 1 : 2);
-  const ManagedStorage* const storage = tiled(table);
-  if (storage == nullptr || !call.op.schema().overload_name().empty() || table.dim() != 2 ||
-      table.size(1) == 0 || table.stride(1) != 1 || table.is_neg() || table.is_conj() ||
-      table.element_size() % size_of(storage->dtype()) != 0 ||
-      (!embeds && c10::maybe_wrap_dim(call["dim"].toInt(), 2) != 0)) {
+Results add_product_in_tiles(const Invocation& call) {
+  const Tensor& target = call.tensor(0);
+  const bool outer = call.name() == "addr_";
+  const int64_t dim = outer ? 1 : 2;
+  const auto is_factor = [&](const Tensor& each) {
+    return each.dim() == dim && (tiled(each) == nullptr || is_small_view(each)) &&
+           each.layout() == c10::kStrided && each.dtype() == target.dtype() &&
+           each.device() == target.device();
+  };
+  if (tiled(target) == nullptr || target.dim() != 2 || !target.is_non_overlapping_and_dense() ||
+      !is_factor(call.tensor(1)) || !is_factor(call.tensor(2)) || is_recorded(call.tensors())) {
     return std::nullopt;
   }
-  TORCH_CHECK(indices.scalar_type() == c10::kLong || indices.scalar_type() == c10::kInt,
-              "spillway: the indices into ", storage->name(), " are ", indices.scalar_type(),
-              "; make them Long or Int");
-  const auto [unique, places] =
-      at::_unique(indices.to(c10::kCPU, c10::kLong), /*sorted=*/true, /*return_inverse=*/true);
-  const std::vector<int64_t> rows(unique.const_data_ptr<int64_t>(),
-                                  unique.const_data_ptr<int64_t>() + unique.numel());
-  for (const int64_t row : rows) {
-    TORCH_CHECK_INDEX(row >= 0 && row < table.size(0), "spillway: the index ", row,
-                      " is out of range for ", storage->name(), ", which has ", table.size(0),
-                      " rows");
-  }
-
-  const Tensor found = rows_of(table, rows);
-  const Tensor within = places.to(table.device(), places.scalar_type(), /*non_blocking=*/true);
-  if (!embeds) return torch::jit::Stack{found.index_select(0, within)};
-  const auto padding = std::ranges::find(rows, call["padding_idx"].toInt());
-  return torch::jit::Stack{at::embedding(found, within,
-                                         padding == rows.end() ? -1 : padding - rows.begin(),
-                                         call["scale_grad_by_freq"].toBool())};
+  const Tensor left = outer ? ordinary(call.tensor(1)).unsqueeze(1) : ordinary(call.tensor(1));
+  const Tensor right = outer ? ordinary(call.tensor(2)).unsqueeze(0) : ordinary(call.tensor(2));
+  if (left.size(0) != target.size(0) || right.size(1) != target.size(1)) return std::nullopt;
+  each_tile(split(target), target, [&](const Tile& tile) {
+    Window part(tile.of(target), Access::kWrite);
+    part->addmm_(left.narrow(0, tile.starts[0], tile.sizes[0]), columns(right, tile, 1),
+                 call["beta"].toScalar(), call["alpha"].toScalar());
+    part.commit();
+  });
+  note_written(target);
+  return torch::jit::Stack{target};
 }
 
 }  // namespace spillway::libtorch

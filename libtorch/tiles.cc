@@ -8,7 +8,6 @@
 #include <numeric>
 
 #include "core/sizes.h"
-#include "libtorch/building.h"
 #include "libtorch/devices.h"
 
 namespace spillway::libtorch {
@@ -101,8 +100,10 @@ Range range_of(const at::Tensor& view, Access access) {
   const uint64_t end = begin + Layout(view).span() * view.element_size();
   const bool covered =
       view.is_non_overlapping_and_dense() && begin % width == 0 && end % width == 0;
-  return {storage.id(), access == Access::kOverwrite && !covered ? Access::kWrite : access,
-          begin / width, divide_up(end, width) - begin / width, /*tile=*/true};
+  Range range = storage.range(access == Access::kOverwrite && !covered ? Access::kWrite : access,
+                              begin / width, divide_up(end, width) - begin / width);
+  range.tile = true;
+  return range;
 }
 
 Window::Window(const at::Tensor& view, Access access, Route route)
@@ -151,8 +152,7 @@ at::Tensor make_result(const ManagedStorage& source, const Layout& layout, c10::
   }
   const bool gradient = source.role() == Role::kGradient && dtype_of(type) != DType::kByte;
   const Role role = gradient ? Role::kGradient : recorded ? Role::kActivation : Role::kParameter;
-  return ManagedStorage::zeros(runtime, layout, type, device, source.name_of_result(),
-                               Building::purpose_of(role));
+  return ManagedStorage::zeros(runtime, layout, type, device, source.name_of_result(), {role});
 }
 
 Layout dense_like(const Layout& layout) {

@@ -2,16 +2,23 @@
 
 #include <c10/core/GradMode.h>
 
-#include "libtorch/adoption.h"
+#include "libtorch/collective_ops.h"
 #include "libtorch/cpu_allocator.h"
 #include "libtorch/devices.h"
 
 namespace spillway::libtorch {
 namespace {
 
+// What `state()` has for a parameter. It shows the count of steps, and its tensors are undefined.
+struct Entry final : torch::optim::AdamWParamState {
+  at::Tensor parameter;  // so that no other gets its address
+  Trainer::MomentsPtr moments;
+  int64_t shown_steps = 0;
+};
+
 // The update walks a parameter's memory from end to end, so it may have no gaps.
 void make_dense(const at::Tensor& parameter, const std::string& name) {
-  if (parameter.layout() != c10::kStrided || parameter.is_non_overlapping_and_dense()) return;
+  if (!is_dense(parameter) || parameter.is_non_overlapping_and_dense()) return;
   TORCH_CHECK(parameter.storage().use_count() == 1, "spillway: ", name,
               " is a view with gaps or overlaps in a tensor that something else shares; make it "
               "a contiguous() copy");
@@ -20,9 +27,10 @@ void make_dense(const at::Tensor& parameter, const std::string& name) {
 
 }  // namespace
 
-Trainer::Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> groups)
-    : runtime_(std::move(runtime)) {
-  adopt(groups);
+Trainer::Trainer(std::shared_ptr<Runtime> runtime, torch::optim::Optimizer& owner)
+    : runtime_(std::move(runtime)), owner_(&owner) {
+  const Runtime::Turn turn = runtime_->take_turn();
+  adopt(translate(owner.param_groups()));
   const UnwindableLock lock(runtime_->mutex);
   runtime_->trainers.insert(this);
 }
@@ -40,56 +48,126 @@ std::vector<at::Tensor> Trainer::parameters() const {
   return all;
 }
 
-// Returns the storages that stay mirrored.
-std::vector<ManagedStorage*> Trainer::adopt(std::span<const TensorGroup> groups) {
+std::vector<ManagedStorage*> Trainer::adopt(std::span<const TensorGroup> groups, Misfits misfits) {
+  release_finished_collectives();
   ++round_;
   Adoption adoption(runtime_);
   size_t index = 0;
   for (const auto& [parameters, options] : groups) {
-    for (const at::Tensor& parameter : parameters) {
-      const ManagedStorage* weights = ManagedStorage::of(parameter);
-      const std::string name = weights ? weights->name() : describe("parameter", index, parameter);
-      ++index;
-      const bool trainable = dtype_of(parameter.scalar_type()) != DType::kByte;
-      const bool wanted = parameter.requires_grad() || parameter.grad().defined();
-      TORCH_CHECK(trainable || !wanted, "spillway: ", name, " has the dtype ",
-                  parameter.scalar_type(), "; convert it to Float, BFloat16 or Half, or train it ",
-                  "with another optimizer");
-      if (wanted) make_dense(parameter, name);
-      weights = adoption.add(parameter, name, /*shared=*/true);
-      if (weights == nullptr || !trainable) continue;
-
-      Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), runtime_->engine, parameter)
-                       .first->second;
-      slot.seen_in = round_;
-      if (!parameter.is_inference()) {
-        if (!slot.catcher) slot.catcher = GradientCatcher::of(parameter);
-        slot.catcher->attach();
-      }
-      if (wanted) prepare(slot, *weights, options.amsgrad);
-    }
+    for (const at::Tensor& parameter : parameters)
+      enlist(adoption, parameter, index++, options.amsgrad, misfits);
   }
   absl::erase_if(slots_, [&](const auto& entry) { return entry.second.seen_in != round_; });
   return adoption.commit();
 }
 
-void Trainer::prepare(Slot& slot, const ManagedStorage& weights, bool amsgrad) {
+void Trainer::adopt_group(const TensorGroup& group) {
+  std::vector<const c10::TensorImpl*> added;
+  for (const at::Tensor& parameter : group.parameters) {
+    if (!slots_.contains(parameter.unsafeGetTensorImpl()))
+      added.push_back(parameter.unsafeGetTensorImpl());
+  }
+  try {
+    Adoption adoption(runtime_);
+    for (size_t index = slots_.size(); const at::Tensor& parameter : group.parameters)
+      enlist(adoption, parameter, index++, group.options.amsgrad, Misfits::kKept);
+    adoption.commit();
+  } catch (...) {
+    for (const c10::TensorImpl* each : added) slots_.erase(each);
+    throw;
+  }
+}
+
+void Trainer::enlist(Adoption& adoption, const at::Tensor& parameter, size_t index, bool amsgrad,
+                     Misfits misfits) {
+  ManagedStorage* weights = ManagedStorage::of(parameter);
+  const std::string name = weights ? weights->name() : describe("parameter", index, parameter);
+  const bool trainable = dtype_of(parameter.scalar_type()) != DType::kByte;
+  const bool wanted = parameter.requires_grad() || parameter.grad().defined();
+  TORCH_CHECK(trainable || !wanted, "spillway: ", name, " has the dtype ", parameter.scalar_type(),
+              "; convert it to Float, BFloat16 or Half, or train it with another optimizer");
+  if (wanted) make_dense(parameter, name);
+  weights = adoption.add(parameter, name, /*shared=*/true);
+  if (weights == nullptr || !trainable) return;
+
+  Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), Slot{parameter}).first->second;
+  slot.seen_in = round_;
+  if (!parameter.is_inference()) {
+    if (!slot.catcher) slot.catcher = GradientCatcher::of(parameter);
+    slot.catcher->attach();
+  }
+  weights->settle_masters();
+  follow_entry(slot);
+  const bool misfit =
+      slot.has_entry && parameter.sizes() != c10::IntArrayRef(slot.moments->layout().sizes);
+  if (wanted && !(misfit && misfits == Misfits::kKept)) prepare(slot, amsgrad);
+}
+
+void Trainer::follow_entry(Slot& slot) const {
+  MomentsPtr kept = moments_of(slot.parameter);
+  const bool has_entry = kept != nullptr;
+  if (has_entry || slot.has_entry) slot.moments = std::move(kept);
+  slot.has_entry = has_entry;
+}
+
+void Trainer::prepare(Slot& slot, bool amsgrad) {
   const at::Tensor& parameter = slot.parameter;
+  const ManagedStorage& weights = *ManagedStorage::of(parameter);
   TORCH_CHECK(weights.dtype() == dtype_of(parameter.scalar_type()), "spillway: ", weights.name(),
               " shares its memory with a tensor of another dtype; make it a clone()");
+  TORCH_CHECK(weights.shared() || runtime_->engine.ranks() == 1, "spillway: ", weights.name(),
+              " belongs to this rank alone, as an activation does; make it a clone()");
+  const Layout* const layout = slot.moments ? &slot.moments->layout() : nullptr;
+  if (layout != nullptr && same_layout(layout->sizes, layout->strides, parameter)) return;
+  if (!slot.has_entry) {
+    slot.moments.reset();
+    slot.moments = std::make_shared<Moments>(parameter, amsgrad);
+    return;
+  }
+  TORCH_CHECK(parameter.sizes() == c10::IntArrayRef(layout->sizes), "spillway: ", weights.name(),
+              " was trained with the sizes ", c10::IntArrayRef(layout->sizes), ", and now has ",
+              parameter.sizes(), "; its moments no longer fit, so erase its entry from the ",
+              "optimizer's state, or make a new optimizer");
+  slot.moments->reorder_for(parameter);
+}
+
+Trainer::MomentsPtr Trainer::moments_of(const at::Tensor& parameter) const {
+  const auto found = owner_->state().find(parameter.unsafeGetTensorImpl());
+  if (found == owner_->state().end() || !found->second) return nullptr;
+  const auto* const entry = dynamic_cast<const Entry*>(found->second.get());
   TORCH_CHECK(
-      weights.shared() || slot.engine.ranks() == 1, "spillway: ", weights.name(),
-      " belongs to this rank alone, as a buffer or a result in tiles does; make or convert ",
-      "the model within offload.build, so that the ranks share it");
-  if (slot.state != StateId::kNone && same_layout(slot.sizes, slot.strides, parameter)) return;
-  TORCH_CHECK(!slot.stepped, "spillway: ", weights.name(), " was trained with the sizes ",
-              c10::IntArrayRef(slot.sizes), " and strides ", c10::IntArrayRef(slot.strides),
-              ", and now has ", parameter.sizes(), " and ", parameter.strides(),
-              "; its moments no longer fit, so make a new optimizer");
-  slot.engine.remove(slot.state);
-  slot.state = check(slot.engine.add_state(weights.id(), parameter.numel(), amsgrad));
-  slot.sizes = parameter.sizes().vec();
-  slot.strides = parameter.strides().vec();
+      entry != nullptr && entry->step() == entry->shown_steps && !entry->exp_avg().defined() &&
+          !entry->exp_avg_sq().defined() && !entry->max_exp_avg_sq().defined(),
+      "spillway: the optimizer's state is offloaded, so an entry of state() can be erased but ",
+      "not set; use spillway::load_checkpoint");
+  return entry->moments;
+}
+
+void Trainer::set_moments(const at::Tensor& parameter, MomentsPtr moments) {
+  auto& state = owner_->state();
+  if (!moments) {
+    state.erase(parameter.unsafeGetTensorImpl());
+  } else {
+    TORCH_CHECK(moments->runtime() == runtime_, "spillway: that state belongs to another Offload");
+    auto& kept = state[parameter.unsafeGetTensorImpl()];
+    if (dynamic_cast<Entry*>(kept.get()) == nullptr) kept = std::make_unique<Entry>();
+    auto& entry = static_cast<Entry&>(*kept);
+    entry.step(entry.shown_steps = static_cast<int64_t>(moments->summary().steps));
+    entry.parameter = parameter;
+    entry.moments = std::move(moments);
+  }
+  if (const auto slot = slots_.find(parameter.unsafeGetTensorImpl()); slot != slots_.end())
+    follow_entry(slot->second);
+}
+
+Trainer::MomentsPtr Trainer::new_moments(const at::Tensor& parameter) {
+  set_moments(parameter, nullptr);
+  adopt_group({{&parameter, 1}});
+  const auto slot = slots_.find(parameter.unsafeGetTensorImpl());
+  TORCH_CHECK_VALUE(slot != slots_.end(),
+                    "spillway: a parameter that cannot be trained has no state");
+  prepare(slot->second, /*amsgrad=*/false);
+  return std::exchange(slot->second.moments, nullptr);
 }
 
 Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
@@ -101,9 +179,9 @@ Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
       const ManagedStorage& weights = *ManagedStorage::of(parameter);
       Parameter& entry = roll.parameters.emplace_back(
           Parameter{.weights = weights.id(),
-                    .state = found->second.state,
+                    .state = found->second.moments ? found->second.moments->id() : StateId::kNone,
                     .offset_elements = static_cast<uint64_t>(parameter.storage_offset())});
-      const at::Tensor& gradient = parameter.grad();
+      const at::Tensor gradient = parameter.grad();
       if (!gradient.defined()) continue;
 
       TORCH_CHECK(gradient.layout() == c10::kStrided, "spillway: ", weights.name(),
@@ -112,7 +190,7 @@ Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
       TORCH_CHECK(gradient.sizes() == parameter.sizes(), "spillway: ", weights.name(),
                   " has the sizes ", parameter.sizes(), " and a gradient of ", gradient.sizes(),
                   "; call zero_grad() after changing a parameter's shape");
-      roll.with_gradient.push_back(&found->second);
+      roll.with_gradient.emplace_back(&found->second, gradient);
       entry.gradient = gradient_id(gradient, parameter, weights);
       if (entry.gradient != TensorId::kNone) continue;
       roll.copied.emplace_back(gradient, managed_gradient(gradient, parameter, weights));
@@ -123,7 +201,8 @@ Trainer::Roll Trainer::call_roll(std::span<const TensorGroup> groups) {
   return roll;
 }
 
-void Trainer::unscale_grad(std::span<const TensorGroup> groups, double loss_scale) {
+void Trainer::unscale_grad(double loss_scale) {
+  const std::vector<TensorGroup> groups = translate(owner_->param_groups());
   const c10::NoGradGuard no_grad;
   adopt(groups);
   const Roll roll = call_roll(groups);
@@ -134,7 +213,8 @@ void Trainer::unscale_grad(std::span<const TensorGroup> groups, double loss_scal
   }
 }
 
-double Trainer::clip_grad_norm(std::span<const TensorGroup> groups, double max_norm) {
+double Trainer::clip_grad_norm(double max_norm) {
+  const std::vector<TensorGroup> groups = translate(owner_->param_groups());
   const c10::NoGradGuard no_grad;
   adopt(groups);
   const Roll roll = call_roll(groups);
@@ -145,7 +225,8 @@ double Trainer::clip_grad_norm(std::span<const TensorGroup> groups, double max_n
   return clipping.norm;
 }
 
-void Trainer::step(std::span<const TensorGroup> groups) {
+void Trainer::step() {
+  const std::vector<TensorGroup> groups = translate(owner_->param_groups());
   const c10::NoGradGuard no_grad;
   const std::vector<ManagedStorage*> mirrored = adopt(groups);
   const Roll roll = call_roll(groups);
@@ -162,10 +243,7 @@ void Trainer::step(std::span<const TensorGroup> groups) {
   }
   // Other ranks may have a gradient that this one lacks.
   for (const auto& [impl, slot] : slots_) {
-    if (slot.state == StateId::kNone || runtime_->planning) continue;
-    const ManagedStorage& weights = *ManagedStorage::of(slot.parameter);
-    weights.before_write();
-    weights.note_masters();
+    if (slot.moments && !runtime_->planning) ManagedStorage::of(slot.parameter)->before_write();
   }
   // The step measures the card, and must not wake another that happens to be current.
   const c10::DeviceIndex index = runtime_->device_index;
@@ -176,46 +254,70 @@ void Trainer::step(std::span<const TensorGroup> groups) {
   skipped_ = !taken;
   warn_of_old_graphs();
   if (skipped_) return;
-  for (Slot* slot : roll.with_gradient) {
-    slot->stepped = true;
-    // Backward through a graph from before this step must fail, as it does in LibTorch.
+  // Backward through a graph from before this step must fail, as it does in LibTorch.
+  for (const auto& [slot, gradient] : roll.with_gradient)
     slot->parameter.unsafeGetTensorImpl()->bump_version();
+  const uint64_t moment = ManagedStorage::next_moment();
+  for (auto& [impl, slot] : slots_) {
+    if (!slot.moments || (!slot.has_entry && slot.moments->summary().steps == 0)) continue;
+    set_moments(slot.parameter, slot.moments);
+    ManagedStorage::of(slot.parameter)->note_masters(moment);
   }
   for (const ManagedStorage* storage : mirrored) storage->copy_from_engine();
 }
 
-std::vector<SavedState> Trainer::states(std::span<const TensorGroup> groups,
-                                        const std::vector<std::string>* saved) {
+std::vector<Trainer::Member> Trainer::members() {
   const c10::NoGradGuard no_grad;
+  const std::vector<TensorGroup> groups = translate(owner_->param_groups());
   // An engine whose drive has failed adopts nothing, and a save is what rescues it.
-  if (saved != nullptr || runtime_->engine.reserve().ok()) adopt(groups);
-  std::vector<SavedState> found;
+  if (runtime_->engine.reserve().ok()) adopt(groups);
+  std::vector<Member> found;
   size_t index = 0;
-  for (const auto& [parameters, options] : groups) {
-    for (const at::Tensor& parameter : parameters) {
-      std::string name = std::to_string(index++);
+  for (const TensorGroup& group : groups) {
+    for (const at::Tensor& parameter : group.parameters) {
       const auto slot = slots_.find(parameter.unsafeGetTensorImpl());
-      if (slot == slots_.end() || (saved && !std::ranges::binary_search(*saved, name))) continue;
-      if (saved) prepare(slot->second, *ManagedStorage::of(parameter), options.amsgrad);
-      if (slot->second.state != StateId::kNone)
-        found.push_back({std::move(name), slot->second.state});
+      if (slot != slots_.end() && slot->second.moments)
+        found.push_back({index, parameter, slot->second.moments});
+      ++index;
     }
   }
   return found;
 }
 
-void Trainer::keep_only(std::span<const SavedState> loaded) {
-  absl::flat_hash_set<StateId> kept;
-  for (const SavedState& each : loaded) kept.insert(each.state);
-  for (auto& [impl, slot] : slots_) {
-    slot.stepped = kept.contains(slot.state);
-    // One that is still new keeps its disk and its seed.
-    if (slot.stepped || slot.state == StateId::kNone ||
-        check(slot.engine.summarize(slot.state)).steps == 0) {
-      continue;
+std::vector<Trainer::Member> Trainer::members_to_load(const std::set<size_t>& places) {
+  const c10::NoGradGuard no_grad;
+  TORCH_CHECK(!runtime_->planning, "spillway: a plan is being made; leave loading out of its step");
+  const std::vector<TensorGroup> groups = translate(owner_->param_groups());
+  adopt(groups, Misfits::kKept);
+  std::vector<Member> found;
+  size_t index = 0;
+  for (const auto& [parameters, options] : groups) {
+    for (const at::Tensor& parameter : parameters) {
+      const auto slot = slots_.find(parameter.unsafeGetTensorImpl());
+      if (!places.contains(index++) || slot == slots_.end()) continue;
+      if (!slot->second.has_entry) prepare(slot->second, options.amsgrad);
+      const MomentsPtr& own = slot->second.moments;
+      const bool fits = parameter.sizes() == c10::IntArrayRef(own->layout().sizes);
+      found.push_back({index - 1, parameter,
+                       fits ? own : std::make_shared<Moments>(parameter, options.amsgrad)});
     }
-    slot.engine.remove(std::exchange(slot.state, StateId::kNone));
   }
+  return found;
+}
+
+void Trainer::keep_only(std::span<const Member> loaded) {
+  owner_->state().clear();
+  for (const auto& [index, parameter, moments] : loaded) {
+    if (moments->summary().steps > 0) {
+      set_moments(parameter, moments);
+    } else {
+      Slot& slot = slots_.at(parameter.unsafeGetTensorImpl());
+      slot.moments = moments;
+      slot.has_entry = false;
+    }
+  }
+  // One that is still new keeps its disk and its seed.
+  for (auto& [impl, slot] : slots_) follow_entry(slot);
 }
 
 // Before the step ends, so that its own graph does not count.

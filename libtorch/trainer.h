@@ -2,11 +2,12 @@
 #pragma once
 
 #include <absl/container/node_hash_map.h>
-#include <torch/optim/optimizer.h>
+#include <torch/optim/adamw.h>
 
+#include "libtorch/adoption.h"
 #include "libtorch/catcher.h"
 #include "libtorch/gradients.h"
-#include "spillway/checkpoint.h"
+#include "libtorch/moments.h"
 
 namespace spillway::libtorch {
 
@@ -19,44 +20,59 @@ struct TensorGroup {
 std::vector<TensorGroup> translate(const std::vector<torch::optim::OptimizerParamGroup>& groups);
 
 // Users may change groups, freeze, thaw, convert and reload parameters at any time, so each call
-// starts by looking at every parameter as it is now.
+// starts by looking at every parameter as it is now. Callers hold the runtime's turn.
+//
+// As in LibTorch, a parameter has an entry in its optimizer's `state()` from its first step on.
+// That entry owns its moments, so they last until it is erased, and the parameter then starts
+// again.
 class Trainer {
  public:
-  Trainer(std::shared_ptr<Runtime> runtime, std::span<const TensorGroup> groups);
+  using MomentsPtr = std::shared_ptr<Moments>;
+  // A parameter's place among all the groups, with moments that are or will be its own.
+  struct Member {
+    size_t index;
+    at::Tensor parameter;
+    MomentsPtr moments;
+  };
+
+  Trainer(std::shared_ptr<Runtime> runtime, torch::optim::Optimizer& owner);
   ~Trainer();
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
 
+  const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
+  torch::optim::Optimizer& owner() const { return *owner_; }
+  void move_to(torch::optim::Optimizer& owner) { owner_ = &owner; }
   // As of the last call.
   std::vector<at::Tensor> parameters() const;
-  void unscale_grad(std::span<const TensorGroup> groups, double loss_scale);
-  double clip_grad_norm(std::span<const TensorGroup> groups, double max_norm);
-  void step(std::span<const TensorGroup> groups);
+  // Moves the parameters of a new group into the store, without looking at the others.
+  void adopt_group(const TensorGroup& group);
+
+  void unscale_grad(double loss_scale);
+  double clip_grad_norm(double max_norm);
+  void step();
   bool last_step_skipped() const { return skipped_; }
 
-  Engine& engine() const { return runtime_->engine; }
-  // Each is named by its parameter's place among all the groups. Given the sorted names that a
-  // checkpoint has, it gives just those, and makes the ones that frozen parameters lack.
-  std::vector<SavedState> states(std::span<const TensorGroup> groups,
-                                 const std::vector<std::string>* saved);
+  // Null unless the parameter has an entry.
+  MomentsPtr moments_of(const at::Tensor& parameter) const;
+  // Gives it an entry with those, or erases its entry if they are null.
+  void set_moments(const at::Tensor& parameter, MomentsPtr moments);
+  // Erases its entry, and returns moments that have taken no step.
+  MomentsPtr new_moments(const at::Tensor& parameter);
+
+  // The parameters that have moments, whether or not they have taken a step.
+  std::vector<Member> members();
+  // Moments into which the state of those places can be loaded. It changes no value.
+  std::vector<Member> members_to_load(const std::set<size_t>& places);
   // Once those are loaded, the others start again.
-  void keep_only(std::span<const SavedState> loaded);
+  void keep_only(std::span<const Member> loaded);
 
  private:
   struct Slot {
-    Slot(Engine& owner, at::Tensor tensor) : engine(owner), parameter(std::move(tensor)) {}
-    ~Slot() { engine.remove(state); }
-    Slot(const Slot&) = delete;
-    Slot& operator=(const Slot&) = delete;
-
-    Engine& engine;
-    const at::Tensor parameter;
+    at::Tensor parameter;
     std::shared_ptr<GradientCatcher> catcher;
-    StateId state = StateId::kNone;
-    // The layout of the moments.
-    std::vector<int64_t> sizes;
-    std::vector<int64_t> strides;
-    bool stepped = false;
+    MomentsPtr moments;
+    bool has_entry = false;
     uint64_t seen_in = 0;
   };
 
@@ -64,17 +80,26 @@ class Trainer {
   struct Roll {
     std::vector<Parameter> parameters;
     std::vector<size_t> group_ends;
-    std::vector<Slot*> with_gradient;
+    // Each keeps its gradient, whatever another thread does.
+    std::vector<std::pair<Slot*, at::Tensor>> with_gradient;
     // Gradients that are not the engine's, each with the managed copy that stands in for it.
     std::vector<std::pair<at::Tensor, at::Tensor>> copied;
   };
 
-  std::vector<ManagedStorage*> adopt(std::span<const TensorGroup> groups);
-  void prepare(Slot& slot, const ManagedStorage& weights, bool amsgrad);
+  // For a load, which replaces moments that no longer fit.
+  enum class Misfits { kRefused, kKept };
+  // Returns the storages that stay mirrored.
+  std::vector<ManagedStorage*> adopt(std::span<const TensorGroup> groups,
+                                     Misfits misfits = Misfits::kRefused);
+  void enlist(Adoption& adoption, const at::Tensor& parameter, size_t index, bool amsgrad,
+              Misfits misfits);
+  void follow_entry(Slot& slot) const;
+  void prepare(Slot& slot, bool amsgrad);
   Roll call_roll(std::span<const TensorGroup> groups);
   void warn_of_old_graphs();
 
   const std::shared_ptr<Runtime> runtime_;
+  torch::optim::Optimizer* owner_;
   absl::node_hash_map<const c10::TensorImpl*, Slot> slots_;
   uint64_t round_ = 0;
   bool skipped_ = false;

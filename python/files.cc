@@ -2,7 +2,9 @@
 
 #include <deque>
 
-#include "libtorch/runtime.h"
+#include "libtorch/late_masters.h"
+#include "libtorch/named_tensors.h"
+#include "libtorch/saved_form.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
 
@@ -24,6 +26,48 @@ auto adding() {
   };
 }
 
+using ReaderPtr = std::shared_ptr<CheckpointReader>;
+using NamedTensors = std::map<std::string, at::Tensor>;
+
+// Tensors for a file to fill, each managed as its namesake among `likes` is, or else as `any` is.
+NamedTensors make_stand_ins(std::span<const StoredTensor> tensors,
+                            const libtorch::SavedOrders& orders, const NamedTensors& likes,
+                            const std::optional<at::Tensor>& any) {
+  NamedTensors made;
+  for (const StoredTensor& stored : tensors) {
+    const auto type = libtorch::scalar_type_of(stored.dtype);
+    const auto layout = orders.layout_of(stored);
+    if (!type || !layout) continue;
+    const auto like = likes.find(stored.name);
+    const bool replaces = like != likes.end() && libtorch::stored(like->second) != nullptr;
+    made[stored.name] =
+        libtorch::make_stand_in(*layout, *type, stored.name + " from a file",
+                                replaces ? like->second : any.value_or(at::Tensor()), replaces);
+  }
+  return made;
+}
+
+void give_masters(const ReaderPtr& reader, const std::string& part, int rank,
+                  const NamedTensors& tensors) {
+  const libtorch::SavedOrders orders(check(reader->bytes(part, rank)));
+  const std::vector<std::string> with_masters = reader->tensors_with_masters(part);
+  std::vector<std::pair<at::Tensor, libtorch::SavedMasters>> all;
+  for (const StoredTensor& stored : check(reader->tensors(part, rank))) {
+    const auto tensor = tensors.find(stored.name);
+    const auto layout = orders.layout_of(stored);
+    if (tensor == tensors.end() || !layout ||
+        tensor->second.sizes() != c10::IntArrayRef(layout->sizes) ||
+        tensor->second.scalar_type() != libtorch::scalar_type_of(stored.dtype) ||
+        !std::ranges::binary_search(with_masters, stored.name)) {
+      continue;
+    }
+    all.emplace_back(tensor->second,
+                     libtorch::SavedMasters{reader, part, rank, stored.name,
+                                            c10::IntArrayRef(layout->strides).vec()});
+  }
+  libtorch::give_masters(all);
+}
+
 void bind_checkpoints(py::module_& module) {
   using Self = OwningCheckpoint;
   py::class_<Self>(module, "Checkpoint")
@@ -36,16 +80,29 @@ void bind_checkpoints(py::module_& module) {
              self.parts.add(name, self.bytes.emplace_back(bytes));
            })
       .def("add_random_state", [](Self& self) { self.parts.add_random_state(); })
-      .def("rank", unlocked([](const Self& self) { return libtorch::rank_in(self.parts); }))
       .def("save",
            unlocked([](Self& self, const std::string& path) { save_checkpoint(path, self.parts); }))
-      .def("load", unlocked([](Self& self, const std::string& path) {
-             load_checkpoint(path, self.parts);
+      .def("load", unlocked([](Self& self, const ReaderPtr& reader) {
+             libtorch::load_from(reader, self.parts);
            }));
 
-  py::class_<CheckpointReader>(module, "CheckpointReader")
+  py::class_<CheckpointReader, ReaderPtr>(module, "CheckpointReader")
       .def(py::init(
           unlocked([](const std::string& path) { return check(CheckpointReader::open(path)); })))
+      .def("names", unlocked([](const CheckpointReader& self, const std::string& part, int rank) {
+             std::vector<std::string> names;
+             for (const StoredTensor& stored : check(self.tensors(part, rank)))
+               names.push_back(stored.name);
+             return names;
+           }))
+      .def("stand_ins",
+           unlocked([](const CheckpointReader& self, const std::string& part, int rank,
+                       const NamedTensors& likes, const std::optional<at::Tensor>& any) {
+             return make_stand_ins(check(self.tensors(part, rank)),
+                                   libtorch::SavedOrders(check(self.bytes(part, rank))), likes,
+                                   any);
+           }))
+      .def("give_masters", unlocked(&give_masters))
       .def("parts", &CheckpointReader::parts)
       .def("ranks", &CheckpointReader::ranks)
       .def("read",
@@ -76,6 +133,11 @@ void bind_files(py::module_& module) {
                    {[&](const std::string& name) { return file_names.at(name); }, allow_missing});
                return std::pair(missing, unused);
              }));
+  module.def(
+      "stand_ins_for_safetensors", unlocked([](const std::string& path, const NamedTensors& likes,
+                                               const std::optional<at::Tensor>& any) {
+        return make_stand_ins(check(SafetensorsReader::open(path)).tensors(), {}, likes, any);
+      }));
   module.def("save_safetensors",
              unlocked([](const std::string& path, const ModuleView& view,
                          std::optional<c10::ScalarType> dtype, const std::string& shard_size) {

@@ -1,6 +1,7 @@
 // The Offload, its settings, and the scopes that Python enters and leaves.
 
 #include "libtorch/building.h"
+#include "libtorch/journal.h"
 #include "libtorch/placement.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
@@ -49,6 +50,19 @@ Plan make_plan(const Offload& offload, const std::vector<py::function>& steps) {
   return offload.plan(calls);
 }
 
+void undoing_on_error(const py::function& body) {
+  libtorch::Journal journal({}, libtorch::Journal::Scope::kTensors);
+  try {
+    journal.record([&] {
+      const py::gil_scoped_acquire gil;
+      body();
+    });
+  } catch (...) {
+    journal.undo();
+    throw;
+  }
+}
+
 // Asks without the GIL, and converts the answer with it.
 template <typename... Arguments, typename Ask>
 auto reporting(Ask ask) {
@@ -63,6 +77,9 @@ auto reporting(Ask ask) {
 struct LeaseScope {
   std::optional<TensorLease> lease;
 };
+struct TurnScope {
+  std::optional<libtorch::Turns> turns;
+};
 struct BuildScope {
   std::unique_ptr<libtorch::Building> building;
 };
@@ -75,11 +92,22 @@ void bind_scopes(py::module_& module) {
           })))
       .def("end", unlocked([](LeaseScope& scope) { scope.lease.reset(); }));
 
+  py::class_<TurnScope>(module, "Turns")
+      .def(py::init(unlocked([](const std::vector<Offload>& offloads) {
+        std::set<std::shared_ptr<libtorch::Runtime>> runtimes;
+        for (const Offload& offload : offloads) runtimes.insert(libtorch::runtime_of(offload));
+        return TurnScope{libtorch::Turns(std::move(runtimes))};
+      })))
+      .def("end", [](TurnScope& scope) { scope.turns.reset(); });
+
   py::class_<BuildScope>(module, "Building")
       .def(py::init([](const Offload& offload, bool initializes) {
-        return BuildScope{
-            std::make_unique<libtorch::Building>(libtorch::runtime_of(offload), initializes)};
+        return BuildScope{std::make_unique<libtorch::Building>(
+            libtorch::runtime_of(offload), initializes, /*finds_parameters=*/false)};
       }))
+      .def("note_parameter", unlocked([](BuildScope& scope, const at::Tensor& parameter) {
+             scope.building->note_parameter(parameter);
+           }))
       .def("end", unlocked([](BuildScope& scope, bool succeeded) {
              const auto building = std::move(scope.building);
              if (succeeded) building->finish();
@@ -95,14 +123,17 @@ void bind_offload(py::module_& module) {
       .def_static("process_default", unlocked(&Offload::process_default))
       .def("rank", &Offload::rank)
       .def("ranks", &Offload::ranks)
+      .def("is_planning",
+           [](const Offload& self) { return libtorch::runtime_of(self)->planning.load(); })
       .def("device", unlocked([](const Offload& self, int index) { return self.device(index); }))
       .def("manage", unlocked([](const Offload& self, const Tensors& all) { self.manage(all); }))
-      .def("manage_module",
+      .def("move_module",
            unlocked([](const Offload& self, ModuleView& view, std::optional<c10::Device> device,
                        std::optional<c10::ScalarType> dtype) {
              libtorch::move_module(libtorch::runtime_of(self), view, {device, dtype});
-             self.manage(view);
            }))
+      .def("manage_module",
+           unlocked([](const Offload& self, ModuleView& view) { self.manage(view); }))
       .def("synchronize", unlocked([](const Offload& self) { self.synchronize(); }))
       .def("plan", reporting<std::vector<py::function>>(&make_plan))
       .def("stats", reporting(&Offload::stats))
@@ -117,6 +148,7 @@ void bind_offload(py::module_& module) {
            }))
       .def("config", unlocked([](const Offload& self) { return to_json(self.config()); }));
   bind_scopes(module);
+  module.def("undoing_on_error", unlocked(&undoing_on_error));
 }
 
 }  // namespace spillway::python

@@ -1,5 +1,6 @@
 // Modules and single tensors.
 
+#include "libtorch/assignment.h"
 #include "libtorch/managed_storage.h"
 #include "libtorch/ordinary.h"
 #include "libtorch/placement.h"
@@ -18,6 +19,35 @@ std::optional<at::Tensor> contents_of(const c10::Storage& storage) {
                           {static_cast<int64_t>(storage.nbytes() / size_of(dtype)), 1});
   libtorch::tag(whole);
   return whole;
+}
+
+// What Python has to know of a managed tensor.
+struct Managed {
+  uintptr_t offload;
+  int rank;
+  bool shared;
+  bool has_masters;
+  bool has_one_user;
+  // It differs once the tensor has been written, or has other memory. Nothing if that cannot be
+  // told.
+  std::optional<std::pair<uint64_t, uint64_t>> stamp;
+};
+
+std::optional<Managed> managed_of(const at::Tensor& tensor) {
+  const auto* const storage =
+      libtorch::is_tagged(tensor) ? libtorch::ManagedStorage::of(tensor) : nullptr;
+  if (storage == nullptr) return std::nullopt;
+  Managed managed{reinterpret_cast<uintptr_t>(storage->runtime().get()), storage->engine().rank(),
+                  storage->shared(), storage->has_masters(), storage->has_one_user()};
+  if (!storage->mirrored() && !storage->is_cast())
+    managed.stamp = {static_cast<uint64_t>(storage->id_without_values()), storage->writes()};
+  return managed;
+}
+
+bool is_offloaded(const at::Tensor& tensor) {
+  const auto* const storage =
+      libtorch::is_tagged(tensor) ? libtorch::ManagedStorage::of(tensor) : nullptr;
+  return storage != nullptr && (!storage->mirrored() || storage->is_lent());
 }
 
 }  // namespace
@@ -42,9 +72,19 @@ void bind_tensors(py::module_& module) {
                               bool is_parameter) { view.add(name, tensor, is_parameter); }));
 
   module.def("is_tagged", [](const at::Tensor& tensor) { return libtorch::is_tagged(tensor); });
-  module.def("is_offloaded", [](const at::Tensor& tensor) {
-    return libtorch::is_tagged(tensor) && libtorch::stored(tensor) != nullptr;
-  });
+  module.def("is_offloaded", &is_offloaded);
+  py::class_<Managed>(module, "Managed")
+      .def_readonly("offload", &Managed::offload)
+      .def_readonly("rank", &Managed::rank)
+      .def_readonly("shared", &Managed::shared)
+      .def_readonly("has_masters", &Managed::has_masters)
+      .def_readonly("has_one_user", &Managed::has_one_user)
+      .def_readonly("stamp", &Managed::stamp);
+  module.def("managed", &managed_of);
+  module.def("lend", unlocked([](const at::Tensor& tensor) {
+               return libtorch::ManagedStorage::of(tensor)->lend(tensor);
+             }));
+  module.def("manage_in_place_of", unlocked(&libtorch::manage_in_place_of));
   module.def("move_if_managed",
              unlocked([](const at::Tensor& tensor, std::optional<c10::Device> device,
                          std::optional<c10::ScalarType> dtype) {

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gpu_runner import ROOT, Runner, FailedError, NotRunError
+from gpu_runner import ROOT, FailedError, NotRunError, Runner
 
 GIB = 2**30
 DEVICE_LIMIT_GIB = 24
@@ -47,7 +47,9 @@ def passed(count: int, skipped: int) -> Result:
 
 def cpp_tests(program: str, pattern: str, runner: Runner) -> Result:
     report = runner.folder / "tests.json"
-    runner.run(runner.program(program), f"--gtest_filter={pattern}", f"--gtest_output=json:{report}")
+    runner.run(
+        runner.program(program), f"--gtest_filter={pattern}", f"--gtest_output=json:{report}"
+    )
     suites = json.loads(report.read_text())["testsuites"]
     results = [test["result"] for suite in suites for test in suite["testsuite"]]
     return passed(len(results), results.count("SKIPPED"))
@@ -83,8 +85,9 @@ def llama(size: str, precision: str, system: str, runner: Runner) -> Result:
     losses, ours = found["losses"], runner.figures.get(f"{size}-{precision}", {})
     text = (
         f"{found['tokens_per_second']:,.0f} tokens/s, GPU busy {found['busy_share']:.0%}; at most "
-        f"{found['card_peak_bytes'] / GIB:.1f} GiB of the card, {found['peak_rss_bytes'] / GIB:.1f} "
-        f"of RSS and {found['disk_peak_bytes'] / GIB:.1f} of disk; "
+        f"{found['card_peak_bytes'] / GIB:.1f} GiB of the card, "
+        f"{found['peak_rss_bytes'] / GIB:.1f} of RSS and "
+        f"{found['disk_peak_bytes'] / GIB:.1f} of disk; "
         f"loss {losses[0]:.3f} to {losses[-1]:.3f}"
     )
     try:
@@ -177,7 +180,13 @@ def llamas(size: str, precision: str) -> list[Case]:
     title = f"Llama {size.upper()} {how}, with `Trainer` in {DEVICE_LIMIT_GIB} GiB"
     own = Case(name, title, PACKAGE, partial(llama, size, precision, "spillway"), 240)
     peers = [
-        Case(f"{name}-{peer}", f"The same {where}", PACKAGE, partial(llama, size, precision, peer), 300)
+        Case(
+            f"{name}-{peer}",
+            f"The same {where}",
+            PACKAGE,
+            partial(llama, size, precision, peer),
+            300,
+        )
         for peer, where in PEERS.items()
     ]
     return [own, *peers]
@@ -194,7 +203,9 @@ def of_python(name: str, title: str, names: str, allocator: str | None = None) -
 CASES = [
     of_cpp("contract", "The device's contract", "gpu_test", "DeviceContract.*", 60),
     *llamas("1b", "bf16"),
-    of_python("python", "Moves, traffic and streams", "cuda_test.py Moving Traffic Sharing Streams"),
+    of_python(
+        "python", "Moves, traffic and streams", "cuda_test.py Moving Traffic Sharing Streams"
+    ),
     of_python("cudnn", "Recurrent modules on cuDNN", "cuda_test.py Recurrent"),
     Case("link", "The link", "link_bench", link, 60),
     Case("lease", "An operation on a resident weight", PACKAGE, lease, 60),
@@ -203,14 +214,21 @@ CASES = [
     of_cpp("libtorch", "The LibTorch layer's tests", "libtorch_gpu_test", "-Host*", 240),
     Case("nccl", "Ranks over NCCL", PACKAGE, partial(ranks, "nccl")),
     of_python("recipes", "`Trainer`, LoRA and LSTM in each precision", "cuda_recipes_test.py"),
-    of_python("expandable", "Expandable segments", "cuda_test.py Sharing", "expandable_segments:True"),
+    of_python(
+        "expandable", "Expandable segments", "cuda_test.py Sharing", "expandable_segments:True"
+    ),
     of_python("async", "`cudaMallocAsync`", "cuda_test.py Sharing", "backend:cudaMallocAsync"),
     *llamas("3b", "bf16"),
     *llamas("3b", "autocast"),
     Case("gloo", "Ranks over Gloo", PACKAGE, partial(ranks, "gloo")),
     Case("example", "The example with its own kernels", "engine_cuda", example, 60),
     *[
-        Case(f"reference-{n}", f"The reference workload at {n} tokens", "reference_step_cuda", partial(reference, n))
+        Case(
+            f"reference-{n}",
+            f"The reference workload at {n} tokens",
+            "reference_step_cuda",
+            partial(reference, n),
+        )
         for n in (256, 32768)
     ],
     *[Case(name, f"`{name}`", f"{name}_cuda", partial(workload, name)) for name in WORKLOADS],

@@ -12,8 +12,8 @@ import time
 import traceback
 from pathlib import Path
 
-from gpu_runner import GRACE_SECONDS, Runner, FailedError, NotRunError
 from gpu_cases import CASES, Case
+from gpu_runner import GRACE_SECONDS, FailedError, NotRunError, Runner
 
 STAND_IN_SLOWNESS = 4
 
@@ -23,7 +23,9 @@ class Table:
 
     def __init__(self, folder: Path, machine: str, cases: list[Case]) -> None:
         self.folder, self.machine, self.cases = folder, machine, cases
-        self.results = {case.name: {"status": "not run", "text": "", "seconds": 0} for case in cases}
+        self.results = {
+            case.name: {"status": "not run", "text": "", "seconds": 0} for case in cases
+        }
         folder.mkdir(parents=True, exist_ok=True)
         self.save()
 
@@ -76,7 +78,12 @@ def run_case(case: Case, runner: Runner) -> dict[str, object]:
     except Exception:  # what a program printed was not understood, and the other cases still run
         status, text = "FAILED", " ".join(traceback.format_exc().splitlines()[-3:])
     seconds = round(time.monotonic() - began)
-    return {"status": status, "text": text, "seconds": seconds, "figures": runner.figures.get(case.name)}
+    return {
+        "status": status,
+        "text": text,
+        "seconds": seconds,
+        "figures": runner.figures.get(case.name),
+    }
 
 
 def run_all(table: Table, args: argparse.Namespace) -> None:
@@ -107,7 +114,9 @@ def main() -> int:
     args = parser.parse_args()
     cases = choose([name.strip() for each in args.only for name in each.split(",")] or ["*"])
     if not args.spill_dir.is_dir():
-        sys.exit(f"error: {args.spill_dir} is not a folder; create it, or name another with --spill-dir")
+        sys.exit(
+            f"error: {args.spill_dir} is not a folder; create it, or name another with --spill-dir"
+        )
     if args.list:
         print(*(f"{case.name:22}{case.title}" for case in cases), sep="\n")
         return 0

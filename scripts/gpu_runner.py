@@ -108,5 +108,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 def _cause(output: str) -> str:
     """The lines that name a failed test or an error, or else the last."""
-    named = re.findall(r"^(?:\[  FAILED  \] \S+\.|FAIL: |ERROR: |.*\b\w*[Ee]rror: ).*", output, re.M)
+    named = re.findall(
+        r"^(?:\[  FAILED  \] \S+\.|FAIL: |ERROR: |.*\b\w*[Ee]rror: ).*", output, re.M
+    )
     return "; ".join(list(dict.fromkeys(named))[:3] or output.strip().splitlines()[-1:])[:400]

@@ -200,7 +200,7 @@ ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_tu
   for (const auto& [chunk, access] : request.needs) {
     if (chunk->frame == kNoFrame) frames_.assign(*chunk);
     if (chunk->state == ChunkState::kEmpty || chunk->state == ChunkState::kOnDisk) {
-      residency_.fill(*chunk, access);
+      residency_.fill(*chunk, access, /*untrusted=*/held);
     }
   }
   return Verdict::kPlaced;

@@ -191,6 +191,12 @@ class CudaDevice final : public Device {
     });
   }
 
+  absl::Status zero(DeviceStream stream, std::span<std::byte> memory) override {
+    return call("cudaMemsetAsync", [&] {
+      return cuda().cudaMemsetAsync(memory.data(), 0, memory.size(), native(stream));
+    });
+  }
+
   absl::StatusOr<EventPtr> record(DeviceStream stream) override {
     SPILLWAY_ASSIGN_OR_RETURN(cudaEvent_t handle, take_event());
     auto event = std::make_shared<const CudaEvent>(*this, handle);

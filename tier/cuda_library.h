@@ -12,7 +12,7 @@
   EACH(cudaGetLastError) EACH(cudaHostRegister) EACH(cudaHostUnregister) EACH(cudaMalloc)       \
   EACH(cudaMemGetInfo) EACH(cudaMemcpy2DAsync) EACH(cudaMemcpyAsync) EACH(cudaSetDevice)        \
   EACH(cudaStreamCreateWithFlags) EACH(cudaStreamDestroy) EACH(cudaStreamIsCapturing)           \
-  EACH(cudaStreamWaitEvent) EACH(cudaThreadExchangeStreamCaptureMode)
+  EACH(cudaStreamWaitEvent) EACH(cudaThreadExchangeStreamCaptureMode) EACH(cudaMemsetAsync)
 // clang-format on
 
 namespace spillway::tier {

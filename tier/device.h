@@ -86,6 +86,7 @@ class Device {
   virtual absl::Status copy(DeviceStream stream, Direction direction, std::byte* to,
                             const std::byte* from, uint64_t bytes) = 0;
   virtual absl::Status copy(DeviceStream stream, const Rows& rows) = 0;
+  virtual absl::Status zero(DeviceStream stream, std::span<std::byte> memory) = 0;
   // The point after the work that the stream has been given so far.
   virtual absl::StatusOr<EventPtr> record(DeviceStream stream) = 0;
   // Holds back the stream's later work, and returns at once.

@@ -70,6 +70,15 @@ absl::Status HostLimit::check_pinned(uint64_t bytes) const {
                                                    format_bytes(room), " for it"));
 }
 
+absl::Status HostLimit::check_process(uint64_t bytes) const {
+  if (bytes_beside(bytes) > 0) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the process needs ", format_bytes(bytes),
+                   " with the memory that is pinned for the GPU, and ", "host_limit is ",
+                   format_bytes(settings_.host_limit_bytes), "; set host_limit to ",
+                   format_at_least(limit_for(bytes)), " or more, or set a smaller host_budget"));
+}
+
 absl::Status HostLimit::set_budget(uint64_t bytes) {
   {
     const MutexLock lock(mutex_);
@@ -93,7 +102,8 @@ absl::Status HostLimit::make_way(uint64_t coming_bytes) {
   if (!settings_.elastic()) return absl::OkStatus();
   const MutexLock lock(mutex_);
   const ChunkCache::Size size = cache_.size();
-  if (!size.resident) return absl::OkStatus();
+  if (!size.resident)
+    return strict() ? check_process(resident_bytes() + coming_bytes) : absl::OkStatus();
   const uint64_t outside = outside_bytes(size) + coming_bytes;
   untaken_peak_ = std::max(untaken_peak_, outside);
   if (strict() && frames_beside(outside) < size.least) {

@@ -48,6 +48,8 @@ class HostLimit {
  private:
   // The default limit is only a courtesy to the machine, and is no reason to refuse anything.
   bool strict() const { return settings_.config.host_limit.has_value(); }
+  // Whether the limit allows the whole process that much, where the cache cannot give way.
+  absl::Status check_process(uint64_t bytes) const;
   // Without idle pages.
   uint64_t outside_bytes(const ChunkCache::Size& size) const;
   uint64_t bytes_beside(uint64_t outside_bytes) const;

@@ -63,10 +63,17 @@ bool Residency::make_room(uint64_t count) {
   while (frames_.free() + writing_ < count) {
     Chunk* victim = furthest();
     if (victim == nullptr && !transferring()) victim = last_resort_.furthest(now_);
-    if (victim == nullptr) break;
+    if (victim == nullptr || lacks_slot(*victim)) break;
     evict(*victim);
   }
   return frames_.free() >= count;
+}
+
+bool Residency::lacks_slot(const Chunk& victim) const {
+  if (!needs_write(victim.state) || victim.slot) return false;
+  uint64_t taken = 0;
+  for (const Role role : kRoles) taken += slots_taken_[role];
+  return taken >= disk_.reserved_slots();
 }
 
 void Residency::evict(Chunk& chunk) {
@@ -78,9 +85,10 @@ void Residency::evict(Chunk& chunk) {
   }
 }
 
-void Residency::fill(Chunk& chunk, Access access) {
+void Residency::fill(Chunk& chunk, Access access, bool untrusted) {
   forget_wish(chunk);
   if (access == Access::kOverwrite) {
+    if (untrusted) std::memset(frames_.memory_of(chunk).data(), 0, chunk.bytes);
     apply(chunk, ChunkEvent::kModify);
   } else if (chunk.state == ChunkState::kEmpty) {
     std::memset(frames_.memory_of(chunk).data(), 0, chunk.bytes);
@@ -236,7 +244,7 @@ void Residency::pump(bool may_prefetch, bool crowded) {
     const uint64_t free_before = frames_.free();
     while (frames_.free() + writing_ < goal) {
       Chunk* victim = furthest();
-      if (victim == nullptr || victim->prefetched) break;
+      if (victim == nullptr || victim->prefetched || lacks_slot(*victim)) break;
       if (needs_write(victim->state) && writing_ >= lane_depth_) break;
       evict(*victim);
     }

@@ -37,8 +37,9 @@ class Residency {
 
   // Evicts towards `count` free frames. True once there are that many.
   bool make_room(uint64_t count);
-  // Starts to bring a chunk's bytes into the frame that it has just been given.
-  void fill(Chunk& chunk, Access access);
+  // Starts to bring a chunk's bytes into the frame that it has just been given. One that is to be
+  // overwritten keeps the bytes of the frame's last owner, unless the writer is `untrusted`.
+  void fill(Chunk& chunk, Access access, bool untrusted);
   // For a kChecking chunk. One that is wrong is read again, and then the mover checks it.
   void finish_check(Chunk& chunk, bool intact);
   void drop(Chunk& chunk);
@@ -65,6 +66,8 @@ class Residency {
   EvictionOrder<Chunk>* order_of(const Chunk& chunk);
   Chunk* furthest() const;
   void transfer(Chunk& chunk, Lane lane);
+  // Chunks that were added after the last reservation may crowd the others before there are slots.
+  bool lacks_slot(const Chunk& victim) const;
   void evict(Chunk& chunk);
   void forget_wish(Chunk& chunk);
   bool prefetch();

@@ -27,6 +27,13 @@ std::span<Chunk> Buffer::chunks_of(uint64_t offset_bytes, uint64_t bytes) {
   return std::span(chunks_).subspan(first, divide_up(offset_bytes + bytes, chunk_bytes) - first);
 }
 
+Announcement::Announcement(TensorStore& store, Role role, uint64_t bytes)
+    : store_(store), role_(role), bytes_(bytes) {
+  store_.announce(role_, bytes_, 1);
+}
+
+Announcement::~Announcement() { store_.announce(role_, bytes_, -1); }
+
 Pin::Pin(Pin&& other) noexcept
     : store_(std::exchange(other.store_, nullptr)),
       extents_(std::move(other.extents_)),

@@ -89,6 +89,21 @@ class Pin {
   PinRequest request_;
 };
 
+// Has the store count one more buffer of some size, until it is destroyed. It is for buffers that
+// come and go, whose room has to be there whenever they come.
+class Announcement {
+ public:
+  Announcement(TensorStore& store, Role role, uint64_t bytes);
+  ~Announcement();
+  Announcement(const Announcement&) = delete;
+  Announcement& operator=(const Announcement&) = delete;
+
+ private:
+  TensorStore& store_;
+  const Role role_;
+  const uint64_t bytes_;
+};
+
 struct AttachedDevice {
   Device* device = nullptr;
   uint64_t card_bytes = 0;
@@ -123,9 +138,6 @@ class TensorStore {
   PinnedRanges& pinned_ranges() { return pinned_ranges_; }
 
   std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes, NamePtr name);
-  // Says that buffers of this size will come and go, so that `reserve` counts `count` more of
-  // them (or fewer, if negative).
-  void announce(Role role, uint64_t bytes, int count);
   // Makes sure that the tiers can hold every buffer. The first pin of a new buffer implies it.
   absl::Status reserve() { return cache_->reserve(); }
   // The same, for good, for any activations that are no more and no larger than those so far.
@@ -166,6 +178,7 @@ class TensorStore {
   HostLimit& limit() { return *limit_; }
 
  private:
+  friend class Announcement;
   friend class Buffer;
   friend class Pin;
   friend class Sealer;
@@ -179,6 +192,7 @@ class TensorStore {
   explicit TensorStore(Settings settings) : settings_(std::move(settings)) {}
   Pool& pool_of(const Buffer& buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void destroy(Buffer& buffer);
+  void announce(Role role, uint64_t bytes, int count);
   absl::Status explain_refusal(const Refusal& refusal, std::span<const uint64_t> range_bytes) const;
   PinRequest request_for(std::span<const Extent> extents, Tenure tenure) const;
 

@@ -103,4 +103,6 @@ def show_tiers(stats: Json) -> None:
     width = max(map(len, tiers))
     print("Tier".ljust(width) + "".join(f"{title:>12}" for title in columns))
     for tier in tiers:
-        print(tier.ljust(width) + "".join(f"{size(stats[tier][key]):>12}" for key in columns.values()))
+        print(
+            tier.ljust(width) + "".join(f"{size(stats[tier][key]):>12}" for key in columns.values())
+        )

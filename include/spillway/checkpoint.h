@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "spillway/engine.h"
+#include "spillway/safetensors.h"
 
 namespace spillway {
 
@@ -43,7 +44,9 @@ struct CheckpointPart {
 
 // Waits for the updates in flight, and streams the parts into the folder `path`, within the budget.
 // Once it returns, the checkpoint survives a crash. Until then one that was at `path` stays whole.
-// A folder that holds anything else is refused. No other thread may change the parts meanwhile.
+// A folder that holds anything else is refused. Steps of other threads wait for it. If another
+// thread writes one of the tensors meanwhile, it starts again, and the third time it gives
+// kAborted.
 //
 // Ranks save together, to one path that all of them see, and each writes its share. Any number of
 // them can load that, together.
@@ -53,8 +56,9 @@ struct CheckpointPart {
 absl::Status save_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 
-// An open checkpoint. It is unaffected if the folder is replaced or removed. One thread at a time
-// uses it. kDataLoss means that it is damaged, and kUnimplemented that a newer Spillway wrote it.
+// An open checkpoint. It is unaffected if the folder is replaced or removed. Several threads take
+// turns at it. kDataLoss means that it is damaged, and kUnimplemented that a newer Spillway wrote
+// it.
 class CheckpointReader {
  public:
   // Checks the manifest, and the size and header of each file.
@@ -67,9 +71,19 @@ class CheckpointReader {
   // These are sorted by name.
   std::vector<std::string> parts() const;
   std::vector<std::string> states(const std::string& part) const;
+  // As that rank would load them, in the order in which they are stored.
+  absl::StatusOr<std::vector<StoredTensor>> tensors(const std::string& part, int rank = 0) const;
+  // The names of those that have masters.
+  std::vector<std::string> tensors_with_masters(const std::string& part) const;
   // How many saved it. What they did not share, rank R gets from rank R % ranks().
   int ranks() const;
   absl::StatusOr<std::string> bytes(const std::string& part, int rank = 0) const;
+
+  // Checks the part's weights, and gives `take` the masters of those tensors, a piece at a time.
+  using TakeMasters = std::function<absl::Status(const std::string& name, uint64_t offset_elements,
+                                                 std::span<const float> masters)>;
+  absl::Status read_masters(const std::string& part, std::span<const std::string> names,
+                            const TakeMasters& take, int rank = 0) const;
 
   // Reads every byte, and checks it.
   absl::Status verify() const;
@@ -84,14 +98,14 @@ class CheckpointReader {
   std::unique_ptr<Impl> impl_;
 };
 
-// Opens it, and then as CheckpointReader::load. No other thread may use the parts meanwhile.
+// Opens it, and then as CheckpointReader::load. Steps of other threads wait for it.
 absl::Status load_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 
 // The last one saved in `folder` that passes `verify`, or none if there is no such one or no
 // folder. A notice names each that is passed over.
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder);
-// Removes the checkpoints in `folder` that are older than the last `count` that `open` accepts.
+// Removes the checkpoints in `folder` that are older than the last `count` that pass `verify`.
 absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int count);
 
 }  // namespace spillway

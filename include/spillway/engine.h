@@ -44,8 +44,8 @@ struct Clipping {
 };
 
 // One step of training is: lease weights for the forward and backward passes, `accumulate` each
-// gradient, `clip_grad_norm` if wanted, `step`, and `clear` the gradients. It is as safe from
-// several threads as a store, but one at a time may unscale, clip or step a given parameter.
+// gradient, `clip_grad_norm` if wanted, `step`, and `clear` the gradients. It is safe from several
+// threads. Those that unscale, clip, step, save or load take turns.
 //
 // Work that is put off is never observable. Leasing, reading or writing a tensor first waits for
 // its update, and a gradient shows its clipped values. If an update fails in the background, that
@@ -78,12 +78,14 @@ class Engine : public Store {
   absl::StatusOr<Parameter> add_parameter(const TensorSpec& spec, bool amsgrad = false);
   // The parts of that, for `elements` of the weights. Several optimizers may each have a state.
   absl::StatusOr<TensorId> add_gradient(TensorId weights, uint64_t elements);
+  // The same in fp32, whatever the weights' dtype. Ranks do not offer it.
+  absl::StatusOr<TensorId> add_fp32_gradient(TensorId weights, uint64_t elements);
   absl::StatusOr<StateId> add_state(TensorId weights, uint64_t elements, bool amsgrad = false);
   // An unknown id is ignored.
   void remove(StateId state);
   using Store::remove;
 
-  // Adds one micro-batch's values, in the weights' dtype, to a gradient. A failure either
+  // Adds one micro-batch's values, in the gradient's dtype, to it. A failure either
   // changes nothing, or is the gradient's error until it is cleared.
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values);
   // The same for a part of the gradient, so that it never has to exist whole. What is left out
@@ -123,27 +125,38 @@ class Engine : public Store {
   absl::Status scale_gradient(TensorId gradient, float factor);
 
   // Starts the updates, in the order in which the weights will be needed, and returns true. If a
-  // gradient holds an infinity or a NaN, it changes nothing and returns false. No lease of these
-  // weights or gradients may be open.
+  // gradient holds an infinity or a NaN, it changes nothing and returns false. A notice names the
+  // first such gradient, and after 100 of these steps in a row each further one is an error. No
+  // lease of these weights or gradients may be open.
   absl::StatusOr<bool> step(std::span<const ParameterGroup> groups);
   absl::StatusOr<bool> step(std::span<const Parameter> parameters, const AdamOptions& options);
 
   // As `read`, but gives the master weights, which have the low bits that 16-bit weights lack.
   absl::Status read_masters(TensorId weights, std::span<float> masters,
                             uint64_t offset_elements = 0);
-  // Gives the weights those low bits. No weight changes: one that differs from its master gets
-  // none.
+  // A weight that a caller writes keeps its master if it has its old value again by the next step.
+  // This gives the masters that such weights would keep.
+  absl::Status read_last_masters(TensorId weights, std::span<float> masters,
+                                 uint64_t offset_elements = 0);
+  // Sets those. No weight changes, and one that differs from its master at the next step loses it.
   absl::Status write_masters(TensorId weights, std::span<const float> masters,
                              uint64_t offset_elements = 0);
 
-  // These are for file formats of one's own. They wait for the updates in flight, and no step may
-  // start meanwhile.
+  // These are for file formats of one's own. They show what the updates in flight will leave.
   absl::StatusOr<StateSummary> summarize(StateId state);
   absl::Status read_state(StateId state, size_t array, std::span<std::byte> bytes,
                           uint64_t offset_bytes = 0);
+  // The same for the arrays of the exact format, whichever the engine has.
+  absl::Status read_moments(StateId state, size_t array, std::span<float> values,
+                            uint64_t offset_elements = 0);
   // The arrays are whole, and are converted if their format is not the engine's.
   absl::Status write_state(StateId state, const StateSummary& summary,
                            std::span<const std::span<const std::byte>> arrays);
+  // The same for a part, which begins and ends at a multiple of 32 elements or at the end. With
+  // empty arrays it sets the summary alone.
+  absl::Status write_state(StateId state, const StateSummary& summary,
+                           std::span<const std::span<const std::byte>> arrays,
+                           uint64_t offset_elements);
 
   // Waits for every update and copy in flight, and gives the error of one that failed.
   absl::Status synchronize();
@@ -151,7 +164,7 @@ class Engine : public Store {
   // A dry run. Each of `steps` is a whole step of training on a batch of another shape. It calls
   // each once, and the slowest up to three times more. Meanwhile `step` moves the same bytes as
   // ever and changes none. A step that returns kResourceExhausted makes a plan that does not fit,
-  // and any other error is returned. No other thread may use the engine.
+  // and any other error is returned. Steps of other threads are refused meanwhile.
   absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
  private:

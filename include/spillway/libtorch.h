@@ -37,7 +37,7 @@ struct Runtime;
 class Trainer;
 const std::shared_ptr<Runtime>& runtime_of(const Offload& offload);
 Trainer& trainer_of(Optimizer& optimizer);
-int rank_in(const Checkpoint& checkpoint);
+void load_from(const std::shared_ptr<const CheckpointReader>& reader, const Checkpoint& checkpoint);
 }  // namespace libtorch
 
 // Holds managed tensors in place, so that their data pointers are valid, until it is destroyed. It
@@ -57,8 +57,8 @@ struct BuildOptions {
   std::optional<torch::Device> device;
   // What its floating-point tensors are converted to afterwards, one at a time.
   std::optional<torch::Dtype> dtype;
-  // False skips random initial values, for weights that will be loaded. Other values are made as
-  // ever.
+  // False puts off random initial values, for weights that will be loaded. A tensor that nothing
+  // overwrites gets them when it is first used.
   bool initialize = true;
 };
 
@@ -75,9 +75,9 @@ class Offload {
  public:
   explicit Offload(const Config& config = {});
   // One rank of that group, each of which makes this call. They share what they build, manage and
-  // train, but for a module's buffers, and it gets rank 0's values. Each stores 1/N of it within
-  // its own budgets, and steps on the mean of their gradients. spillway/engine.h lists what all
-  // ranks have to do together. The group stays free for other use.
+  // train, but for a module's small buffers, and it gets rank 0's values. Each stores 1/N of it
+  // within its own budgets, and steps on the mean of their gradients. spillway/engine.h lists what
+  // all ranks have to do together. The group stays free for other use.
   Offload(const Config& config, c10d::ProcessGroup& group);
   // The one that optimizers use when given none. It has the default Config.
   static Offload process_default();
@@ -130,10 +130,10 @@ class Offload {
   }
 
   // A dry run. `step` is one whole step of training on the largest batch, `optimizer.step()`
-  // included, and is called up to four times. Afterwards every tensor that it wrote, the
-  // optimizers, their gradients and LibTorch's default generators are as they were. Any other state
-  // is the step's own to keep. Running out of memory makes a plan that does not fit; other errors
-  // are thrown.
+  // included, and is called up to four times. Afterwards every tensor that it wrote or assigned,
+  // Spillway's optimizers, the gradients and the generators are as they were. Any other state, such
+  // as a scheduler's count, is the step's own to keep. Running out of memory makes a plan that does
+  // not fit; other errors are thrown.
   Plan plan(const std::function<void()>& step) const { return plan(std::vector{step}); }
   // For several shapes of batch, since memory outside Spillway does not always grow with size.
   Plan plan(const std::vector<std::function<void()>>& steps) const;
@@ -160,13 +160,17 @@ class Offload {
 
 // What AdamW and Adam share. Constructing one moves its parameters into the store and reserves the
 // disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors, on the CPU
-// or a GPU. It keeps them and its Offload alive. One thread at a time uses it.
+// or a GPU. It keeps them and its Offload alive. Threads take turns at it.
+//
+// From its first step on, a parameter has an entry in `state()` whose tensors are undefined.
+// Erasing that entry makes it start again.
 class Optimizer : public torch::optim::Optimizer {
  public:
   ~Optimizer() override;
 
   // Starts the update and returns. Any later use of a parameter waits for that parameter's update.
-  // If a gradient holds an infinity or a NaN, the whole step is skipped.
+  // If a gradient holds an infinity or a NaN, the whole step is skipped. After 100 such steps
+  // in a row, each further one throws.
   torch::Tensor step(LossClosure closure = nullptr) override;
   bool last_step_skipped() const;
 
@@ -235,8 +239,8 @@ class Checkpoint {
 };
 
 // As their namesakes in spillway/checkpoint.h. A load may leave parts out, and changes nothing
-// unless all the others match and are intact. Make the optimizers before loading, since only a
-// managed weight has a place for its master.
+// unless all the others match and are intact. A weight that is not managed yet gets its master
+// once it is.
 void save_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
 void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
 // For the parts "model", "optimizer" and "random". The last is loaded if it is there.
@@ -271,7 +275,7 @@ struct SaveOptions {
 };
 
 // Streams the parameters and buffers out, as its namesake in spillway/safetensors.h does. A tied
-// weight is stored under its first name. No other thread may change them meanwhile.
+// weight is stored under its first name. Steps of other threads wait for it.
 void save_safetensors(const std::filesystem::path& path, const torch::nn::Module& module,
                       const SaveOptions& options = {});
 

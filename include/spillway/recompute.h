@@ -20,9 +20,9 @@ void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<v
 
 // Returns `function(arguments...)` and keeps none of the tensors that it saves for backward. When
 // backward needs them, it calls the function again, with the random state and the autocast settings
-// of the first call. The gradients are the same to the bit. What the second call writes to tensors
-// that were there before it, such as batch norm's statistics, is undone. It starts from what the
-// first call wrote, so the function's result must not depend on its own writes.
+// of the first call. The gradients are the same to the bit. The second call starts from the
+// values that the first one found, and what it writes to tensors that were there before it, such as
+// batch norm's statistics, is undone. For that, each such tensor is copied until backward.
 //
 // The function and the arguments are copied, and whatever they refer to must last until backward.
 // The second call is on autograd's thread, and what it throws comes from `backward`.

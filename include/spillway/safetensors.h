@@ -66,7 +66,8 @@ struct ExportedTensor {
 // Writes one file if `path` ends in .safetensors. Otherwise it is a folder, which is made if need
 // be and gets model.safetensors, or shards of at most `shard_size` with an index. A larger tensor
 // has a shard to itself. Older weights of those names are replaced once all the new are on disk, so
-// an error until then, one of `read` too, leaves them as they were.
+// an error until then, one of `read` too, leaves them as they were. A file that is a link is
+// replaced, and not what it leads to. One that belongs to a checkpoint is refused.
 absl::Status save_safetensors(const std::filesystem::path& path,
                               std::span<const ExportedTensor> tensors,
                               Bytes shard_size = Bytes::gib(4));

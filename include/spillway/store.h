@@ -43,6 +43,9 @@ struct Range {
   // On the device, a tile that is only read goes up without the rest of its tensor. It may then not
   // show what other leases write while it is held.
   bool tile = false;
+  // For a shared tensor that is written. Ranks that write different values then get a final error,
+  // where otherwise those of rank 0 would count.
+  bool same_on_all_ranks = false;
 };
 
 // Holds ranges in host or device memory, each contiguous, until it is destroyed. It may move
@@ -130,8 +133,8 @@ class Store {
   // the limit, and then about what is needed. Returns what it freed or let go of.
   Bytes release_device_memory(Bytes coming);
   // Call it before others make that much more host memory resident. Under a host limit it gives
-  // back what is needed for that, and fails if the limit cannot be kept. It does nothing under a
-  // `host_budget` alone, or once there is a device.
+  // back what is needed for that, and fails if the limit cannot be kept. Once there is a device it
+  // can give nothing back. It does nothing under a `host_budget` alone.
   absl::Status release_host_memory(Bytes coming);
 
   // Copy a piece at a time, so they work on tensors larger than the budget. A `write` that fails

@@ -78,7 +78,7 @@ struct PerRole {
 enum class Access {
   kRead,
   kWrite,      // read and change them
-  kOverwrite,  // write every one of them: the old values are not fetched
+  kOverwrite,  // write every one of them: each starts as its old value or as zero
 };
 
 // The hyperparameters of one step. The defaults are those of LibTorch's AdamW.

@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules import module as hooks
 
 from spillway import _C
+from spillway._dtypes import ChosenDtypes
 
 # With threads, transformers reads every weight before it assigns the first.
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -27,7 +28,9 @@ def is_plain(tensor: torch.Tensor) -> bool:
 class ModuleWatch:
     """Notes the modules that this thread gives a parameter, a buffer or a child."""
 
-    def __init__(self) -> None:
+    def __init__(self, building: _C.Building, dtypes: ChosenDtypes | None) -> None:
+        self._building = building
+        self._dtypes = dtypes
         self._thread = threading.get_ident()
         self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = (
             weakref.WeakValueDictionary()
@@ -39,6 +42,8 @@ class ModuleWatch:
             stack.enter_context(hooks.register_module_parameter_registration_hook(self._note))
             stack.enter_context(hooks.register_module_buffer_registration_hook(self._note))
             stack.enter_context(hooks.register_module_module_registration_hook(self._note))
+            if self._dtypes is not None:
+                stack.enter_context(self._dtypes)
             if _ONE_AT_A_TIME not in os.environ:
                 os.environ[_ONE_AT_A_TIME] = "1"
                 stack.callback(os.environ.pop, _ONE_AT_A_TIME, None)
@@ -49,13 +54,16 @@ class ModuleWatch:
         children = {id(child) for module in modules for child in module.children()}
         return [module for module in modules if id(module) not in children]
 
-    def _note(self, module: torch.nn.Module, _name: str, value: object) -> None:
+    def _note(self, module: torch.nn.Module, name: str, value: object) -> None:
         if threading.get_ident() != self._thread:
             return
         self._modules[id(module)] = module
         if isinstance(value, torch.nn.Parameter):
             # No operation made it, so nothing has caught it. A copy is caught as it is made.
             copy_if_in_mapped_file(value)
+            self._building.note_parameter(value)
+        elif self._dtypes is not None and isinstance(value, torch.Tensor):
+            self._dtypes.note_buffer(module, name, value)
 
 
 def copy_if_in_mapped_file(tensor: torch.Tensor) -> None:

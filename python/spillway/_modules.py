@@ -1,11 +1,14 @@
 """A module's tensors as the LibTorch layer takes them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
 from spillway import _C
+
+# Safetensors has no dtype for these.
+_UNSTORABLE = {torch.complex32, torch.complex128}
 
 
 class NamedTensor(NamedTuple):
@@ -35,6 +38,40 @@ def view_of(tensors: Iterable[NamedTensor]) -> _C.ModuleView:
     return view
 
 
-def saved_view(module: torch.nn.Module) -> _C.ModuleView:
-    """The tensors that its state_dict has."""
-    return view_of(named_tensors(module, only_persistent=True))
+def view_of_dict(tensors: Mapping[str, torch.Tensor]) -> _C.ModuleView:
+    return view_of(
+        NamedTensor(name, each, isinstance(each, torch.nn.Parameter))
+        for name, each in tensors.items()
+    )
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is a tensor whose elements are in its own storage, at its strides."""
+    return (
+        isinstance(value, torch.Tensor)
+        and not torch.nn.parameter.is_lazy(value)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+        and not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+    )
+
+
+def can_be_streamed(name: object, value: object) -> bool:
+    """Whether a safetensors file of Spillway's can hold it under that name."""
+    return (
+        isinstance(name, str)
+        and all(name.split("."))
+        and isinstance(value, torch.Tensor)
+        and is_dense(value)
+        and value.dtype not in _UNSTORABLE
+    )
+
+
+def place_of(tensor: torch.Tensor) -> Hashable:
+    """The same for dense tensors that show the same elements in the same way."""
+    storage = tensor.untyped_storage()._cdata
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def any_managed(tensors: Iterable[torch.Tensor]) -> torch.Tensor | None:
+    return next((each for each in tensors if _C.is_offloaded(each)), None)

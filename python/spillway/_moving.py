@@ -1,4 +1,4 @@
-"""Keeps a module offloaded through `to`, `cuda`, `half` and the like.
+"""Keeps a module offloaded through `to`, `cuda`, `half` and the like, and when it gets new weights.
 
 Torch would make an ordinary copy of each tensor. So the offloaded ones are moved within their store
 first, and torch then finds nothing left to do for them.
@@ -33,10 +33,12 @@ def _move(module: torch.nn.Module, device: torch.device | None, dtype: torch.dty
         return
     start_cuda(device)
     for owner in module.modules():
-        # Torch gives a module new buffers, and leaves the old ones as they were to whoever has them.
-        for name in [name for name, each in owner._buffers.items() if _is_tagged(each)]:
-            if not owner.get_buffer(name).requires_grad and _changes(owner.get_buffer(name), device, dtype):
-                owner._buffers[name] = owner.get_buffer(name).data
+        # Torch gives a module new buffers, and whoever has the old ones sees no change.
+        for name, buffer in list(owner._buffers.items()):
+            if buffer is None or not _is_tagged(buffer) or buffer.requires_grad:
+                continue
+            if _changes(buffer, device, dtype):
+                owner._buffers[name] = buffer.data
         for tensor in (*owner._parameters.values(), *owner._buffers.values()):
             if tensor is not None and _is_tagged(tensor):
                 _C.move_if_managed(tensor, device, dtype)
@@ -66,7 +68,10 @@ def _cuda(original: Function, module: torch.nn.Module, /, device: Any = None) ->
 
 
 def _fixed(
-    device: torch.device | None, dtype: torch.dtype | None, original: Function, module: torch.nn.Module
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    original: Function,
+    module: torch.nn.Module,
 ) -> Any:
     _move(module, device, dtype)
     return original(module)
@@ -78,6 +83,21 @@ def _flatten_parameters(original: Function, module: torch.nn.RNNBase) -> None:
         original(module)
 
 
+def _note_replacement(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
+    """A parameter that takes the place of a managed one is managed too."""
+    old = module._parameters.get(name)
+    if old is not None and parameter is not None and _is_tagged(old):
+        _C.manage_in_place_of(old, parameter)
+
+
+def _note_new_child(module: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """So are those of a layer that takes the place of one of its kind, as a resized head does."""
+    old = module._modules.get(name)
+    if old is not None and child is not None and type(old) is type(child):
+        for key, parameter in child._parameters.items():
+            _note_replacement(old, key, parameter)
+
+
 @functools.cache
 def install() -> None:
     """Does nothing after the first time."""
@@ -87,3 +107,5 @@ def install() -> None:
     for name, dtype in _DTYPES.items():
         wrap(torch.nn.Module, name, functools.partial(_fixed, None, dtype))
     wrap(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
+    torch.nn.modules.module.register_module_parameter_registration_hook(_note_replacement)
+    torch.nn.modules.module.register_module_module_registration_hook(_note_new_child)

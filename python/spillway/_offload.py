@@ -8,9 +8,11 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 
-from spillway import _C, _moving, _raw_readers
+from spillway import _C, _distributed, _moving, _raw_readers
 from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
+from spillway._dtypes import ChosenDtypes
 from spillway._modules import NamedTensor, named_tensors, view_of
+from spillway._snapshot import Snapshot
 from spillway.reports import MemoryReport, Plan, Stats
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -55,6 +57,17 @@ def _listed(tensors: Tensors) -> list[torch.Tensor]:
 def _wrap_torch() -> None:
     _raw_readers.install()
     _moving.install()
+    _distributed.install()
+
+
+@contextmanager
+def turns(offloads: "Iterable[Offload]") -> Iterator[None]:
+    """No other thread steps, saves or loads with those meanwhile."""
+    held = _C.Turns([offload._handle for offload in offloads])
+    try:
+        yield
+    finally:
+        held.end()
 
 
 class Offload:
@@ -127,12 +140,15 @@ class Offload:
     ) -> Iterator[None]:
         """Moves what this thread makes or loads into the store, so that no model is whole in RAM.
 
-        At the end, the modules that were made are managed, with `device` and `dtype`.
-        `initialize=False` skips random initial values, for weights that will be loaded.
+        At the end, the modules that were made are managed, with `device` and `dtype`. As with
+        the `dtype` of `from_pretrained`, a buffer whose dtype the model chose itself keeps that.
+        `initialize=False` puts off random initial values, for weights that will be loaded. What
+        nothing has overwritten gets them when it is first used.
         """
-        watch = ModuleWatch()
         succeeded = False
+        dtypes = None if dtype is None else ChosenDtypes(dtype)
         building = _C.Building(self._handle, initialize)
+        watch = ModuleWatch(building, dtypes)
         try:
             with watch.watching():
                 yield
@@ -141,7 +157,8 @@ class Offload:
             building.end(succeeded)
         for module in watch.outermost():
             named = named_tensors(module, only_persistent=False)
-            self._place([each for each in named if is_plain(each.tensor)], device, dtype)
+            wanted = {} if dtypes is None else dtypes.exceptions(module)
+            self._place([each for each in named if is_plain(each.tensor)], device, dtype, wanted)
 
     def manage(
         self,
@@ -156,15 +173,20 @@ class Offload:
         what its `to` would, one tensor at a time.
         """
         if isinstance(what, torch.nn.Module):
-            self._place(list(named_tensors(what, only_persistent=False)), device, dtype)
+            self._place(list(named_tensors(what, only_persistent=False)), device, dtype, {})
         elif device is None and dtype is None:
             self._handle.manage(_listed(what))
         else:
             raise ValueError("spillway: manage can move or convert only a module")
 
     def _place(
-        self, named: list[NamedTensor], device: torch.device | str | None, dtype: torch.dtype | None
+        self,
+        named: list[NamedTensor],
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        other_dtypes: Mapping[int, torch.dtype],
     ) -> None:
+        """`other_dtypes` are by a tensor's id."""
         view = view_of(named)
         for each in named:
             # A loader leaves buffers as views, whose bases would keep them out of the store.
@@ -172,7 +194,12 @@ class Offload:
                 copy_if_in_mapped_file(each.tensor)
         target = None if device is None else torch.device(device)
         _moving.start_cuda(target)
-        self._handle.manage_module(view, target, dtype)
+        by_dtype: dict[torch.dtype | None, list[NamedTensor]] = {dtype: []}
+        for each in named:
+            by_dtype.setdefault(other_dtypes.get(id(each.tensor), dtype), []).append(each)
+        for wanted, tensors in by_dtype.items():
+            self._handle.move_module(view_of(tensors), target, wanted)
+        self._handle.manage_module(view)
 
     @contextmanager
     def lease(
@@ -188,10 +215,16 @@ class Offload:
     def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
         """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.
 
-        It is called up to four times. Afterwards the tensors that it wrote, the optimizers and
-        torch's generators are as they were. Other state, such as a scheduler's, is its own to keep.
+        It is called up to four times. Afterwards the tensors, the generators, and the attributes
+        of modules, optimizers, schedulers and whatever else has a `state_dict` are as they were.
+        The step's own variables are not, so it should take no batch from an iterator.
         """
-        return self._handle.plan([step, *other_steps])
+        with turns([self]):
+            before = Snapshot()
+            try:
+                return self._handle.plan([step, *other_steps])
+            finally:
+                before.restore()
 
     def synchronize(self) -> None:
         """Waits for the updates in flight, and raises if one failed."""

@@ -1,48 +1,24 @@
 """AdamW and Adam, whose state is in the store."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any, NoReturn, overload
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self, overload
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from spillway import _C
-from spillway._offload import Offload
+from spillway._distributed import prepare_for_ranks
+from spillway._offload import Offload, turns
+from spillway._state import ParameterState
+from spillway._state_keeper import StateKeeper
 
 _UNSUPPORTED = ("maximize", "capturable", "differentiable")
 
 
-def _refuse_state() -> NoReturn:
-    raise RuntimeError(
-        "spillway: the optimizer's state is offloaded; read it with state_dict(), and change it "
-        "with load_state_dict()"
-    )
-
-
-class _OffloadedState(MutableMapping[torch.Tensor, Any]):
-    """Has nothing for code that moves state between devices, and stops code that would edit it."""
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter(())
-
-    def __len__(self) -> int:
-        return 0
-
-    def __getitem__(self, parameter: torch.Tensor) -> NoReturn:
-        _refuse_state()
-
-    def __setitem__(self, parameter: torch.Tensor, value: object) -> NoReturn:
-        _refuse_state()
-
-    def __delitem__(self, parameter: torch.Tensor) -> NoReturn:
-        _refuse_state()
-
-    def clear(self) -> NoReturn:
-        _refuse_state()
-
-
 class Adam(torch.optim.Optimizer):
-    """Takes the place of torch.optim.Adam. One thread at a time uses it.
+    """Takes the place of torch.optim.Adam. Threads take turns at it.
 
     Making one moves its parameters into the store of `offload`, and reserves the disk for their
     gradients and state. They are dense fp32, bf16 or fp16 tensors. `foreach` and `fused` change
@@ -80,12 +56,18 @@ class Adam(torch.optim.Optimizer):
             "differentiable": differentiable,
         }
         super().__init__(params, defaults)
-        self._hide_state()
         self.offload = Offload.process_default() if offload is None else offload
-        self._handle = _C.Optimizer(self._groups(self.param_groups), self.offload._handle)
+        self._start()
 
-    def _hide_state(self) -> None:
-        self.__dict__["state"] = _OffloadedState()
+    def _start(self) -> None:
+        groups = self._groups(self.param_groups)
+        prepare_for_ranks(self.offload._handle, self._parameters())
+        self._handle = _C.Optimizer(groups, self.offload._handle)
+        self._keeper = StateKeeper(self, self.offload, self._handle)
+        self.state = self._keeper.new_state()
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [each for group in self.param_groups for each in group["params"]]
 
     @staticmethod
     def _groups(groups: list[dict[str, Any]]) -> "_C._Groups":
@@ -108,18 +90,23 @@ class Adam(torch.optim.Optimizer):
         return found
 
     def _current(self) -> _C.Optimizer:
-        """Schedulers and users change the groups at any time."""
+        """Schedulers and users change the groups and the state at any time. Hold the turn."""
         self._handle.set_groups(self._groups(self.param_groups))
+        self._keeper.store_changes()
         return self._handle
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if hasattr(self, "_handle"):
             try:
-                self._current().adopt()
+                self._handle.adopt_groups(self._groups(self.param_groups[-1:]))
             except BaseException:
                 self.param_groups.pop()
                 raise
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with turns([self.offload]):
+            super().zero_grad(set_to_none)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -128,13 +115,16 @@ class Adam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Starts the update and returns. Any later use of a parameter waits for its update.
 
-        If a gradient holds an infinity or a NaN, the whole step is skipped.
+        If a gradient holds an infinity or a NaN, the whole step is skipped. After 100 such
+        steps in a row, each further one raises.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._current().step()
+        with turns([self.offload]):
+            self._current().step()
+            self._keeper.show_step()
         return loss
 
     def last_step_skipped(self) -> bool:
@@ -142,11 +132,13 @@ class Adam(torch.optim.Optimizer):
 
     def unscale_grad(self, loss_scale: float) -> None:
         """Divides the gradients by a loss scale, without a pass over them."""
-        self._current().unscale_grad(loss_scale)
+        with turns([self.offload]):
+            self._current().unscale_grad(loss_scale)
 
     def clip_grad_norm(self, max_norm: float) -> float:
         """As torch.nn.utils.clip_grad_norm_, without a pass over the gradients."""
-        return self._current().clip_grad_norm(max_norm)
+        with turns([self.offload]):
+            return self._current().clip_grad_norm(max_norm)
 
     def state_dict(self) -> StateDict:
         """As torch's, with the fp32 "master" of each 16-bit parameter.
@@ -154,22 +146,30 @@ class Adam(torch.optim.Optimizer):
         Its tensors are managed copies, which take room in the store while they last.
         `save_checkpoint` needs none.
         """
-        parameters = [each for group in self.param_groups for each in group["params"]]
-        copies = self._current().copy_state()
-        self.__dict__["state"] = {parameters[index]: state for index, state in copies.items()}
-        try:
-            return super().state_dict()
-        finally:
-            self._hide_state()
+        with turns([self.offload]):
+            parameters = self._parameters()
+            copies: dict[int, dict[str, Any]] = self._current().copy_state()
+            for place, extras in self._keeper.extras().items():
+                copies[place] = copies.get(place, {}) | extras
+            own = self.state
+            self.state = defaultdict(dict, {parameters[i]: copies[i] for i in sorted(copies)})
+            try:
+                return super().state_dict()
+            finally:
+                self.state = own
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Takes that of this class or of torch's. Load the model first: no weight changes here."""
+        """Takes that of this class or of torch's, before or after the model's."""
         # As the last hook it sees what the user's have made, and torch never casts the state.
-        with self.register_load_state_dict_pre_hook(lambda _, given: self._take_state(given)):
-            try:
-                super().load_state_dict(state_dict)
-            finally:
-                self._hide_state()
+        with (
+            turns([self.offload]),
+            self.register_load_state_dict_pre_hook(lambda _, given: self._take_state(given)),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Torch ends a load with this, and the state has been taken by then."""
+        super().__setstate__(state | {"state": self.state})
 
     def _take_state(self, state_dict: StateDict) -> StateDict:
         groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
@@ -182,17 +182,31 @@ class Adam(torch.optim.Optimizer):
             )
         self._groups(groups)
         saved: Mapping[Any, Mapping[str, Any]] = state_dict["state"]
-        state = {
-            index: {name: torch.as_tensor(value) for name, value in saved[key].items()}
-            for index, key in enumerate(key for group in groups for key in group["params"])
-            if saved.get(key)
+        keys = [key for group in groups for key in group["params"]]
+        entries = {
+            i: ParameterState(dict(saved[key])) for i, key in enumerate(keys) if saved.get(key)
         }
-        self._current().set_state(state)
+        self._handle.set_groups(self._groups(self.param_groups))
+        self._handle.set_state(
+            {i: found for i, each in entries.items() if (found := each.changes())}
+        )
+        self._keeper.show_load()
+        self._keeper.set_extras({i: copy.deepcopy(each.extras()) for i, each in entries.items()})
         return {"state": {}, "param_groups": groups}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has the same Offload."""
+        made = memo[id(self)] = type(self).__new__(type(self))
+        groups = copy.deepcopy(self.param_groups, memo)
+        torch.optim.Optimizer.__init__(made, groups, copy.deepcopy(self.defaults, memo))
+        made.offload = self.offload
+        made._start()
+        made.load_state_dict(self.state_dict())
+        return made
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
-            "spillway: an optimizer cannot be pickled or copied; use its state_dict(), or "
+            "spillway: an optimizer cannot be pickled; use its state_dict(), or "
             "spillway.save_checkpoint"
         )
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from spillway import _C
-from spillway._modules import NamedTensor, view_of
-from spillway._wrapping import Function, wrap
+from spillway._modules import NamedTensor, can_be_streamed, view_of
+from spillway._wrapping import Function, wrap, wrap_everywhere
 
 # These ask for addresses only to find out which tensors share memory: whole modules, or the
 # functions that are named. Any other caller might read from one, and gets the error.
@@ -28,11 +28,6 @@ _COMPARE_ADDRESSES: dict[str, set[str] | None] = {
     "torch.serialization": None,
     "transformers.modeling_utils": None,
     "transformers.trainer": None,
-}
-
-_STREAMED = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 }
 
 
@@ -133,11 +128,7 @@ def _can_stream(tensors: Any, filename: Any, metadata: Any) -> bool:
         and any(map(_is_offloaded, tensors.values()))
         and os.fsdecode(filename).endswith(".safetensors")
         and metadata in (None, {"format": "pt"})
-        and all(isinstance(each, torch.Tensor) for each in tensors.values())
-        and all(isinstance(name, str) and all(name.split(".")) for name in tensors)
-        and all(
-            each.dtype in _STREAMED and each.layout == torch.strided for each in tensors.values()
-        )
+        and all(can_be_streamed(name, each) for name, each in tensors.items())
         and len({each.untyped_storage()._cdata for each in tensors.values()}) == len(tensors)
     )
 
@@ -149,18 +140,10 @@ def _save_file(original: Function, tensors: Any, filename: Any, metadata: Any = 
     return _C.save_safetensors(os.fsencode(filename), view, None, "4GiB")
 
 
-def _wrap_safetensors() -> None:
-    package = importlib.import_module("safetensors.torch")
-    replacements = {}
-    for name, wrapper in (("save", _save), ("save_file", _save_file)):
-        original = getattr(package, name)
-        replacements[id(original)] = wrap(package, name, wrapper)
-    # Those who have imported them by name, as transformers and peft do.
-    for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", None)
-        for name, value in list(names.items()) if isinstance(names, dict) else ():
-            if id(value) in replacements:
-                setattr(module, name, replacements[id(value)])
+def _to_dlpack(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its consumer keeps the pointer, so the tensor has memory of its own until that is done."""
+    lends = _is_offloaded(tensor) and not (tensor.is_neg() or tensor.is_conj())
+    return original(_C.lend(tensor) if lends else tensor, *args, **kwargs)
 
 
 @functools.cache
@@ -176,5 +159,7 @@ def install() -> None:
     wrap(torch.UntypedStorage, "copy_", _copy_storage)
     wrap(torch.UntypedStorage, "_write_file", _write_file)
     wrap(torch._C.PyTorchFileWriter, "write_record", _write_record)
+    wrap_everywhere(torch._C, {"_to_dlpack": _to_dlpack, "_to_dlpack_versioned": _to_dlpack})
     if importlib.util.find_spec("safetensors") is not None:
-        _wrap_safetensors()
+        package = importlib.import_module("safetensors.torch")
+        wrap_everywhere(package, {"save": _save, "save_file": _save_file})

@@ -1,7 +1,8 @@
 """Stands in front of the functions of torch for which it has no hook."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 Function: TypeAlias = Callable[..., Any]
@@ -17,3 +18,14 @@ def wrap(owner: object, name: str, wrapper: Function) -> Function:
 
     setattr(owner, name, wrapped)
     return wrapped
+
+
+def wrap_everywhere(owner: object, wrappers: Mapping[str, Function]) -> None:
+    """The same, also for the modules that have imported those functions by name."""
+    originals = {name: getattr(owner, name) for name in wrappers}
+    replacements = {id(originals[name]): wrap(owner, name, wrappers[name]) for name in wrappers}
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", None)
+        for name, value in list(names.items()) if isinstance(names, dict) else ():
+            if id(value) in replacements:
+                setattr(module, name, replacements[id(value)])

@@ -48,6 +48,8 @@ class Machine : public ::testing::Test {
   int cpus() const { return available_cpus(root_.path()); }
   uint64_t memory_bytes() const { return available_memory_bytes(root_.path()); }
 
+  std::optional<uint64_t> windows_bytes() const { return windows_free_bytes(root_.path()); }
+
   static int cpus_in_mask() {
     cpu_set_t mask;
     EXPECT_EQ(sched_getaffinity(0, sizeof mask, &mask), 0);
@@ -131,6 +133,22 @@ TEST_F(Machine, V1LimitCountsTheCacheOfDescendants) {
   EXPECT_EQ(memory_bytes(), 4000);
   write("cg/the memory/job/memory.limit_in_bytes", "700");
   EXPECT_EQ(memory_bytes(), 700);
+}
+
+TEST_F(Machine, V1LimitOfAnAncestorThatIsNotMountedCounts) {
+  mount_v1();
+  write("cg/the memory/job/memory.limit_in_bytes", "9223372036854771712");
+  write("cg/the memory/job/memory.usage_in_bytes", "1000");
+  write("cg/the memory/job/memory.stat", "hierarchical_memory_limit 5000");
+  EXPECT_EQ(memory_bytes(), 4000);
+}
+
+TEST_F(Machine, OnlyUnderWsl2DoesTheWindowsDriveCount) {
+  write("mnt/c/pagefile.sys", "");
+  write("proc/sys/kernel/osrelease", "6.1.0-18-amd64");
+  EXPECT_EQ(windows_bytes(), std::nullopt);
+  write("proc/sys/kernel/osrelease", "5.15.153.1-microsoft-standard-WSL2");
+  EXPECT_GT(windows_bytes(), 0U);
 }
 
 TEST_F(Machine, AMountThatDoesNotHoldTheProcessSetsNoLimit) {

@@ -10,6 +10,7 @@ spillway_objects(device_tests SOURCES contract_test.cc store_test.cc ../engine/t
 spillway_test_options(device_tests)
 
 spillway_test(simulated_test SOURCES ranks_test.cc simulated_back_end.cc simulated_test.cc
+                                     simulation_test.cc
               LINK device_tests spillway_simulated_device)
 
 # Leaving out any one kind of wait has to make those tests fail.

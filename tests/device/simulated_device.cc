@@ -64,6 +64,13 @@ class SimulatedDevice final : public tier::Device {
     gpu_->copy_rows(simulated(stream), rows);
     return absl::OkStatus();
   }
+  absl::Status zero(DeviceStream stream, std::span<std::byte> memory) override {
+    SPILLWAY_RETURN_IF_ERROR(health());
+    gpu_->launch(simulated(stream), {}, [&gpu = *gpu_, memory](auto /*began*/) {
+      std::fill_n(gpu.view(memory.data(), memory.size()), memory.size(), std::byte{});
+    });
+    return absl::OkStatus();
+  }
   absl::StatusOr<tier::EventPtr> record(DeviceStream stream) override {
     SPILLWAY_RETURN_IF_ERROR(health(stream));
     return std::make_shared<const SimulatedEvent>(gpu_->record(simulated(stream)));

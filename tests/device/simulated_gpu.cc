@@ -137,8 +137,9 @@ std::byte* SimulatedGpu::view(const void* address, uint64_t bytes) {
 }
 
 void SimulatedGpu::poison(std::byte* memory, uint64_t bytes) const {
-  // A test may fill a card that is larger than the host's memory.
-  if (model_.poison) std::memset(memory, 0xff, std::min(bytes, Bytes::mib(256).count()));
+  // A test may fill a card that is larger than the host's memory, at once or piece by piece.
+  if (!model_.poison || used_bytes_ > Bytes::gib(4).count()) return;
+  std::memset(memory, 0xff, std::min(bytes, Bytes::mib(256).count()));
 }
 
 SimulatedGpu::Stream* SimulatedGpu::create_stream() {

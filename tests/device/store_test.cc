@@ -150,6 +150,14 @@ TEST_F(DeviceStore, AGradientWithAnOwnerGoesDownFromWhereItIsAndIsLetGoByItsCall
   EXPECT_EQ(engine.stats().device.peak_bytes, 0);
 }
 
+TEST_F(DeviceStore, TheMemoryOfALeaseThatOverwritesShowsNoOtherTensorsBytes) {
+  Engine engine = open(1);
+  look(engine, add_random(engine, kBytes, 0), stream);
+  const TensorId fresh = must(engine.add({.elements = kFloats}));
+  must(engine.lease(fresh, Access::kOverwrite, stream).status());
+  EXPECT_EQ(must(read_all(engine, fresh, kBytes)), floats(0));
+}
+
 TEST_F(DeviceStore, PartsOfAGradientAddUpAsOnTheHost) {
   Engine engine = open(4);
   const Parameter layer = add_layers(engine, 1)[0];

@@ -77,8 +77,9 @@ class SyncedTree {
 
 struct Saving {
   const char* label;
-  const char* name;         // "last" is there already
-  const char* unsupported;  // a call that the file system lacks
+  const char* name;             // "last" is there already
+  const char* unsupported;      // a call that the file system lacks
+  bool in_lower_layer = false;  // of an overlay, whose folders cannot be renamed
 };
 
 class CheckpointCrash : public CheckpointTest, public ::testing::WithParamInterface<Saving> {
@@ -89,7 +90,10 @@ class CheckpointCrash : public CheckpointTest, public ::testing::WithParamInterf
   }
 
   absl::Status save() { return run.save(folder / GetParam().name); }
-  static int refusal_of(std::string_view call) {
+  int refusal_of(std::string_view call) {
+    // The old folder is the first that a save renames, when it has failed to exchange the two.
+    if (GetParam().in_lower_layer && call == "renameat2") return exchange_failed = true, EXDEV;
+    if (call == "rename" && std::exchange(exchange_failed, false)) return EXDEV;
     return call == GetParam().unsupported ? EINVAL : 0;
   }
 
@@ -101,6 +105,7 @@ class CheckpointCrash : public CheckpointTest, public ::testing::WithParamInterf
   }
 
   SmallRun run{config, 40};
+  bool exchange_failed = false;
 };
 
 TEST_P(CheckpointCrash, AtEveryFileOperationLeavesAWholeOne) {
@@ -154,8 +159,35 @@ TEST_P(CheckpointCrash, SoDoesAFailureOfEachAndTheNextSaveClearsUp) {
 INSTANTIATE_TEST_SUITE_P(, CheckpointCrash,
                          ::testing::Values(Saving{"Beside", "next", ""}, Saving{"Over", "last", ""},
                                            Saving{"WithoutExchange", "last", "renameat2"},
-                                           Saving{"WithoutLinks", "last", "link"}),
+                                           Saving{"WithoutLinks", "last", "link"},
+                                           Saving{"OnAnOverlay", "last", "", true}),
                          [](const auto& each) { return each.param.label; });
+
+TEST_F(CheckpointTest, ACrashInAnExportLeavesAllOldShardsOrAllNewOnes) {
+  const auto export_bytes = [&](char value) {
+    const auto read = [value](uint64_t /*offset*/, std::span<std::byte> out) {
+      std::ranges::fill(out, static_cast<std::byte>(value));
+      return absl::OkStatus();
+    };
+    const std::vector<ExportedTensor> tensors = {{"a", "U8", {1}, read}, {"b", "U8", {1}, read}};
+    must(save_safetensors(folder, tensors, Bytes(1)));
+  };
+  export_bytes('o');
+  std::set<std::string> seen;
+  FileCalls calls;
+  calls.before = [&](std::string_view /*call*/) {
+    const auto reader = must(SafetensorsReader::open(folder));
+    std::string values;
+    for (const StoredTensor& each : reader.tensors())
+      must(reader.read(each, DType::kByte, 0,
+                       std::as_writable_bytes(std::span(&values.append("?").back(), 1))));
+    seen.insert(values);
+    return 0;
+  };
+  export_bytes('n');
+  EXPECT_THAT(seen, ::testing::ElementsAre("nn", "oo"));
+  EXPECT_EQ(checkpoint::names_in(folder).size(), 3);
+}
 
 }  // namespace
 }  // namespace spillway::testing

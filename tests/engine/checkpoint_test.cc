@@ -259,7 +259,7 @@ TEST_F(CheckpointTest, TheNewestWholeOneIsFoundAndTheLastAreKept) {
   EXPECT_EQ(newest_checkpoint(folder), folder / "step-10");
 
   EXPECT_THAT(error_of(keep_last_checkpoints(folder, 0)), HasSubstr("at least one"));
-  must(keep_last_checkpoints(folder, 2));
+  must(keep_last_checkpoints(folder, 1));  // the two that are damaged do not count
   EXPECT_THAT(names_in(folder), ElementsAre("best", "step-10", "step-11", "step-12", "step-9"));
   EXPECT_THAT(names_in(folder / "step-9"), ElementsAre("notes.txt"));
 }

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "tests/engine/fixture.h"
+#include "tests/io/sandbox.h"
 
 namespace spillway::testing {
 namespace {
@@ -110,6 +111,16 @@ TEST_F(FaultsTest, AnErrorInTheBackgroundComesFromTheNextCall) {
   faults->read_error_rate = 0;
   EXPECT_THAT(error_of(engine.synchronize()), named);
   EXPECT_THAT(error_of(engine.step({&parameter, 1}, {})), named);
+}
+
+TEST_F(FaultsTest, TheFirstSkippedStepIsAnnouncedWithItsTensor) {
+  Engine alone = must(Engine::create(config_in(dir, Bytes::mib(1))));
+  const Parameter parameter = must(alone.add_parameter({"head", DType::kFloat32, 1}));
+  must(write_all(alone, parameter.gradient, std::vector{NAN}));
+  const auto step = [&] { EXPECT_FALSE(must(alone.step({&parameter, 1}, {}))); };
+  EXPECT_THAT(notices_of(step),
+              ::testing::HasSubstr("step 1 is skipped, because the gradient of head"));
+  EXPECT_EQ(notices_of(step), "");
 }
 
 TEST_F(FaultsTest, AGradientThatWasOnlyPartlySummedIsNotUsed) {

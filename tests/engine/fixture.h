@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/status.h"
-#include "engine/core.h"
+#include "engine/ranks.h"
 #include "spillway/engine.h"
 #include "tests/support/budgets.h"
 #include "tests/support/eventually.h"
@@ -14,15 +14,21 @@
 
 namespace spillway::testing {
 
-inline Engine faulty_engine(const Settings& settings, const std::shared_ptr<Faults>& faults) {
-  const tier::Seams seams{[&](std::unique_ptr<io::Queue> queue) {
+inline tier::Seams seams_with(const std::shared_ptr<Faults>& faults) {
+  return {[faults](std::unique_ptr<io::Queue> queue) {
     return make_faulty_queue(std::move(queue), faults);
   }};
-  return engine::Inside::engine_on(must(engine::Core::create(settings, seams)));
 }
 
-inline Engine faulty_engine(const Config& config, const std::shared_ptr<Faults>& faults) {
-  return faulty_engine(must(Settings::resolve(config)), faults);
+inline Engine faulty_engine(const Settings& settings, const std::shared_ptr<Faults>& faults) {
+  return engine::Inside::engine_on(must(engine::Core::create(settings, seams_with(faults))));
+}
+
+inline Engine faulty_engine(const Config& config, const std::shared_ptr<Faults>& faults,
+                            const std::shared_ptr<Collectives>& collectives = {}) {
+  if (!collectives) return faulty_engine(must(Settings::resolve(config)), faults);
+  const auto ranks = must(engine::Ranks::join(config, collectives, seams_with(faults)));
+  return engine::Inside::engine_on(ranks->core(), ranks);
 }
 
 using ByteVector = std::vector<uint8_t>;

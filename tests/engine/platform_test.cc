@@ -55,6 +55,8 @@ TEST_F(PlatformTest, WithNoThreadToBeHadAStepIsRefusedAndChangesNothing) {
     set_limit(RLIMIT_NPROC, 0);
     EXPECT_THAT(error_of(run.engine.step(run.parameters, {})), ::testing::HasSubstr("ulimit -u"));
     EXPECT_TRUE(run.masters() == before);
+    const std::function<absl::Status()> step = [] { return absl::OkStatus(); };
+    EXPECT_THAT(error_of(run.engine.plan({&step, 1})), ::testing::HasSubstr("ulimit -u"));
     EXPECT_THAT(error_of(Engine::create(here)), ::testing::HasSubstr("ulimit -u"));
   });
 }

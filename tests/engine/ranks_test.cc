@@ -360,10 +360,7 @@ TEST_F(Ranks, ALostNetworkOrDriveStopsEveryRank) {
     ThreadRanks group(3);
     group.run([&](int rank, const auto& collectives) {
       const auto faults = std::make_shared<Faults>();
-      const auto ranks = must(engine::Ranks::join(
-          roomy, collectives,
-          {[&](auto queue) { return make_faulty_queue(std::move(queue), faults); }}));
-      SmallRun run(engine::Inside::engine_on(ranks->core(), ranks), 100'000);
+      SmallRun run(faulty_engine(roomy, faults, collectives), 100'000);
       std::string error;
       try {
         run.train(2);

@@ -79,6 +79,24 @@ TEST_F(StateAccessTest, MastersOfOtherWeightsChangeNoWeight) {
   EXPECT_TRUE(run.masters() == before);
 }
 
+TEST_F(StateAccessTest, APartIsWrittenAndTheRestStays) {
+  for (const StateFormat format : {StateFormat::kExact, StateFormat::kCompact}) {
+    SmallRun run(config_of(format), kElements);
+    run.train(1);
+    const StateId state = run.parameters[0].state;
+    std::vector<float> expected(kElements), found(kElements);
+    must(run.engine.read_moments(state, 0, expected));
+    const std::vector<float> zeros(64);
+    const std::array arrays = {std::as_bytes(std::span(zeros)), std::as_bytes(std::span(zeros))};
+    EXPECT_TRUE(absl::IsOutOfRange(run.engine.write_state(state, {.steps = 1}, arrays, 33)));
+    must(run.engine.write_state(state, {.steps = 1}, arrays, 32));
+    std::ranges::copy(zeros, &expected[32]);
+    must(run.engine.read_moments(state, 0, found));
+    EXPECT_TRUE(found == expected);
+    EXPECT_NE(found[96], 0);
+  }
+}
+
 TEST_F(StateAccessTest, WrongSizesAreRefusedAndChangeNothing) {
   SmallRun run(config, kElements);
   run.train(1);

@@ -215,6 +215,18 @@ TEST_F(StoreTest, WhatIsAlwaysOverwrittenIsNeverRead) {
   EXPECT_EQ(store.stats().disk_read_bytes, 0);
 }
 
+TEST_F(StoreTest, ALeaseThatOverwritesShowsNoOtherTensorsBytes) {
+  constexpr size_t kEach = 32 << 10;
+  Store small = must(Store::create(config_in(dir, Bytes::kib(256))));
+  const std::vector<TensorId> ids = add_several(small, 32, kEach);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const ByteVector own = random_bytes(kEach, i);
+    const ByteVector shown = copy_of(must(small.lease(ids[i], Access::kOverwrite)));
+    EXPECT_TRUE(std::ranges::equal(shown, own, [](auto a, auto b) { return a == b || a == 0; }))
+        << i;
+  }
+}
+
 TEST_F(StoreTest, PrefetchingFarMoreThanFitsBacksOff) {
   config.thresholds.prefetch_depth = Bytes::gib(1);
   Store store = open();

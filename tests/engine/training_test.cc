@@ -338,6 +338,18 @@ TEST_P(TrainingTest, WritingAWeightForgetsTheMasterOfJustThatElement) {
   }
 }
 
+TEST_P(TrainingTest, AWeightThatIsWrittenBackBeforeTheNextStepKeepsItsMaster) {
+  AdamOptions options = kSignStep;
+  options.lr = 0.4 / 256;
+  const Parameter parameter = add(DType::kBFloat16, {1, 1});
+  accumulate(parameter, DType::kBFloat16, {1, 1});
+  must(engine.step({&parameter, 1}, options));
+  route->poke(engine, parameter.weights, 0, encode(DType::kBFloat16, {5, 5}));
+  must(write_all(engine, parameter.weights, encode(DType::kBFloat16, {1, 1})));
+  must(engine.step({&parameter, 1}, options));
+  EXPECT_THAT(values_of(parameter.weights, DType::kBFloat16), Each(1 - 1.0F / 256));
+}
+
 TEST_P(TrainingTest, ParametersMayShareAFlatTensorAndEvenOverlap) {
   const TensorId flat = must(engine.add({"flat", DType::kBFloat16, 9000}));
   std::vector<Parameter> parameters;

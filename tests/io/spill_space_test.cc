@@ -211,6 +211,39 @@ TEST_F(Spill, WorksWithoutNamelessFilesOrFallocate) {
   });
 }
 
+// As on NFS or on a Windows drive of WSL, where a file that is open keeps a name.
+TEST_F(Spill, TheNextRunRemovesAFileThatACrashLeft) {
+  const auto count_files = [&] {
+    return std::ranges::count_if(fs::recursive_directory_iterator(folder),
+                                 [](const auto& entry) { return entry.is_regular_file(); });
+  };
+  in_child([&] {
+    refuse_call(SYS_openat, EOPNOTSUPP, {2, O_TMPFILE, O_TMPFILE});
+    in_child([&] {
+      refuse_call(SYS_unlink, EBUSY);
+      const auto crashing = open_space({folder});
+      must(crashing->reserve(1));
+      _exit(0);
+    });
+    const auto left = count_files();
+    EXPECT_GT(left, 0);
+    open_space({folder});
+    EXPECT_EQ(count_files(), left - 1);
+  });
+}
+
+TEST_F(Spill, AnOverlayOnTmpfsCountsAsRam) {
+  in_child([&] {
+    mount_small_drive(folder, 1);
+    for (const char* name : {"lower", "upper", "work", "merged"})
+      fs::create_directory(folder / name);
+    fs::current_path(folder);
+    need(mount("none", "merged", "overlay", 0, "lowerdir=lower,upperdir=upper,workdir=work") == 0,
+         "mount an overlay");
+    EXPECT_TRUE(is_in_ram(folder / "merged"));
+  });
+}
+
 TEST_F(Spill, ADirectWriteThatFailsAfterTheOpenMeansBufferedIo) {
   if (folder_is(TMPFS_MAGIC)) GTEST_SKIP() << "the build folder is in RAM";
   in_child([&] {

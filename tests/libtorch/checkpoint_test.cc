@@ -173,6 +173,16 @@ TEST_F(HostCheckpoints, AWeightThatAnOlderViewKeepsInOrdinaryMemoryIsSavedAndLoa
   expect_identical({view}, {torch::full_like(view, 3)});
 }
 
+TEST_F(Checkpoints, AWeightLoadsInAnotherOrderOfMemory) {
+  Stack model, transposed;
+  offload.manage(model);
+  save_checkpoint(path, Checkpoint().add("model", model));
+  transposed.layers[1]->weight.set_data(transposed.layers[1]->weight.t().contiguous().t());
+  offload.manage(transposed);
+  load_checkpoint(path, Checkpoint().add("model", transposed));
+  expect_identical(state_of(transposed), state_of(model));
+}
+
 TEST_F(Checkpoints, AMismatchIsNamedAndChangesNothing) {
   Stack model, shorter(7);
   AdamW optimizer(model.parameters(), {}, offload);
@@ -187,11 +197,6 @@ TEST_F(Checkpoints, AMismatchIsNamedAndChangesNothing) {
               HasSubstr("fc7.weight is only in the checkpoint"));
   EXPECT_THAT(thrown_by([&] { load_checkpoint(path, Checkpoint().add("random", model)); }),
               HasSubstr("not a module"));
-  Stack transposed;
-  transposed.layers[1]->weight.set_data(transposed.layers[1]->weight.t().contiguous().t());
-  offload.manage(transposed);
-  EXPECT_THAT(thrown_by([&] { load_checkpoint(path, transposed, optimizer); }),
-              HasSubstr("strides 1,64 fc1.weight"));
   expect_identical(state_of(model), before);
 }
 

@@ -59,7 +59,8 @@ TEST_F(OnDevice, AModelLargerThanTheCardGetsThereWithItsValuesAndTrains) {
   const Offload sharing(config_in(dir, Bytes::mib(16)));
   ASSERT_EQ(sharing.device(test_device().index()), test_device());
   Stack().loss().backward();  // loads the kernels, which takes memory on a real card
-  const torch::Tensor others = fill_card_but(64 * kMib);
+  // Filling the card makes the fixture's Offload give up what it has there, which is taken too.
+  const Tensors others = {fill_card_but(128 * kMib), fill_card_but(64 * kMib)};
   EXPECT_THROW(make()->to(test_device()), c10::OutOfMemoryError);
 
   torch::manual_seed(0);
@@ -72,6 +73,20 @@ TEST_F(OnDevice, AModelLargerThanTheCardGetsThereWithItsValuesAndTrains) {
   AdamW optimizer(weights, {}, sharing);
   train(model, optimizer, 2);
   EXPECT_FALSE(weights[0].cpu().equal(expected[0]));
+}
+
+TEST_F(OnDevice, APlanPutsBackWhatBackwardWrites) {
+  Stack model;
+  AdamW optimizer(model.parameters(), {}, offload);
+  const torch::Tensor calls = ones({1});
+  const Plan plan = offload.plan([&] {
+    const torch::Tensor loss = model.loss();
+    loss.register_hook([&](const torch::Tensor& /*gradient*/) { calls.add_(1); });
+    loss.backward();
+    optimizer.step();
+  });
+  EXPECT_TRUE(plan.fits);
+  EXPECT_EQ(calls.item<float>(), 1);
 }
 
 TEST_F(OnDevice, RecurrentModulesAndTensorsMadeThereAreMovedToo) {

@@ -185,7 +185,7 @@ TEST_F(Interception, AConvertedModelGoesOnTrainingAndAReshapedOneIsRefused) {
   EXPECT_TRUE(is_offloaded(weight) && is_offloaded(weight.grad()));
   EXPECT_FALSE(weight.equal(before));
 
-  weight.set_data(before.t());
+  weight.set_data(before.view({32, -1}));
   EXPECT_THAT(thrown_by([&] { optimizer.step(); }), HasSubstr("make a new optimizer"));
 }
 

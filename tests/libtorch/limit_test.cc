@@ -57,6 +57,17 @@ TEST_F(HostLimit, SpillwayGivesWayAndAnAllocationBeyondTheLimitIsRefused) {
   EXPECT_LE(process::peak_rss_bytes(), config.host_limit->count());
 }
 
+TEST_F(HostLimit, ManySmallTensorsAreRefusedToo) {
+  config = limited_to(Bytes::mib(200));
+  const Offload capped(config);
+  Tensors kept;
+  const auto fill = [&] {
+    for (int i = 0; i < 7000; ++i) kept.push_back(torch::ones({120, 120}));  // 56 KiB each
+  };
+  EXPECT_THAT(thrown_by(fill), HasSubstr("set host_limit to"));
+  EXPECT_LE(process::peak_rss_bytes(), config.host_limit->count());
+}
+
 TEST_F(HostLimit, IdlePagesStayUntilTheStoreNeedsTheirRoom) {
   config = limited_to(Bytes::mib(512));
   const Offload capped(config);

@@ -91,6 +91,13 @@ TEST_F(Recompute, AFunctionMayRunABackwardPassOfItsOwn) {
                    torch::autograd::grad({penalty(x)}, {x}));
 }
 
+TEST_F(Recompute, AFunctionMayDependOnWhatItWrites) {
+  const Tensor x = ones({8}).requires_grad_();
+  const Tensor count = ones({8});
+  recompute([&](const Tensor& in) { return in * count.add_(1).clone(); }, x).sum().backward();
+  expect_identical({x.grad(), count}, {ones({8}) * 2, ones({8}) * 2});
+}
+
 TEST_F(Recompute, AFunctionOrAnInputThatChangesIsNamed) {
   const Tensor x = randn({8}).requires_grad_();
   int calls = 0;

@@ -118,7 +118,7 @@ TEST_F(Build, AGiantLayerAndItsGradientAreNeverWholeInMemory) {
   EXPECT_LT(rss_growth([&] { train(8192); }), Bytes::mib(32).count());  // 256 MiB in fp32
 }
 
-TEST_F(Build, SkippedInitialValuesCostNoTrafficAndOthersAreMade) {
+TEST_F(Build, InitialValuesThatArePutOffCostNoTrafficUntilTheyAreUsed) {
   const auto model = offload.build(
       [] {
         return nn::Sequential(nn::Linear(500, 500), nn::Linear(100, 100),
@@ -127,8 +127,10 @@ TEST_F(Build, SkippedInitialValuesCostNoTrafficAndOthersAreMade) {
       {.initialize = false});
   EXPECT_EQ(offload.stats().disk_written_bytes, 0);
   const Tensors parameters = model->parameters();
+  // A Linear draws uniformly from within one over the root of its inputs' number.
+  const std::array largest = {1 / std::sqrt(500.0), 1 / std::sqrt(500.0), 0.1, 0.1, 1.0, 0.0};
   for (size_t i = 0; i < parameters.size(); ++i)
-    EXPECT_EQ(parameters[i].abs().max().item<float>(), i == 4 ? 1 : 0);
+    EXPECT_NEAR(parameters[i].abs().max().item<double>(), largest.at(i), largest.at(i) / 10) << i;
 }
 
 TEST_F(Build, AModelFromBeforeGivesItsPagesBackWhenItIsManaged) {

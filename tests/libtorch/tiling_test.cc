@@ -330,8 +330,8 @@ TEST_F(Tiling, AnyOtherOperationIsRefusedWithItsNameAndABudgetThatWorks) {
   EXPECT_THAT(refusal,
               AllOf(HasSubstr("aten::cumsum cannot go by tiles: tensor 0 [300, 200] needs 234."),
                     HasSubstr("host: Spillway holds")));
-  EXPECT_THAT(thrown_by([&] { (void)weight.t().contiguous(); }),
-              HasSubstr("aten::clone cannot go by tiles in this form"));
+  EXPECT_THAT(thrown_by([&] { (void)weight.index_select(1, here(torch::tensor({0}))); }),
+              HasSubstr("aten::index_select cannot go by tiles in this form"));
 
   (test_device().is_cpu() ? config.host_budget : config.device_budget) =
       suggested(setting, refusal);
@@ -349,12 +349,12 @@ TEST_F(Tiling, MistakesAreNamedAndLoseNothing) {
   EXPECT_THAT(thrown_by([&] { torch::embedding(weight, here(torch::tensor({300}))); }),
               HasSubstr("index 300 is out of range"));
   EXPECT_THAT(thrown_by([&] { weight.detach().uniform_(1, 0); }), HasSubstr("from"));
-  EXPECT_THAT(thrown_by([&] { weight.mul_(2); }), HasSubstr("aten::mul_"));
-  EXPECT_THAT(
-      thrown_by([&] {
-        torch::linear(randn({2, 200}), weight).sum().backward({}, true, /*create_graph=*/true);
-      }),
-      HasSubstr("no second derivative"));
+  EXPECT_THAT(thrown_by([&] { weight.mul_(2); }), HasSubstr("a leaf Variable that requires grad"));
+  EXPECT_THAT(thrown_by([&] {
+                torch::autograd::grad({weight.exp().sum()}, {weight}, {}, true,
+                                      /*create_graph=*/true);
+              }),
+              HasSubstr("only products have a second derivative"));
   expect_identical({weight}, before);
 
   const Tensor stale = torch::linear(randn({2, 200}).requires_grad_(), weight).sum();

@@ -250,6 +250,23 @@ TEST_F(Patterns, GradientsSetByHandStayTheUsersOwn) {
   });
 }
 
+TEST_F(Patterns, WeightsAreAssignedAndEntriesOfTheStateErased) {
+  expect_same_as_plain([](const Side& side) {
+    Stack model;
+    const auto optimizer = side.adamw(model.parameters());
+    const Tensors weights = model.parameters();
+    for (size_t step = 0; step < 4; ++step) {
+      take_step(*optimizer, model);
+      EXPECT_EQ(optimizer->state().size(), weights.size());
+      optimizer->state().erase(weights[step].unsafeGetTensorImpl());
+      weights[2].set_data(weights[2].detach() * 0.5);
+    }
+    EXPECT_EQ(thrown_by([&] { weights[2].data_ptr(); }).starts_with("spillway"),
+              side.offload.has_value());
+    return state_of(model);
+  });
+}
+
 TEST_F(Patterns, ANonFiniteGradientSkipsTheStep) {
   Stack model;
   AdamW optimizer(model.parameters(), {}, offload);

@@ -18,7 +18,7 @@ IS_STAND_IN = hasattr(_process, "cuda_stand_in_counts")
 def counts(offload: spillway.Offload) -> Counter[str]:
     """What has been done so far.
 
-    The stand-in counts all that the process does. On a real GPU only Spillway's own copies are known.
+    The stand-in counts all that the process does. On a GPU only Spillway's own copies are known.
     """
     offload.synchronize()
     stats = offload.stats()

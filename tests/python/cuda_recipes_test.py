@@ -1,4 +1,4 @@
-"""Whole recipes on a card that is smaller than their weights, beside plain PyTorch on a large one."""
+"""Whole recipes on a card smaller than their weights, beside plain PyTorch on a large one."""
 
 import gc
 import itertools
@@ -52,11 +52,10 @@ class Recipes(unittest.TestCase):
     def check(self, recipe: str, precision: str) -> None:
         gc.collect()
         torch.cuda.empty_cache()
-        # A real card cannot be made that small, so there a budget takes its place.
+        # A real card cannot be made that small, so there a limit takes its place.
         small = torch.cuda.mem_get_info()[1] == CARD_BYTES
-        offload = spillway.Offload(
-            spill_dirs=[self.folder], device_budget=None if small else CARD_BYTES // 2
-        )
+        limit = None if small else card.used_bytes() + CARD_BYTES
+        offload = spillway.Offload(spill_dirs=[self.folder], device_limit=limit)
         losses: list[float] = []
         counts: list[Counter[str]] = []
 

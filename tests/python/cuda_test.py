@@ -127,7 +127,13 @@ class Moving(CudaTest):
                 optimizer.zero_grad()
                 loss_of(model).backward()  # type: ignore[no-untyped-call]
                 interrupt(model)
-                self.assertTrue(all(is_offloaded(each.grad) for each in model.parameters() if each.grad is not None))
+                self.assertTrue(
+                    all(
+                        is_offloaded(each.grad)
+                        for each in model.parameters()
+                        if each.grad is not None
+                    )
+                )
                 optimizer.step()
             return model.state_dict()
 
@@ -156,7 +162,8 @@ class Moving(CudaTest):
         plain = copy.deepcopy(model)
         self.offload.manage(model)
         for each in (model, plain):
-            each.to("cuda", memory_format=torch.channels_last).type(torch.float16)
+            move: Any = each.to
+            move("cuda", memory_format=torch.channels_last).type(torch.float16)
         self.assertTrue(all(map(is_offloaded, model.parameters())))
         self.assertEqual(model.weight.stride(), plain.weight.stride())
         self.assert_same(model, plain)
@@ -235,7 +242,10 @@ class Traffic(CudaTest):
         for foreach in (True, False):
             model = layers(4)
             plain = copy.deepcopy(model).cuda()
-            optimizers = self.adamw(model, eps=1e-5), torch.optim.AdamW(plain.parameters(), eps=1e-5)
+            optimizers = (
+                self.adamw(model, eps=1e-5),
+                torch.optim.AdamW(plain.parameters(), eps=1e-5),
+            )
             norms = []
             for each, optimizer in zip((model.cuda(), plain), optimizers, strict=True):
                 scaler = torch.amp.GradScaler(init_scale=2.0**127, backoff_factor=2.0**-120)
@@ -244,7 +254,9 @@ class Traffic(CudaTest):
                     scaler.scale(loss_of(each) * factor * 1e3).backward()  # type: ignore[no-untyped-call]
                     with card.counting(self.offload) as done:
                         scaler.unscale_(optimizer)
-                        norms.append(nn.utils.clip_grad_norm_(each.parameters(), 0.1, foreach=foreach))
+                        norms.append(
+                            nn.utils.clip_grad_norm_(each.parameters(), 0.1, foreach=foreach)
+                        )
                     if factor == 1:
                         self.assertLess(done["up_bytes"] + done["down_bytes"], 1024)
                     scaler.step(optimizer)
@@ -365,12 +377,14 @@ class Streams(CudaTest):
         optimizer = self.warmed_up(model)
         weight = model.get_parameter("0.0.weight")
         streams = []
-        weight.register_post_accumulate_grad_hook(lambda _: streams.append(torch.cuda.current_stream()))  # type: ignore[no-untyped-call]
+        weight.register_post_accumulate_grad_hook(
+            lambda _: streams.append(torch.cuda.current_stream())
+        )  # type: ignore[no-untyped-call]
         first, second = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         with torch.cuda.stream(first):
             step(model, optimizer)
         with torch.cuda.stream(second):
-            Product.apply(torch.ones(2, WIDTH, device="cuda"), weight).sum().backward()  # type: ignore[no-untyped-call]
+            Product.apply(torch.ones(2, WIDTH, device="cuda"), weight).sum().backward()
         step(model, optimizer)
         self.assertEqual(streams, [first, second, torch.cuda.default_stream()])
 
@@ -404,7 +418,9 @@ class Streams(CudaTest):
 
 
 class Recurrent(CudaTest):
-    def train(self, module: nn.RNNBase, optimizer: torch.optim.Optimizer, cast: bool = False) -> list[Tensor]:
+    def train(
+        self, module: nn.RNNBase, optimizer: torch.optim.Optimizer, cast: bool = False
+    ) -> list[Tensor]:
         losses = []
         x = torch.arange(5 * 3 * 24, device="cuda").sin().view(5, 3, 24)
         for _ in range(3):

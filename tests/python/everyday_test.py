@@ -63,7 +63,6 @@ class Everyday(OffloadTest):
             weight.data_ptr,
             weight.untyped_storage().data_ptr,
             weight.share_memory_,
-            lambda: torch.from_dlpack(weight),  # type: ignore[attr-defined]
             lambda: weight.apply_(abs),
             lambda: torch.tensor([weight[0, 0], weight[1, 1]]),
         ]

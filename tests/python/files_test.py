@@ -94,7 +94,7 @@ class Checkpoints(OffloadTest):
     def test_what_could_not_be_loaded_is_not_saved(self) -> None:
         wrong: list[tuple[Any, str]] = [
             (3, "put it in a dict"),
-            ({"a": self.folder}, "runs no code"),
+            ({"a": self}, "runs no code"),
         ]
         for part, advice in wrong:
             with self.assertRaisesRegex(TypeError, advice):

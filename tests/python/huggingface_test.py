@@ -90,6 +90,35 @@ class HuggingFace(OffloadTest):
             each.resize_token_embeddings(80)
         self.assert_same(model, plain)
 
+    def test_the_dtype_of_a_build_gives_what_that_of_from_pretrained_does(self) -> None:
+        for kind, (auto, _, _) in MODELS.items():
+            for dtype in (torch.bfloat16, torch.float16):
+                with self.subTest(kind, dtype=dtype):
+                    path = self.pretrained(kind)
+                    with self.offload.build(dtype=dtype):
+                        model = auto.from_pretrained(path)
+                    plain = auto.from_pretrained(path, dtype=dtype)
+                    self.assert_same(model, plain)
+                    self.assert_equal(dict(model.named_buffers()), dict(plain.named_buffers()))
+
+    def test_a_new_head_gets_its_initial_values_from_a_build_that_puts_them_off(self) -> None:
+        path = self.pretrained("bert")
+        with self.offload.build(initialize=False):
+            model = hf.AutoModelForSequenceClassification.from_pretrained(path, num_labels=64)
+        self.assertAlmostEqual(model.classifier.weight.std().item(), 0.02, delta=2e-3)
+
+    def test_tiled_weights_take_new_tokens_and_an_adapter(self) -> None:
+        self.offload = self.make_offload(tile_size="8KiB")
+        merged = []
+        for base in self.load("llama"):
+            torch.manual_seed(0)
+            base.resize_token_embeddings(80, mean_resizing=False)
+            config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+            adapted: Any = peft.get_peft_model(base, config)
+            merged.append(adapted.merge_and_unload())
+        self.assert_close(*merged)
+        self.assertTrue(all(map(is_offloaded, merged[0].parameters())))
+
     def test_one_that_was_loaded_as_usual_moves_into_the_store(self) -> None:
         path = self.pretrained("resnet")
         model, plain = (hf.AutoModelForImageClassification.from_pretrained(path) for _ in range(2))

@@ -1,7 +1,9 @@
 """Building, settings, reports and the plan."""
 
 import copy
+import random
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
@@ -51,6 +53,27 @@ class Building(OffloadTest):
             rtol=1e-4,
             atol=0,
         )
+
+    def test_a_fill_that_is_put_off_comes_when_nothing_has_replaced_it(self) -> None:
+        with self.offload.build(initialize=False):
+            loaded, head = nn.Linear(256, 256), nn.Linear(256, 256)
+            sampled = nn.init.trunc_normal_(torch.empty(64, 64), mean=1, a=0.5, b=1.5)
+        loaded.load_state_dict({"weight": torch.eye(256), "bias": torch.ones(256)})
+        self.assert_equal(loaded(torch.ones(256)), torch.full((256,), 2.0))
+        # Torch draws them uniformly from within 1/16 of zero.
+        self.assertAlmostEqual(head.weight.std().item(), 1 / 16 / 3**0.5, delta=1e-3)
+        self.assertLessEqual(head.weight.abs().max().item(), 1 / 16)
+        self.assertAlmostEqual(sampled.mean().item(), 1, delta=0.05)
+        self.assertGreaterEqual(sampled.min().item(), 0.5)
+
+    def test_a_buffer_keeps_a_dtype_that_its_module_chose(self) -> None:
+        with self.offload.build(dtype=torch.bfloat16):
+            module = nn.Linear(64, 64)
+            module.register_buffer("frequencies", 1 / 1e4 ** (torch.arange(512).float() / 512))
+            module.register_buffer("mask", torch.ones(512))
+        found = {name: each.dtype for name, each in module.state_dict().items()}
+        self.assertEqual(found.pop("frequencies"), torch.float32)
+        self.assertEqual(set(found.values()), {torch.bfloat16})
 
     def test_an_exception_ends_it(self) -> None:
         with self.assertRaises(KeyError), self.offload.build():
@@ -103,6 +126,12 @@ class Settings(OffloadTest):
         self.assertEqual(self.offload.stats().disk_read_bytes, before.disk_read_bytes)
         self.assertEqual((before.steps, before.host.budget_bytes), (3, 16 * MIB))
 
+    def test_a_budget_that_was_raised_can_be_filled(self) -> None:
+        self.offload.set_budgets(host="8MiB")
+        with self.offload.build():
+            tensors = [torch.full((64, 1024), float(value)) for value in range(64)]
+        self.assertEqual([each.mean().item() for each in tensors], list(range(64)))
+
     def test_activations_spill(self) -> None:
         self.offload = self.make_offload(spill_activations=True, host_budget="8MiB")
         model, plain = twins()
@@ -127,6 +156,35 @@ class Planning(OffloadTest):
         self.assertEqual(
             train(model, optimizer, range(2)), train(other, self.adamw(other), range(2))
         )
+
+    def test_it_puts_back_schedulers_scalers_generators_and_assignments(self) -> None:
+        def run(*, plans: bool) -> tuple[list[float], float, int]:
+            model = make_net(dropout=0.1)
+            optimizer = self.adamw(model)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            scaler = torch.GradScaler("cpu", growth_interval=1)
+            random.seed(0)
+
+            def step() -> float:
+                optimizer.zero_grad()
+                loss = model(batch(random.randrange(99)))
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                scheduler.step()
+                model.norm.weight.data = model.norm.weight.data * 0.9
+                return float(loss.detach())
+
+            if plans:
+                self.assertTrue(self.offload.plan(step).fits)
+            return [step() for _ in range(3)], scaler.get_scale(), scheduler.last_epoch
+
+        self.assertEqual(run(plans=True), run(plans=False))
+
+    def test_a_step_of_another_thread_is_refused_meanwhile(self) -> None:
+        optimizer = self.adamw(make_net())
+        with ThreadPoolExecutor(1) as other, self.assertRaisesRegex(RuntimeError, "plan"):
+            self.offload.plan(lambda: other.submit(optimizer.step).result())
 
     def test_it_says_what_does_not_fit_and_raises_the_rest(self) -> None:
         with self.offload.build():

@@ -135,6 +135,16 @@ class Training(OffloadTest):
         self.assertTrue(optimizer.last_step_skipped())
         self.assert_same(model, before)
 
+    def test_a_long_run_of_skipped_steps_is_an_error(self) -> None:
+        layer = torch.nn.Linear(4, 4)
+        self.offload.manage(layer)
+        optimizer = self.adamw(layer)
+        for value in [math.nan] * 100 + [1.0] + [math.inf] * 100:
+            layer.bias.grad = torch.full((4,), value)
+            optimizer.step()
+        with self.assertRaisesRegex(RuntimeError, "gradient of bias.*last 100 steps"):
+            optimizer.step()
+
     def test_wrong_options_are_named(self) -> None:
         model = make_net()
         with self.assertRaisesRegex(ValueError, "maximize"):
@@ -218,14 +228,6 @@ class StateDicts(OffloadTest):
         after = optimizer.state_dict()
         self.assert_equal(after["state"], before["state"])
         self.assertEqual(after["param_groups"], before["param_groups"])
-
-    def test_other_ways_to_the_state_say_what_to_use(self) -> None:
-        model = make_net()
-        optimizer = self.adamw(model)
-        with self.assertRaisesRegex(RuntimeError, "state_dict"):
-            optimizer.state[model.head.weight]
-        with self.assertRaisesRegex(TypeError, "state_dict"):
-            copy.deepcopy(optimizer)
 
 
 if __name__ == "__main__":

@@ -83,6 +83,9 @@ class Ranks(RanksTest):
     def test_plans_state_dicts_writes_and_hooks(self) -> None:
         self.torchrun(2, WORKER, "everyday", self.folder)
 
+    def test_they_never_differ_in_silence(self) -> None:
+        self.torchrun(2, WORKER.with_name("ranks_agreement_worker.py"))
+
     def test_a_dead_rank_is_an_error_and_the_checkpoint_stays_whole(self) -> None:
         errors = self.errors_of_survivor("die", self.folder)
         self.assertIn("another rank has died", errors)

@@ -66,6 +66,10 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: Iterable[in
     return losses
 
 
+def values_in(tensor: Tensor) -> set[float]:
+    return set(tensor.flatten().tolist())
+
+
 def is_offloaded(tensor: Tensor) -> bool:
     """As a user would find out."""
     try:

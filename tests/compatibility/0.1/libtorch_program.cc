@@ -17,8 +17,11 @@ bool is_near(const torch::Tensor& tensor, double value) {
 }
 
 torch::nn::Linear build(const spillway::Offload& offload) {
-  return offload.build([] { return torch::nn::Linear(torch::nn::LinearOptions(512, 512)); },
-                       {.device = torch::kCPU, .dtype = torch::kFloat, .initialize = false});
+  auto model = offload.build([] { return torch::nn::Linear(torch::nn::LinearOptions(512, 512)); },
+                             {.device = torch::kCPU, .dtype = torch::kFloat, .initialize = false});
+  // The changelog's upgrade step, for a program that wants zeros in weights that it does not load.
+  for (const torch::Tensor& parameter : model->parameters()) parameter.detach().zero_();
+  return model;
 }
 
 // With a constant gradient, each of Adam's steps is as long as its learning rate.

@@ -1,0 +1,192 @@
+"""One load of a checkpoint. Whatever can fail is done before any part changes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from spillway import _C, _values
+from spillway._filling import Filling, tensors_in
+from spillway._modules import any_managed, named_tensors, place_of, view_of, view_of_dict
+from spillway._optimizers import Adam
+from spillway._parts import (
+    COUNT_BYTES,
+    MASTERS,
+    PYTHON,
+    RANDOM,
+    STATE_DICT,
+    TENSORS,
+    Part,
+    owners_of_extra_state,
+    python_state,
+    random_state,
+)
+from spillway._state_dicts import (
+    can_stream_tensors,
+    dense_tensors,
+    is_like,
+    is_usual,
+    state_dict_of,
+    with_tied_names,
+)
+
+
+def _tensors_of(part: Part) -> list[torch.Tensor]:
+    if isinstance(part, torch.nn.Module):
+        return [each.tensor for each in named_tensors(part, only_persistent=False)]
+    return list(tensors_in(part.param_groups if isinstance(part, Adam) else part, set()))
+
+
+def _set_options(optimizer: Adam) -> None:
+    for group, options in zip(optimizer.param_groups, optimizer._handle.options(), strict=True):
+        lr, beta1, beta2, eps, weight_decay, _, amsgrad = options
+        group.update(
+            lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
+        )
+    optimizer._keeper.show_load()
+
+
+def _differs(name: str, how: str) -> RuntimeError:
+    return RuntimeError(f"spillway: cannot load the checkpoint: part {name!r} differs: {how}")
+
+
+class Loading:
+    def __init__(self, reader: _C.CheckpointReader, parts: Mapping[str, Part]) -> None:
+        self._reader = reader
+        self._saved = set(reader.parts())
+        self._managed = any_managed(each for part in parts.values() for each in _tensors_of(part))
+        found = None if self._managed is None else _C.managed(self._managed)
+        self._rank = found.rank if found else 0
+        self._streamed = _C.Checkpoint()
+        # These may fail half-way, so what they write is undone if they or the load do.
+        self._doubtful: list[Callable[[], object]] = []
+        self._afterwards: list[Callable[[], object]] = []
+        for name, part in parts.items():
+            self._add(name, part)
+
+    def add_random_state(self) -> None:
+        if RANDOM in self._saved:
+            self._streamed.add_random_state()
+        if RANDOM + PYTHON in self._saved and self._rank < self._reader.ranks():
+            saved = _values.decode(self._reader.read(RANDOM + PYTHON, self._rank))
+            self._afterwards.append(lambda: random_state().put(saved))
+
+    def run(self) -> None:
+        def load() -> None:
+            for action in self._doubtful:
+                action()
+            self._streamed.load(self._reader)
+
+        _C.undoing_on_error(load) if self._doubtful else load()
+        for action in self._afterwards:
+            action()
+
+    def _add(self, name: str, part: Part) -> None:
+        state = python_state(name, part)
+        if isinstance(part, torch.nn.Module):
+            if not self._add_module(name, part):
+                return
+        elif isinstance(part, Adam):
+            self._streamed.add_optimizer(name, part._current())
+            self._afterwards.append(lambda: _set_options(part))
+        elif isinstance(part, torch.Tensor):
+            self._streamed.add_tensor(name, part)
+        elif isinstance(part, bytearray):
+            data = self._reader.read(name, self._rank)
+            self._afterwards.append(lambda: part.__setitem__(slice(None), data))
+        elif name + PYTHON not in self._saved:
+            self._add_scheduler_of_cpp(name, part)
+        if state is None or name + PYTHON not in self._saved:
+            return
+        saved, stand_ins = self._value(name, PYTHON)
+        if isinstance(part, dict):
+            self._add_dict(name, part, saved, stand_ins)
+        else:
+            self._afterwards.append(lambda: state.put(saved))
+
+    def _stand_ins(self, part: str, likes: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """New tensors that hold those of that part."""
+        tensors = self._reader.stand_ins(part, self._rank, likes, self._managed)
+        checkpoint = _C.Checkpoint()
+        checkpoint.add_module(part, view_of_dict(tensors))
+        checkpoint.load(self._reader)
+        return tensors
+
+    def _value(self, name: str, suffix: str) -> tuple[Any, dict[str, torch.Tensor]]:
+        stand_ins = self._stand_ins(name + TENSORS, {}) if name + TENSORS in self._saved else {}
+
+        def find(key: str, device: torch.device) -> torch.Tensor:
+            if device.type == "cuda" and torch.cuda.is_available():
+                _C.move_if_managed(stand_ins[key], device, None)
+                stand_ins[key] = stand_ins[key].to(device)
+            return stand_ins[key]
+
+        return _values.decode(self._reader.read(name + suffix, self._rank), find), stand_ins
+
+    def _give_masters_later(self, part: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        if part in self._saved:
+            self._afterwards.append(lambda: self._reader.give_masters(part, self._rank, tensors))
+
+    def _add_dict(
+        self, name: str, part: dict[Any, Any], saved: object, stand_ins: Mapping[str, torch.Tensor]
+    ) -> None:
+        if not isinstance(saved, dict):
+            raise _differs(name, "it is not a dict")
+        filling = Filling(name, part, saved)
+        self._afterwards.append(filling.finish)
+        keys = {place_of(tensor): key for key, tensor in stand_ins.items()}
+        pairs = [(keys.get(place_of(values)), target) for target, values in filling.pairs()]
+        self._give_masters_later(name + TENSORS, {key: target for key, target in pairs if key})
+
+    def _add_scheduler_of_cpp(self, name: str, part: Part) -> None:
+        data = self._reader.read(name, self._rank)
+        if not isinstance(part, LRScheduler) or len(data) != COUNT_BYTES:
+            raise _differs(name, f"it is not a {type(part).__name__}")
+        count = int.from_bytes(data, "little")
+
+        def put() -> None:
+            lrs = [group["lr"] for group in part.optimizer.param_groups]
+            vars(part).update(last_epoch=count, _step_count=count + 1, _last_lr=lrs)
+
+        self._afterwards.append(put)
+
+    def _add_module(self, name: str, module: torch.nn.Module) -> bool:
+        """Returns whether its extra state is apart from its other entries."""
+        is_state_dict = name + STATE_DICT in self._saved
+        if not is_state_dict:
+            self._check_extra_state(name, module)
+        if not is_state_dict and (is_usual(module) or self._has_own_names(name, module)):
+            self._streamed.add_module(name, view_of(named_tensors(module, only_persistent=True)))
+            return True
+        own = state_dict_of(module)
+        given = with_tied_names(self._stand_ins(name, dense_tensors(own)), own)
+        if is_state_dict:
+            (others, metadata), _ = self._value(name, STATE_DICT)
+            given.update(others)
+            vars(given)["_metadata"] = metadata
+        else:
+            given.update({key: own[key] for key in own if key.endswith("_extra_state")})
+        actions = self._afterwards if is_like(given, own) else self._doubtful
+        actions.append(lambda: module.load_state_dict(given))
+        self._give_masters_later(name, dense_tensors(own))
+        self._give_masters_later(name + MASTERS, dense_tensors(dict(module.named_parameters())))
+        return not is_state_dict
+
+    def _has_own_names(self, name: str, module: torch.nn.Module) -> bool:
+        """C++ stores a module's tensors as they are, as release 0.1.0 did whatever its hooks."""
+        if not can_stream_tensors(module):
+            return False
+        first: dict[object, str] = {}
+        for key, tensor, _ in named_tensors(module, only_persistent=True):
+            first.setdefault(place_of(tensor), key)
+        return set(first.values()) == set(self._reader.names(name, self._rank))
+
+    def _check_extra_state(self, name: str, module: torch.nn.Module) -> None:
+        if name + PYTHON not in self._saved:
+            return
+        saved = _values.decode(
+            self._reader.read(name + PYTHON, self._rank), lambda *_: torch.empty(0)
+        )
+        if others := sorted(saved.keys() ^ owners_of_extra_state(module).keys()):
+            raise _differs(name, f"only one of the two has extra state for the modules {others}")

@@ -1,0 +1,192 @@
+"""An optimizer's `state`, whose tensors are in the store.
+
+A tensor that is asked for is a managed copy. What is written to it goes into the state before the
+next step, and for as long as anyone holds it, each step brings it up to date.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+
+from spillway import _C
+
+_ARRAYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_ADAMS = ("step", *_ARRAYS, "codes", "scales", "seed", "master")
+
+
+def _references(holder: MutableMapping[str, Any], key: str) -> int:
+    return sys.getrefcount(holder[key])
+
+
+_UNSHARED = _references({"probe": object()}, "probe")
+
+
+def _stamp(value: object) -> object:
+    managed = _C.managed(value) if isinstance(value, torch.Tensor) else None
+    return managed.stamp if managed else None
+
+
+class ParameterState(MutableMapping[str, Any]):
+    """What an optimizer keeps for one parameter, under the names that torch's has."""
+
+    def __init__(self, values: MutableMapping[str, Any] | None = None) -> None:
+        self.moments: _C.Moments | None = None
+        self.device = torch.device("cpu")
+        self.on_use: Callable[[ParameterState], None] | None = None
+        # What has been handed out or set. It may be a dict of the user's.
+        self.values_ = {} if values is None else values
+        # Of the copies that equal what is stored.
+        self._stamps: dict[str, object] = {}
+
+    def _stored(self) -> list[str]:
+        return [] if self.moments is None else ["step", *self.moments.names()]
+
+    def _used(self) -> None:
+        if self.on_use is not None:
+            self.on_use(self)
+
+    def _read(self, name: str) -> torch.Tensor:
+        if self.moments is None or name not in self._stored():
+            raise KeyError(name)
+        if name == "step":
+            return torch.tensor(float(self.moments.steps()), dtype=torch.float32, device="cpu")
+        return self.moments.read(name, self.device)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.values_:
+            self._used()
+            with torch.inference_mode(False):
+                self.values_[name] = self._read(name)
+            self._stamps[name] = _stamp(self.values_[name])
+        return self.values_[name]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if self.values_.get(name) is not value:
+            self._stamps.pop(name, None)
+        self.values_[name] = value
+        self._used()
+
+    def __delitem__(self, name: str) -> None:
+        if name in self._stored():
+            self.take_out(keep=[each for each in self._stored() if each != name])
+            self.values_.pop(name, None)
+        else:
+            del self.values_[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.values_ or name in self._stored()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._stored(), *self.values_]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+    def clear(self) -> None:
+        self.take_out(keep=[])
+        self.values_.clear()
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self.items())
+
+    def extras(self) -> dict[str, Any]:
+        """What the user keeps here besides Adam's state."""
+        return {name: value for name, value in self.values_.items() if name not in _ADAMS}
+
+    def take_out(self, keep: Iterable[str]) -> None:
+        """Leaves it with copies of those, and with nothing in the store."""
+        self.values_.update({name: self[name] for name in keep})
+        self.moments = None
+        self._stamps.clear()
+
+    def changes(self) -> dict[str, torch.Tensor]:
+        """Adam's tensors that may differ from what is stored."""
+        changed = {
+            name: torch.as_tensor(value)
+            for name, value in self.values_.items()
+            if name in _ADAMS and (self._stamps.get(name) or object()) != _stamp(value)
+        }
+        steps = changed.get("step")
+        if (
+            self.moments
+            and steps is not None
+            and steps.flatten().tolist() == [self.moments.steps()]
+        ):
+            del changed["step"]
+        return changed
+
+    def fits(self, changes: dict[str, torch.Tensor]) -> bool:
+        """Whether its moments can take those."""
+        sizes = None if self.moments is None else self.moments.sizes()
+        arrays = changes.keys() - {"step"}
+        return all(name in _ARRAYS and list(changes[name].shape) == sizes for name in arrays)
+
+    def names_of_adam(self) -> list[str]:
+        return [name for name in self if name in _ADAMS]
+
+    def is_users(self) -> bool:
+        """Whether its values are in a dict that the user still has."""
+        return _references(vars(self), "values_") > _UNSHARED
+
+    def note_stored(self, *, changed_in_store: bool) -> None:
+        """Drops the copies that nobody else holds. The store has their values, or later ones."""
+        is_users = self.is_users()
+        if is_users and changed_in_store:
+            self.values_.update({name: self[name] for name in self._stored()})
+        for name in [name for name in self.values_ if name in _ADAMS]:
+            if name not in self._stored() or not (is_users or self._is_held(name)):
+                del self.values_[name]
+                self._stamps.pop(name, None)
+                continue
+            if changed_in_store:
+                self._refresh(name)
+            self._stamps[name] = _stamp(self.values_[name])
+
+    def _is_held(self, name: str) -> bool:
+        if not isinstance(self.values_[name], torch.Tensor):
+            return False
+        if _references(self.values_, name) > _UNSHARED:
+            return True
+        if managed := _C.managed(self.values_[name]):
+            return not managed.has_one_user
+        # The object that stands for the storage counts too.
+        storage = self.values_[name].untyped_storage()
+        return bool(torch._C._storage_Use_Count(storage._cdata) > 1 + 1)
+
+    def _refresh(self, name: str) -> None:
+        value, now = self.values_[name], self._read(name)
+        if isinstance(value, torch.Tensor) and value.numel() == now.numel():
+            with torch.no_grad():
+                value.copy_(now)
+        else:
+            self.values_[name] = now
+
+
+class State(defaultdict[torch.Tensor, Any]):
+    """Moves what is assigned into the store without waiting for the next step."""
+
+    def __init__(self, on_set: Callable[[torch.Tensor], None] | None = None) -> None:
+        super().__init__(ParameterState)
+        self._on_set = on_set
+
+    def __setitem__(self, parameter: torch.Tensor, entry: object) -> None:
+        super().__setitem__(parameter, entry)
+        if self._on_set is not None:
+            self._on_set(parameter)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
+
+    __copy__ = copy

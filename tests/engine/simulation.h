@@ -1,0 +1,263 @@
+// Random work, budgets and faults, beside plain arrays. Every call gives their bytes or a drive's
+// error. SPILLWAY_SEEDS sets how many runs there are, and SPILLWAY_FIRST_SEED where they start.
+#pragma once
+
+#include "tests/engine/checkpoint_fixture.h"
+#include "tests/engine/plain_parameter.h"
+
+namespace spillway::testing {
+
+// One run on the host. A subclass gives some of its work to a device.
+class Simulation {
+ public:
+  // Ranks pass the same seed and folder, and so make the same calls.
+  Simulation(uint64_t seed, const ScratchDir& dir, const std::shared_ptr<Collectives>& ranks = {})
+      : random_(seed), dir_(dir), engine_(make_engine(seed, ranks)) {}
+  virtual ~Simulation() = default;
+  Simulation(const Simulation&) = delete;
+  Simulation& operator=(const Simulation&) = delete;
+
+  // False if a fault ended it.
+  bool run(int operations) {
+    add_parameters();
+    for (int i = 0; i < operations; ++i) {
+      const size_t chosen = below(plain_.size());
+      const absl::Status status = operate(chosen);
+      const TierStats host = engine_.stats().host;
+      EXPECT_LE(host.used_bytes, config_.host_budget->count());
+      EXPECT_LE(host.peak_bytes, largest_budget_.count());
+      if (status.ok()) continue;
+      expect_fault(status);
+      // Ranks stop at different calls, and have no rescue.
+      if (engine_.ranks() > 1) return false;
+      if (below(2) == 0) expect_fault(save_checkpoint(dir_.path() / "rescued", {&part_, 1}));
+      // The call may have changed part of its own tensor, and no other.
+      for (size_t other = 0; other < plain_.size(); ++other) {
+        if (other != chosen) expect_fault(read(other));
+      }
+      return false;
+    }
+    for (size_t each = 0; each < plain_.size(); ++each) expect_fault(read(each));
+    return true;
+  }
+
+ protected:
+  uint64_t below(uint64_t limit) { return random_() % limit; }
+  Engine& engine() { return engine_; }
+
+  // These take a range that fits a lease.
+  virtual absl::Status write_in_lease(const Range& range, const ByteVector& values) {
+    SPILLWAY_ASSIGN_OR_RETURN(const Lease lease, engine_.lease({&range, 1}));
+    std::ranges::copy(values, lease.as<uint8_t>().begin());
+    return absl::OkStatus();
+  }
+  virtual absl::StatusOr<ByteVector> read_in_lease(const Range& range) {
+    SPILLWAY_ASSIGN_OR_RETURN(const Lease lease, engine_.lease({&range, 1}));
+    return copy_of(lease);
+  }
+  virtual absl::Status hand_in(TensorId gradient, const ByteVector& values, uint64_t first) {
+    return engine_.accumulate(gradient, std::as_bytes(std::span(values)), first);
+  }
+
+ private:
+  Bytes any_budget(Bytes chunk) {
+    const Bytes budget(chunk.count() * (least_chunks_ + below(below(2) ? 8 : 100)));
+    largest_budget_ = std::max(largest_budget_, budget);
+    return budget;
+  }
+
+  Engine make_engine(uint64_t seed, const std::shared_ptr<Collectives>& ranks) {
+    const Bytes chunk = Bytes::kib(4 << below(2));
+    // A device and ranks keep buffers for their copies.
+    least_chunks_ = 21 + (ranks ? 8 * ranks->ranks() : 0);
+    config_ = config_in(dir_, any_budget(chunk));
+    config_.chunk_size = chunk;
+    config_.device_budget = Bytes::kib(128);
+    // Compact state's rounding follows an element's place in its rank's share.
+    config_.state = below(2) || ranks ? StateFormat::kExact : StateFormat::kCompact;
+    config_.io_backend = below(2) ? IoBackend::kAuto : IoBackend::kThreads;
+    config_.threads = 1 + below(3);
+    config_.queue_depth = 1 + below(16);
+    faults_->seed = seed + (ranks ? ranks->rank() : 0);
+    for (auto* rate :
+         {&faults_->read_error_rate, &faults_->write_error_rate, &faults_->corrupt_read_rate}) {
+      if (below(4) == 0) *rate = below(2) ? 0.01 : 0.2;
+      faulty_ |= *rate > 0;
+    }
+    for (auto* rate : {&faults_->lost_write_rate, &faults_->misdirected_write_rate}) {
+      if (below(6) == 0) *rate = 0.01;
+      faulty_ |= *rate > 0;
+    }
+    return faulty_engine(config_, faults_, ranks);
+  }
+
+  void add_parameters() {
+    part_ = {"all", &engine_};
+    for (uint64_t count = 1 + below(5); count > 0; --count) {
+      const DType dtype = SmallRun::kDTypes[below(3)];
+      const bool wide = below(4) == 0 && engine_.ranks() == 1;
+      const size_t elements = 2 + below(below(2) ? 300 : 14'000 * engine_.ranks());
+      plain_.emplace_back(dtype, wide ? DType::kFloat32 : dtype, elements, config_.state);
+      const std::string name = "p" + std::to_string(count);
+      Parameter& made =
+          parameters_.emplace_back(must(engine_.add_parameter({name, dtype, elements})));
+      if (wide) made.gradient = must(engine_.add_fp32_gradient(made.weights, elements));
+      part_.tensors.push_back({name, made.weights});
+      part_.states.push_back({name, made.state});
+    }
+    gradients_.resize(plain_.size());
+  }
+
+  void expect_fault(const absl::Status& status) const {
+    if (status.ok()) return;
+    EXPECT_TRUE(faulty_) << status;
+    // A rank ends its run at its first error, which the others may not have had.
+    EXPECT_THAT(error_of(status), ::testing::AnyOf(::testing::HasSubstr(dir_.path().string()),
+                                                   ::testing::HasSubstr("a rank has ended")));
+  }
+
+  // Ranks sum in another order and precision, which changes no sum of quarters.
+  ByteVector values(DType dtype, size_t count) {
+    const uint64_t steps = engine_.ranks() > 1 ? 4 : 1000;
+    ByteVector bytes(count * size_of(dtype));
+    for (size_t i = 0; i < count; ++i) {
+      const auto drawn = static_cast<float>(below(2 * steps + 1));
+      optim::store_element(dtype, bytes.data(), i, drawn / static_cast<float>(steps) - 1);
+    }
+    return bytes;
+  }
+
+  // Some elements of that parameter's weights.
+  Range any_range(size_t p, Access access) {
+    const size_t first = below(plain_[p].elements);
+    return {parameters_[p].weights, access, first, 1 + below(plain_[p].elements - first)};
+  }
+  bool fits_a_lease(size_t p, const Range& range) const {
+    return range.elements * size_of(plain_[p].dtype) <= config_.chunk_size->count();
+  }
+
+  absl::Status operate(size_t chosen) {
+    const uint64_t kind = below(23);
+    if (kind < 7) return accumulate(chosen);
+    if (kind < 11) return step();
+    if (kind < 14) return write(chosen);
+    if (kind < 16) return write_the_last_steps_weights_back(chosen);
+    if (kind < 20) return read(chosen);
+    if (kind == 20) return read_masters(chosen);
+    return kind == 21 ? retune() : save_or_load();
+  }
+
+  absl::Status accumulate(size_t p) {
+    const DType dtype = plain_[p].gradient_dtype;
+    const Range part = below(3) == 0 && engine_.ranks() == 1
+                           ? any_range(p, Access::kWrite)
+                           : Range{.elements = plain_[p].elements};
+    const ByteVector more = values(dtype, part.elements);
+    gradients_[p].resize(plain_[p].elements * size_of(dtype));
+    optim::accumulate({dtype, &gradients_[p][part.offset_elements * size_of(dtype)]},
+                      {dtype, more.data()}, part.elements);
+    return hand_in(parameters_[p].gradient, more, part.offset_elements);
+  }
+
+  absl::Status step() {
+    SPILLWAY_RETURN_IF_ERROR(engine_.step(parameters_, {}).status());
+    for (size_t p = 0; p < plain_.size(); ++p) {
+      if (!gradients_[p].empty()) plain_[p].update(gradients_[p], p);
+    }
+    for (size_t p = 0; p < plain_.size(); ++p) {
+      if (below(4) == 0) continue;
+      gradients_[p].clear();
+      SPILLWAY_RETURN_IF_ERROR(engine_.clear(parameters_[p].gradient));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status write(size_t p) {
+    const Range range = any_range(p, below(2) ? Access::kWrite : Access::kOverwrite);
+    const ByteVector fresh = values(plain_[p].dtype, range.elements);
+    std::ranges::copy(fresh, &plain_[p].weights[range.offset_elements * size_of(plain_[p].dtype)]);
+    if (fits_a_lease(p, range)) return write_in_lease(range, fresh);
+    return engine_.write(range.tensor, std::as_bytes(std::span(fresh)), range.offset_elements);
+  }
+
+  absl::Status write_the_last_steps_weights_back(size_t p) {
+    plain_[p].weights = plain_[p].stepped;
+    return write_all(engine_, parameters_[p].weights, plain_[p].weights);
+  }
+
+  absl::Status read(size_t p) {
+    engine_.prefetch(parameters_[below(plain_.size())].weights);
+    Range tile = any_range(p, Access::kRead);
+    tile.tile = true;
+    if (fits_a_lease(p, tile)) {
+      SPILLWAY_ASSIGN_OR_RETURN(const ByteVector bytes, read_in_lease(tile));
+      const uint8_t* const expected =
+          &plain_[p].weights[tile.offset_elements * size_of(plain_[p].dtype)];
+      EXPECT_TRUE(std::equal(bytes.begin(), bytes.end(), expected)) << "a tile of parameter " << p;
+    }
+    SPILLWAY_ASSIGN_OR_RETURN(const ByteVector bytes,
+                              read_all(engine_, parameters_[p].weights, plain_[p].weights.size()));
+    EXPECT_TRUE(bytes == plain_[p].weights) << "parameter " << p;
+    return absl::OkStatus();
+  }
+
+  absl::Status read_masters(size_t p) {
+    std::vector<float> masters(plain_[p].elements);
+    SPILLWAY_RETURN_IF_ERROR(engine_.read_masters(parameters_[p].weights, masters));
+    EXPECT_TRUE(masters == plain_[p].settled().masters()) << "the masters of parameter " << p;
+    return absl::OkStatus();
+  }
+
+  absl::Status retune() {
+    Thresholds thresholds = config_.thresholds;
+    thresholds.host.low = static_cast<double>(below(96)) / 100;
+    thresholds.prefetch_depth = Bytes::kib(below(200));
+    thresholds.min_spill_size = Bytes::kib(below(8));
+    SPILLWAY_RETURN_IF_ERROR(engine_.set_thresholds(thresholds));
+    if (below(2) == 0) return absl::OkStatus();
+    const Bytes budget = any_budget(*config_.chunk_size);
+    SPILLWAY_RETURN_IF_ERROR(engine_.set_budgets({.host = budget}));
+    config_.host_budget = budget;
+    return absl::OkStatus();
+  }
+
+  absl::Status save_or_load() {
+    if (saved_.empty()) {
+      for (const PlainParameter& each : plain_) saved_.push_back(each.settled());
+      return save_checkpoint(dir_.path() / "saved", {&part_, 1});
+    }
+    SPILLWAY_RETURN_IF_ERROR(load_checkpoint(dir_.path() / "saved", {&part_, 1}));
+    plain_ = saved_;
+    return absl::OkStatus();
+  }
+
+  std::mt19937_64 random_;
+  const ScratchDir& dir_;
+  const std::shared_ptr<Faults> faults_ = std::make_shared<Faults>();
+  bool faulty_ = false;
+  uint64_t least_chunks_ = 0;
+  Bytes largest_budget_;
+  Config config_;
+  Engine engine_;
+  std::vector<Parameter> parameters_;
+  CheckpointPart part_;
+  std::vector<PlainParameter> plain_, saved_;
+  std::vector<ByteVector> gradients_;
+};
+
+// `simulate` says whether the run of a seed came to its end. This kind of run gets one in `share`
+// of the seeds.
+inline void simulate_seeds(uint64_t share,
+                           const std::function<bool(uint64_t seed, const ScratchDir&)>& simulate) {
+  const uint64_t seeds = number_from_environment("SPILLWAY_SEEDS", 200) / share;
+  const uint64_t first = number_from_environment("SPILLWAY_FIRST_SEED", 0);
+  uint64_t finished = 0;
+  for (uint64_t seed = first; seed < first + seeds && !::testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    finished += simulate(seed, ScratchDir()) ? 1 : 0;
+  }
+  EXPECT_GT(finished, seeds / 2);
+  EXPECT_LT(finished, seeds) << "no fault was ever final";
+}
+
+}  // namespace spillway::testing
