@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "io/spill_space.h"
-#include "tier/arena.h"
+#include "tier/host/arena.h"
 
 namespace spillway::bench {
 

@@ -6,7 +6,8 @@
 
 #include "bench/link.h"
 #include "bench/must.h"
-#include "tier/arena.h"
+#include "tier/device/device.h"
+#include "tier/host/arena.h"
 
 namespace spillway::bench {
 namespace {

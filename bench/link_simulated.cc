@@ -1,5 +1,5 @@
 #include "bench/link.h"
-#include "tests/device/simulated_device.h"
+#include "tests/tier/device/simulated_device.h"
 
 // 1/32 of PCIe 4.0 x16, so that two cores can copy what the link carries.
 uint64_t spillway::bench::set_up_link() {

@@ -12,7 +12,7 @@
 #include "bench/timeline.h"
 #include "core/float16.h"
 #include "core/stopwatch.h"
-#include "tests/device/simulated_device.h"
+#include "tests/tier/device/simulated_device.h"
 
 namespace spillway::bench {
 namespace {

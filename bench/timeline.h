@@ -7,7 +7,7 @@
 #include <ostream>
 #include <vector>
 
-#include "core/trace.h"
+#include "core/telemetry/trace.h"
 
 namespace spillway::bench {
 

@@ -71,7 +71,7 @@ absl::Status describe_shares(OutgoingFile& file, int rank, Manifest& manifest) {
   for (auto& [tensor, produce, block_bytes] : file.tensors) {
     if (block_bytes == 0) continue;
     manifest.shared[file.name][tensor.name] = {tensor.shape, block_bytes};
-    const uint64_t bytes = Spread{tensor.bytes, block_bytes, manifest.ranks}.size_at(rank);
+    const uint64_t bytes = BlockCyclic{tensor.bytes, block_bytes, manifest.ranks}.size_at(rank);
     SPILLWAY_ASSIGN_OR_RETURN(tensor,
                               describe_tensor(tensor.name, tensor.dtype,
                                               {bytes * 8 / bits_of(tensor.dtype).value_or(8)}));
@@ -136,27 +136,27 @@ absl::Status publish(Staging& staging, const fs::path& target, Manifest manifest
 
 absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
                          std::vector<OutgoingFile> files, const io::Workspace& workspace,
-                         const Team& team) {
+                         const RankGroup& group) {
   fs::path target;
   std::optional<Staging> staging;
   const auto stage = [&]() -> absl::StatusOr<std::string> {
     SPILLWAY_ASSIGN_OR_RETURN(target, resolve(path));
-    if (team.rank > 0) return std::string();
+    if (group.rank > 0) return std::string();
     SPILLWAY_RETURN_IF_ERROR(finish_replacing(target));
     SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
     SPILLWAY_ASSIGN_OR_RETURN(Staging made, Staging::create(target.parent_path()));
     return staging.emplace(std::move(made)).path().filename().string();
   };
   const std::string what = "save the checkpoint '" + path.string() + "'";
-  SPILLWAY_ASSIGN_OR_RETURN(const auto staged, team.agree(what, stage()));
-  Manifest manifest{.parts = std::move(parts), .ranks = team.ranks};
+  SPILLWAY_ASSIGN_OR_RETURN(const auto staged, group.agree(what, stage()));
+  Manifest manifest{.parts = std::move(parts), .ranks = group.ranks};
   SPILLWAY_ASSIGN_OR_RETURN(const auto of_ranks,
-                            team.agree(what, write_files(target.parent_path() / staged[0], files,
-                                                         team.rank, workspace, manifest)));
+                            group.agree(what, write_files(target.parent_path() / staged[0], files,
+                                                          group.rank, workspace, manifest)));
   const absl::Status published =
       staging ? publish(*staging, target, std::move(manifest), of_ranks) : absl::OkStatus();
   staging.reset();
-  return team.check(what, published);
+  return group.check(what, published);
 }
 
 absl::StatusOr<Folder> Folder::open(const fs::path& path) {

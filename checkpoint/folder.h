@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/manifest.h"
-#include "core/spread.h"
+#include "core/block_cyclic.h"
 #include "core/status.h"
 
 namespace spillway::checkpoint {
@@ -15,7 +15,7 @@ struct OutgoingFile {
 };
 
 // The processes that save or load together.
-struct Team {
+struct RankGroup {
   // Each rank's result, or the first error among them. `what` follows "waits to".
   using Agree = std::function<absl::StatusOr<std::vector<std::string>>(
       const std::string& what, const absl::StatusOr<std::string>& own)>;
@@ -35,7 +35,7 @@ struct Team {
 // Each rank writes its own files, and the first publishes them together.
 absl::Status save_folder(const std::filesystem::path& path, std::set<std::string> parts,
                          std::vector<OutgoingFile> files, const io::Workspace& workspace,
-                         const Team& team);
+                         const RankGroup& group);
 
 // Its files stay open, so it is unaffected when the checkpoint is replaced or removed.
 struct Folder {

@@ -84,7 +84,7 @@ absl::StatusOr<JoinedFile> JoinedFile::open(const Folder& folder, const std::str
     const StoredTensor& tensor = own->entries[i].tensor;
     if (!shared.contains(tensor.name)) {
       file.tensors_.push_back(tensor);
-      file.layouts_.push_back({Spread::whole(tensor.bytes), {i}});
+      file.layouts_.push_back({BlockCyclic::whole(tensor.bytes), {i}});
     } else if (tensor.bytes > 0 && indexes[0].places.contains(tensor.name)) {
       SPILLWAY_RETURN_IF_ERROR(add_shared_before(indexes[0].places.at(tensor.name) + 1));
     }
@@ -106,7 +106,7 @@ absl::Status JoinedFile::add_shared(const StoredTensor& share, const SharedTenso
   Layout& layout =
       layouts_.emplace_back(Layout{{whole->bytes, shared.block_bytes, folder_->manifest.ranks}});
   for (int rank = 0; auto& [file, places, last] : indexes) {
-    const uint64_t bytes = layout.spread.size_at(rank++);
+    const uint64_t bytes = layout.layout.size_at(rank++);
     const auto place = places.find(share.name);
     if (place == places.end() || file->entries[place->second].tensor.bytes != bytes)
       return misfit();
@@ -132,24 +132,24 @@ absl::Status JoinedFile::read(const io::Workspace& workspace,
     const StoredTensor& tensor = tensors_[i];
     const Layout& layout = layouts_[i];
     const uint64_t block_bytes = block_bytes_of(tensor);
-    const Spread wanted =
-        block_bytes > 0 ? Spread{tensor.bytes, block_bytes, readers_} : Spread::whole(tensor.bytes);
+    const BlockCyclic wanted = block_bytes > 0 ? BlockCyclic{tensor.bytes, block_bytes, readers_}
+                                               : BlockCyclic::whole(tensor.bytes);
     const int seat = block_bytes > 0 ? reader_ : 0;
-    std::vector<TensorFileReader*> used(layout.spread.ranks);
+    std::vector<TensorFileReader*> used(layout.layout.ranks);
     uint64_t taken = 0;
     SPILLWAY_RETURN_IF_ERROR(consume(tensor, [&](std::span<std::byte> out) {
       for (uint64_t length = 0; !out.empty() && taken < wanted.size_at(seat);
            taken += length, out = out.subspan(length)) {
         const uint64_t at = wanted.place_of(seat, taken);
-        length = std::min({out.size(), wanted.rest_of_block(at), layout.spread.rest_of_block(at)});
-        const int owner = layout.spread.owner_of(at);
+        length = std::min({out.size(), wanted.rest_of_block(at), layout.layout.rest_of_block(at)});
+        const int owner = layout.layout.owner_of(at);
         const int saver = saver_of(layout, owner);
         if (used[owner] == nullptr) used[owner] = &readers.of(saver, file_of(saver));
-        used[owner]->read(layout.entries[owner], layout.spread.before(owner, at),
+        used[owner]->read(layout.entries[owner], layout.layout.before(owner, at),
                           out.first(length));
       }
     }));
-    for (int owner = 0; owner < layout.spread.ranks; ++owner) {
+    for (int owner = 0; owner < layout.layout.ranks; ++owner) {
       if (used[owner] == nullptr) continue;
       SPILLWAY_RETURN_IF_ERROR(annotate(used[owner]->finish(layout.entries[owner] + 1),
                                         file_of(saver_of(layout, owner))));
@@ -160,19 +160,19 @@ absl::Status JoinedFile::read(const io::Workspace& workspace,
 
 absl::Status JoinedFile::read_at(size_t tensor, uint64_t offset_bytes,
                                  std::span<std::byte> out) const {
-  const auto& [spread, entries] = layouts_[tensor];
+  const auto& [layout, entries] = layouts_[tensor];
   const uint64_t end = offset_bytes + out.size();
-  std::vector<std::vector<std::byte>> parts(spread.ranks);
-  for (int owner = 0; owner < spread.ranks; ++owner) {
+  std::vector<std::vector<std::byte>> parts(layout.ranks);
+  for (int owner = 0; owner < layout.ranks; ++owner) {
     const Shard& file = folder_->files.at(file_of(saver_of(layouts_[tensor], owner)));
-    const uint64_t begin = spread.before(owner, offset_bytes);
-    parts[owner].resize(spread.before(owner, end) - begin);
+    const uint64_t begin = layout.before(owner, offset_bytes);
+    parts[owner].resize(layout.before(owner, end) - begin);
     SPILLWAY_RETURN_IF_ERROR(io::read_exactly(
         file.fd.get(), file.data_start_bytes + file.entries[entries[owner]].offset_bytes + begin,
         parts[owner]));
   }
-  std::vector<size_t> taken(spread.ranks);
-  spread.each_run(offset_bytes, end, [&](int owner, uint64_t at, uint64_t length) {
+  std::vector<size_t> taken(layout.ranks);
+  layout.each_run(offset_bytes, end, [&](int owner, uint64_t at, uint64_t length) {
     std::memcpy(&out[at - offset_bytes], &parts[owner][taken[owner]], length);
     taken[owner] += length;
   });

@@ -28,7 +28,7 @@ class JoinedFile {
  private:
   struct Index;
   struct Layout {
-    Spread spread;
+    BlockCyclic layout;
     std::vector<size_t> entries;  // in the file of each owner
   };
 
@@ -39,7 +39,7 @@ class JoinedFile {
   int home() const { return reader_ % folder_->manifest.ranks; }
   // The rank whose file has that owner's bytes of the tensor.
   int saver_of(const Layout& layout, int owner) const {
-    return layout.spread.ranks == 1 ? home() : owner;
+    return layout.layout.ranks == 1 ? home() : owner;
   }
   std::string file_of(int rank) const { return folder_->manifest.file_of(name_, rank); }
 

@@ -12,8 +12,8 @@
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "core/status.h"
-#include "engine/checkpoint_load.h"
-#include "engine/checkpoint_masters.h"
+#include "engine/checkpoint/load.h"
+#include "engine/checkpoint/saved_masters.h"
 
 namespace spillway::cli {
 namespace {

@@ -15,7 +15,7 @@
 #include "core/status.h"
 #include "io/spill_file.h"
 #include "optim/adam.h"
-#include "tier/arena.h"
+#include "tier/host/arena.h"
 
 namespace spillway::cli {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "core/config/setting_table.h"
+#include "core/config/size_text.h"
 #include "core/status.h"
-#include "engine/setting_table.h"
-#include "engine/size_text.h"
 #include "spillway/config_file.h"
 
 namespace spillway::cli {
@@ -22,7 +22,7 @@ template <typename T>
 using Parser = absl::StatusOr<T> (*)(const std::string&);
 
 absl::StatusOr<double> parse_count(const std::string& text) {
-  const std::optional<engine::Quantity> given = engine::parse_quantity(text);
+  const std::optional<Quantity> given = parse_quantity(text);
   for (const auto& [unit, factor] : std::initializer_list<std::pair<const char*, double>>{
            {"", 1}, {"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}}) {
     if (!given || given->unit != unit) continue;
@@ -34,7 +34,7 @@ absl::StatusOr<double> parse_count(const std::string& text) {
 }
 
 absl::StatusOr<double> parse_positive(const std::string& text) {
-  const std::optional<engine::Quantity> given = engine::parse_quantity(text);
+  const std::optional<Quantity> given = parse_quantity(text);
   if (given && given->unit.empty() && given->number > 0) return given->number;
   return absl::InvalidArgumentError("'" + text + "' is not a number above 0");
 }
@@ -102,8 +102,7 @@ class ConfigFlags {
     if (!config.ok()) return absl::InvalidArgumentError(config.status().message());
     // The stores that a command makes have the settings that it gives them.
     unsetenv("SPILLWAY_CONFIG");
-    for (const engine::Setting& setting : engine::all_settings())
-      unsetenv(setting.variable().c_str());
+    for (const Setting& setting : all_settings()) unsetenv(setting.variable().c_str());
     config->trace.clear();
     return config;
   }

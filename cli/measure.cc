@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "cli/computing.h"
+#include "core/config/settings.h"
 #include "core/machine.h"
 #include "core/status.h"
-#include "engine/device_tier.h"
 
 namespace spillway::cli {
 namespace {
@@ -153,9 +153,8 @@ absl::Status sample_disk_latencies(Config config, DiskSpeeds& speeds) {
   const std::vector<uint16_t> values = random_values(bytes);
   SPILLWAY_RETURN_IF_ERROR(engine.write(id, std::as_bytes(std::span(values))));
   const auto await_empty = [&] {
-    while (engine.stats().host.used_bytes > 0 && check_interrupt().ok()) {
-      if (engine::Inside::core(engine).store->cannot_write())
-        return absl::DataLossError("the drive takes no more writes");
+    for (Stats now; (now = engine.stats()).host.used_bytes > 0 && check_interrupt().ok();) {
+      if (now.disk_refuses_writes) return absl::DataLossError("the drive takes no more writes");
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
     return check_interrupt();
@@ -279,7 +278,7 @@ absl::StatusOr<std::optional<LinkSpeeds>> measure_link(const Config& config, Byt
   const absl::Status opened = engine.use_device();
   if (absl::IsUnavailable(opened)) return std::nullopt;
   SPILLWAY_RETURN_IF_ERROR(opened);
-  const DeviceStream stream = engine::Inside::core(engine).device()->device.upload_stream();
+  const DeviceStream stream;
   SPILLWAY_ASSIGN_OR_RETURN(const auto ids, add_tensors(engine, budget_bytes / 2, each_bytes));
   SPILLWAY_ASSIGN_OR_RETURN(const TensorId tiny, engine.add({"a bias", DType::kByte, 4096}));
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "cli/terminal.h"
-#include "engine/forecast.h"
+#include "engine/plan/forecast.h"
 #include "spillway/config.h"
 
 namespace spillway::cli {

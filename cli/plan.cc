@@ -11,7 +11,7 @@
 #include "core/machine.h"
 #include "core/sizes.h"
 #include "core/status.h"
-#include "engine/forecast.h"
+#include "engine/plan/forecast.h"
 #include "io/spill_space.h"
 #include "spillway/safetensors.h"
 

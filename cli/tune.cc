@@ -7,8 +7,8 @@
 
 #include "cli/commands.h"
 #include "cli/measure.h"
+#include "core/config/settings.h"
 #include "core/machine.h"
-#include "core/settings.h"
 #include "core/sizes.h"
 #include "core/status.h"
 #include "io/spill_file.h"

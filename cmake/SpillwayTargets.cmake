@@ -66,3 +66,12 @@ function(spillway_together target group)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
 endfunction()
+
+# spillway_folders(<target> <group> <folders>...) does that for all the sources in those folders,
+# except back ends. Those are named cuda_* and no_*, and are chosen by which of them is linked.
+function(spillway_folders target group)
+  list(TRANSFORM ARGN APPEND /*.cc)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  list(FILTER sources EXCLUDE REGEX "/(cuda|no)_[a-z_]+[.]cc$")
+  spillway_together(${target} ${group} ${sources})
+endfunction()

@@ -1,10 +1,9 @@
 spillway_library(core
   PUBLIC absl::btree absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format
          Threads::Threads
-  PRIVATE PkgConfig::spillway_xxhash)
-spillway_together(spillway_core core
-  checksum.cc free_ranges.cc machine.cc notice.cc page_heap.cc reports.cc settings.cc threads.cc
-  trace.cc trace_log.cc types.cc)
+  PRIVATE absl::time nlohmann_json::nlohmann_json PkgConfig::spillway_xxhash)
+spillway_folders(spillway_core core .)
+spillway_folders(spillway_core documents config telemetry)
 
 include(CheckCXXSymbolExists)
 block()

@@ -1,6 +1,6 @@
-// std::mutex with thread-safety annotations.
+// A mutex that has a place in the order of locks, and that clang's thread-safety analysis follows.
 //
-// absl::Mutex has them built in, but the system's build of it is invisible to ThreadSanitizer.
+// absl::Mutex offers both, but ThreadSanitizer cannot see into the system's build of it.
 #pragma once
 
 #include <absl/base/thread_annotations.h>
@@ -10,22 +10,35 @@
 #include <exception>
 #include <mutex>
 
+#include "core/lock_order.h"
 #include "core/notice.h"
 
 namespace spillway {
 
 class ABSL_LOCKABLE Mutex {
  public:
-  void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
-  void unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+  explicit Mutex(LockLevel level, const char* file = __builtin_FILE()) : identity_{level, file} {}
+  // One under which nothing else is locked.
+  Mutex(const char* file = __builtin_FILE()) : Mutex(LockLevel::kLeaf, file) {}
+
+  void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
+    if (checks_lock_order.load(std::memory_order_relaxed)) note_locking(identity_);
+    mutex_.lock();
+  }
+  void unlock() ABSL_UNLOCK_FUNCTION() {
+    if (checks_lock_order.load(std::memory_order_relaxed)) note_unlocked(identity_);
+    mutex_.unlock();
+  }
 
  private:
   friend class CondVar;
   std::mutex mutex_;
+  const LockIdentity identity_;
 };
 
-// An exception, which can only be a failed allocation, would leave what the mutex guards half
-// changed. That could give a wrong weight or a hang, so it ends the process.
+// The code under this lock reports errors as statuses, so the only exception that can pass it is a
+// failed allocation. That would leave the guarded data half changed, which could give a wrong
+// weight or a hang. So an exception ends the process.
 class ABSL_SCOPED_LOCKABLE MutexLock {
  public:
   explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : mutex_(mutex) {
@@ -43,7 +56,7 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
   const int exceptions_ = std::uncaught_exceptions();
 };
 
-// For code that reports its errors by throwing.
+// A lock for code that reports its errors by throwing, and leaves its data whole when it does.
 class ABSL_SCOPED_LOCKABLE UnwindableLock {
  public:
   explicit UnwindableLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : mutex_(mutex) {

@@ -1,80 +1,79 @@
+// The functions of spillway/store.h.
+
 #include "spillway/store.h"
 
 #include "core/status.h"
-#include "engine/device_access.h"
-#include "engine/ranks.h"
+#include "engine/components.h"
 #include "optim/adam.h"
-#include "spillway/config_file.h"
 
 namespace spillway {
 
-Lease::Lease(std::unique_ptr<engine::Borrowing> borrowing) : borrowing_(std::move(borrowing)) {}
+using engine::Segment, engine::TensorAccessPtr;
+
+Lease::Lease(std::shared_ptr<engine::Components> owner, std::unique_ptr<engine::OpenLease> open)
+    : owner_(std::move(owner)), open_(std::move(open)) {}
 Lease::Lease(Lease&&) noexcept = default;
 
 Lease& Lease::operator=(Lease&& other) noexcept {
-  const Lease ended(std::exchange(borrowing_, std::move(other.borrowing_)));
+  Lease ended(std::move(other));
+  owner_.swap(ended.owner_);
+  open_.swap(ended.open_);
   return *this;
 }
 
 Lease::~Lease() {
   // A child must not take locks that threads of its parent may have held at the fork.
-  if (borrowing_ && borrowing_->forked()) std::ignore = borrowing_.release();
+  if (open_ && owner_->health.forked()) std::ignore = open_.release();
 }
 
-std::span<std::byte> Lease::bytes(size_t range) const { return borrowing_->bytes(range); }
+std::span<std::byte> Lease::bytes(size_t range) const { return open_->bytes(range); }
 
 absl::StatusOr<Store> Store::create(const Config& config) {
-  SPILLWAY_ASSIGN_OR_RETURN(const Config overridden, with_environment(config));
-  SPILLWAY_ASSIGN_OR_RETURN(const Settings settings, Settings::resolve(overridden));
-  SPILLWAY_ASSIGN_OR_RETURN(auto core, engine::Core::create(settings));
-  return Store(std::move(core));
+  SPILLWAY_ASSIGN_OR_RETURN(auto components, engine::Components::create(config, nullptr));
+  return Store(std::move(components));
 }
-
-bool Store::is_shared(TensorId tensor) const { return ranks_ && ranks_->shares(tensor); }
 
 absl::StatusOr<TensorId> Store::add(const TensorSpec& spec) {
-  return ranks_ && spec.shared ? ranks_->add(spec) : core_->add(spec);
+  SPILLWAY_ASSIGN_OR_RETURN(TensorAccessPtr made, components_->group->add(spec));
+  return components_->registry.add(std::move(made));
 }
 
-void Store::remove(TensorId tensor) {
-  if (!ranks_ || !ranks_->remove(tensor)) core_->remove(tensor);
-}
+void Store::remove(TensorId tensor) { components_->registry.remove(tensor); }
 
 void Store::rename(TensorId tensor, const std::string& name) {
-  if (const auto found = core_->find(tensor); found.ok()) (*found)->label->set(name);
+  if (const auto found = components_->registry.find(tensor); found.ok())
+    (*found)->tensor->label->set(name);
 }
 
 absl::Status Store::reserve() {
-  SPILLWAY_RETURN_IF_ERROR(core_->health());
-  return core_->with_report(core_->store->reserve());
+  SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  return components_->with_report(components_->store->reserve());
 }
 
 absl::Status Store::check_fits(std::span<const TensorId> tensors, Tier tier) const {
-  std::vector<std::shared_ptr<engine::Tensor>> found;
+  std::vector<engine::TensorPtr> named;
   std::vector<uint64_t> bytes;
-  for (const TensorId tensor : tensors) {
-    SPILLWAY_ASSIGN_OR_RETURN(found.emplace_back(), core_->find(tensor));
-    bytes.push_back(found.back()->bytes());
-    if (!is_shared(tensor)) continue;
-    SPILLWAY_ASSIGN_OR_RETURN(bytes.back(), ranks_->bytes_of(tensor));
+  for (const TensorId id : tensors) {
+    SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, components_->registry.find(id));
+    named.push_back(found->tensor);
+    bytes.push_back(found->elements * size_of(found->tensor->dtype));
   }
   absl::Status status;
   if (tier == Tier::kDevice) {
-    SPILLWAY_ASSIGN_OR_RETURN(engine::DeviceTier* const device, core_->require_device());
+    SPILLWAY_ASSIGN_OR_RETURN(tier::DeviceTier* const device, components_->device.require());
     status = device->replicas.check_fits(bytes);
   } else if (tier == Tier::kHost) {
-    status = core_->store->check_fits(bytes);
+    status = components_->store->check_fits(bytes);
   }
-  return status.ok() || found.empty() ? status
-                                      : core_->with_report(engine::with_names(status, found));
+  return status.ok() || named.empty() ? status
+                                      : components_->with_report(engine::with_names(status, named));
 }
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing,
-                            core_->with_report(ranks_ && ranks_->shares_any(ranges)
-                                                   ? ranks_->lease(ranges, std::nullopt)
-                                                   : engine::HostBorrowing::begin(core_, ranges)));
-  return Lease(std::move(borrowing));
+  SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  SPILLWAY_ASSIGN_OR_RETURN(
+      auto open, components_->with_report(components_->leases.open(ranges, std::nullopt)));
+  return Lease(components_, std::move(open));
 }
 
 absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
@@ -82,14 +81,15 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
   return lease({&range, 1});
 }
 
-absl::Status Store::use_device(int index) { return core_->with_report(core_->use_device(index)); }
+absl::Status Store::use_device(int index) {
+  SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  return components_->with_report(components_->budgets.use_device(index));
+}
 
 absl::StatusOr<Lease> Store::lease(std::span<const Range> ranges, DeviceStream stream) {
-  SPILLWAY_ASSIGN_OR_RETURN(auto borrowing, core_->with_report(ranks_ && ranks_->shares_any(ranges)
-                                                                   ? ranks_->lease(ranges, stream)
-                                                                   : engine::DeviceBorrowing::begin(
-                                                                         core_, ranges, stream)));
-  return Lease(std::move(borrowing));
+  SPILLWAY_ASSIGN_OR_RETURN(auto open,
+                            components_->with_report(components_->leases.open(ranges, stream)));
+  return Lease(components_, std::move(open));
 }
 
 absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access, DeviceStream stream) {
@@ -98,83 +98,93 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access, DeviceStream 
 }
 
 void Store::release_device_memory() {
-  if (!core_->forked() && core_->device() != nullptr) core_->device()->replicas.give_way();
+  tier::DeviceTier* const device = components_->device.get();
+  if (device != nullptr && !components_->health.forked()) device->replicas.give_way();
 }
 
 Bytes Store::release_device_memory(Bytes coming) {
-  if (core_->forked() || core_->device() == nullptr) return {};
-  return Bytes(core_->device()->make_way(coming.count()));
+  tier::DeviceTier* const device = components_->device.get();
+  return Bytes(
+      device == nullptr || components_->health.forked() ? 0 : device->make_way(coming.count()));
 }
 
 absl::Status Store::release_host_memory(Bytes coming) {
-  if (core_->forked()) return absl::OkStatus();
-  return core_->with_report(core_->store->limit().make_way(coming.count()));
+  if (components_->health.forked()) return absl::OkStatus();
+  return components_->with_report(components_->store->limit().make_way(coming.count()));
 }
 
 absl::Status Store::write(TensorId tensor, std::span<const std::byte> bytes,
                           uint64_t offset_elements) {
-  if (is_shared(tensor)) return ranks_->write(tensor, bytes, offset_elements);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
-  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
-                            engine::range_of(*found, offset_elements, bytes.size()));
-  return core_->with_report(engine::write(*core_, *found, range, bytes.data()));
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, components_->registry.find(tensor));
+  SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
+                            engine::range_of_bytes(*found, offset_elements, bytes.size()));
+  return components_->with_report(found->write(range, bytes.data()));
 }
 
 absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements) {
-  if (is_shared(tensor)) return ranks_->read(tensor, bytes, offset_elements);
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
-  SPILLWAY_ASSIGN_OR_RETURN(const auto range,
-                            engine::range_of(*found, offset_elements, bytes.size()));
-  return core_->with_report(engine::read(*core_, *found, range, bytes.data()));
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, components_->registry.find(tensor));
+  SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
+                            engine::range_of_bytes(*found, offset_elements, bytes.size()));
+  return components_->with_report(found->read(range, bytes.data()));
 }
 
 void Store::prefetch(const Range& range, Tier tier) {
-  if (tier == Tier::kDisk) return;
-  is_shared(range.tensor) ? ranks_->prefetch(range) : engine::prefetch(*core_, range, tier);
+  const auto found = components_->registry.find(range.tensor);
+  if (!found.ok() || tier == Tier::kDisk) return;
+  if (const auto part = (*found)->check_range(range.offset_elements, range.elements); part.ok())
+    (*found)->prefetch(*part, range.tile, tier);
 }
 
 MemoryReport Store::memory_report() const {
-  return core_->forked() ? MemoryReport{} : core_->memory_report();
+  return components_->health.forked() ? MemoryReport{} : components_->memory_report();
 }
 
 Stats Store::stats() const {
-  if (core_->forked()) return {};
-  Stats stats = core_->store->stats();
-  core_->stall_log.report(stats);
-  if (ranks_) ranks_->report(stats);
-  if (const engine::DeviceTier* const tier = core_->device()) tier->report(stats);
-  stats.prefetch_depth_bytes = core_->prefetcher.depth_bytes();
-  stats.steps = core_->steps;
-  stats.skipped_steps = core_->skipped_steps;
+  if (components_->health.forked()) return {};
+  Stats stats = components_->store->stats();
+  components_->stalls.report(stats);
+  components_->group->report(stats);
+  if (const tier::DeviceTier* const device = components_->device.get()) device->report(stats);
+  stats.prefetch_depth_bytes = prefetch_depth().count();
+  stats.steps = components_->stepper.steps();
+  stats.skipped_steps = components_->stepper.skipped_steps();
   stats.simd = optim::simd_target();
   return stats;
 }
 
 Thresholds Store::thresholds() const {
-  return core_->forked() ? Thresholds{} : core_->store->thresholds();
+  return components_->health.forked() ? Thresholds{} : components_->store->thresholds();
 }
 
 absl::Status Store::set_thresholds(const Thresholds& thresholds) {
-  SPILLWAY_RETURN_IF_ERROR(core_->health());
-  SPILLWAY_RETURN_IF_ERROR(core_->with_report(core_->store->set_thresholds(thresholds)));
-  core_->prefetcher.update_depths();
+  SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  SPILLWAY_RETURN_IF_ERROR(
+      components_->with_report(components_->store->set_thresholds(thresholds)));
+  components_->schedule.update_depths();
   return absl::OkStatus();
 }
 
 absl::Status Store::set_budgets(const Budgets& budgets) {
-  return core_->with_report(core_->set_budgets(budgets));
+  SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  return components_->with_report(components_->budgets.set_budgets(budgets));
 }
 
 absl::Status Store::set_lowest_tier(TensorId tensor, Tier tier) {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto found, core_->find_on_host(tensor));
-  return core_->with_report(
-      annotate(core_->set_lowest_tier(*found, tier), "cannot keep " + found->name() + " there"));
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, components_->registry.find(tensor));
+  const absl::Status status =
+      found->tensor->is_gradient()
+          ? absl::InvalidArgumentError(
+                "a gradient's bytes come and go; set thresholds.lowest_tier.gradient instead")
+          : found->set_lowest_tier(tier);
+  return components_->with_report(
+      annotate(status, "cannot keep " + found->tensor->name() + " there"));
 }
 
 Config Store::config() const {
-  return core_->forked() ? core_->store->settings().config : core_->config();
+  return components_->health.forked() ? components_->store->settings().config
+                                      : components_->budgets.config();
 }
 
-Bytes Store::prefetch_depth() const { return Bytes(core_->prefetcher.depth_bytes()); }
+Bytes Store::prefetch_depth() const { return Bytes(components_->store->read_ahead_bytes()); }
 
 }  // namespace spillway

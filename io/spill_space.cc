@@ -74,7 +74,7 @@ SpillSpace::SpillSpace(std::vector<SpillFile> files, uint64_t slot_bytes,
       budget_bytes_(budget_bytes),
       stripes_(measure_weights(files_, budget_bytes.value_or(kUnlimited))) {}
 
-absl::Status SpillSpace::reserve(uint64_t slots) {
+absl::Status SpillSpace::reserve(uint64_t slots, RunSlowCall run) {
   const uint64_t reserved = reserved_slots();
   if (slots <= reserved) return absl::OkStatus();
 
@@ -85,11 +85,12 @@ absl::Status SpillSpace::reserve(uint64_t slots) {
   // Growing a file waits for its direct I/O in flight, so it should happen seldom.
   const uint64_t step = std::min(reserved / 8, Bytes::gib(1).count() / slot_bytes_);
   const uint64_t ahead = std::min(reserved + step, budget_slots);
-  if (ahead > slots && grow_to(ahead).ok()) return absl::OkStatus();
-  return grow_to(slots);
+  if (ahead > slots && grow_to(ahead, run).ok()) return absl::OkStatus();
+  return grow_to(slots, run);
 }
 
-absl::Status SpillSpace::set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots) {
+absl::Status SpillSpace::set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots,
+                                    RunSlowCall run) {
   if (const uint64_t slots = budget_bytes.value_or(kUnlimited) / slot_bytes_;
       slots < reserved_slots()) {
     const auto plan = slots < needed_slots ? std::nullopt : stripes_.plan_fewer(slots);
@@ -97,11 +98,10 @@ absl::Status SpillSpace::set_budget(std::optional<uint64_t> budget_bytes, uint64
       return over_budget(std::max(needed_slots, stripes_.slots_ever_taken()) * slot_bytes_,
                          *budget_bytes);
     }
-    for (size_t file = 0; file < files_.size(); ++file) {
-      files_[file].shrink_to((*plan)[file] * slot_bytes_);
-    }
     most_slots_ = most_reserved_slots();
     stripes_.adopt(*plan);
+    for (size_t file = 0; file < files_.size(); ++file)
+      run([&] { files_[file].shrink_to((*plan)[file] * slot_bytes_); });
   }
   budget_bytes_ = budget_bytes;
   return absl::OkStatus();
@@ -121,9 +121,11 @@ uint64_t SpillSpace::free_bytes() const {
   return bytes;
 }
 
-absl::StatusOr<FileRef> SpillSpace::move_to(const std::filesystem::path& folder) {
-  SPILLWAY_ASSIGN_OR_RETURN(const auto other, open({folder}, slot_bytes_, budget_bytes_));
-  SPILLWAY_RETURN_IF_ERROR(other->reserve(reserved_slots()));
+absl::StatusOr<FileRef> SpillSpace::move_to(const std::filesystem::path& folder, RunSlowCall run) {
+  absl::StatusOr<std::unique_ptr<SpillSpace>> opened;
+  run([&] { opened = open({folder}, slot_bytes_, budget_bytes_); });
+  SPILLWAY_ASSIGN_OR_RETURN(const auto other, std::move(opened));
+  SPILLWAY_RETURN_IF_ERROR(other->reserve(reserved_slots(), run));
   std::ranges::move(files_, std::back_inserter(retired_));
   files_ = std::move(other->files_);
   stripes_ = other->stripes_;
@@ -137,7 +139,7 @@ Slot SpillSpace::take() {
 }
 
 void SpillSpace::give_back(Slot slot) {
-  if (is_retired(slot)) return;
+  if (is_retired(slot.file)) return;
   slot.file -= retired_.size();
   stripes_.give_back(slot);
 }
@@ -146,14 +148,15 @@ const std::filesystem::path& SpillSpace::folder(size_t file) const {
   return (file < retired_.size() ? retired_[file] : files_[file - retired_.size()]).folder();
 }
 
-absl::Status SpillSpace::grow_to(uint64_t slots) {
+absl::Status SpillSpace::grow_to(uint64_t slots, RunSlowCall run) {
   // A quota or another writer can refuse space that looked free. The plan is then made again
   // without that file.
   std::vector<absl::Status> refusals(files_.size());
   while (const auto plan = stripes_.plan(slots, find_room(refusals))) {
     size_t grown = 0;
     for (; grown < files_.size(); ++grown) {
-      absl::Status status = files_[grown].grow_to((*plan)[grown] * slot_bytes_);
+      absl::Status status;
+      run([&] { status = files_[grown].grow_to((*plan)[grown] * slot_bytes_); });
       if (!status.ok()) {
         refusals[grown] = std::move(status);
         break;
@@ -164,7 +167,8 @@ absl::Status SpillSpace::grow_to(uint64_t slots) {
       return absl::OkStatus();
     }
     for (size_t file = 0; file < grown; ++file) {
-      files_[file].shrink_to(stripes_.slots_in(file) * slot_bytes_);
+      const uint64_t bytes = stripes_.slots_in(file) * slot_bytes_;
+      run([&] { files_[file].shrink_to(bytes); });
     }
   }
   return no_room_error(slots, refusals);

@@ -1,6 +1,7 @@
 // Disk space in equal slots, in one nameless file for each spill folder.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <algorithm>
@@ -20,6 +21,12 @@ namespace spillway::io {
 // Not thread-safe.
 class SpillSpace {
  public:
+  // Runs a call that changes the size of a file, which can take long. A caller that guards this
+  // object with a lock may release that meanwhile. Other threads may then take and give back
+  // slots and use the const functions, but not resize.
+  using RunSlowCall = absl::FunctionRef<void(absl::FunctionRef<void()>)>;
+  static void run_here(absl::FunctionRef<void()> call) { call(); }
+
   // Checks each folder with a real write and read. With no folders, picks the default one.
   static absl::StatusOr<std::unique_ptr<SpillSpace>> open(
       std::vector<std::filesystem::path> folders, uint64_t slot_bytes,
@@ -28,21 +35,22 @@ class SpillSpace {
   // Grows the files to hold `slots` in all, so that no later write can find the disk full.
   // Over the budget or on a full disk, it changes nothing and says what is needed.
   // Small increases take up to an eighth more than was asked, if the budget and the disk allow.
-  absl::Status reserve(uint64_t slots);
+  absl::Status reserve(uint64_t slots, RunSlowCall run = &run_here);
   uint64_t reserved_slots() const { return stripes_.slots(); }
   uint64_t most_reserved_slots() const { return std::max(most_slots_, reserved_slots()); }
 
   // The files give up what is over the budget, unless fewer than `needed_slots` would be left or
   // that space has been used.
-  absl::Status set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots);
+  absl::Status set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots,
+                          RunSlowCall run = &run_here);
   std::optional<uint64_t> budget_bytes() const { return budget_bytes_; }
 
   // Of the drives, each counted once.
   uint64_t free_bytes() const;
 
   // Makes a file there with as many slots, and retires the others. Their slots can still be read.
-  absl::StatusOr<FileRef> move_to(const std::filesystem::path& folder);
-  bool is_retired(Slot slot) const { return slot.file < retired_.size(); }
+  absl::StatusOr<FileRef> move_to(const std::filesystem::path& folder, RunSlowCall run = &run_here);
+  bool is_retired(size_t file) const { return file < retired_.size(); }
 
   // A free slot. The caller keeps fewer than reserved_slots() taken.
   // Successive slots are spread over the files in proportion to their drives' speed.
@@ -55,7 +63,7 @@ class SpillSpace {
  private:
   SpillSpace(std::vector<SpillFile> files, uint64_t slot_bytes,
              std::optional<uint64_t> budget_bytes);
-  absl::Status grow_to(uint64_t slots);
+  absl::Status grow_to(uint64_t slots, RunSlowCall run);
   uint64_t free_bytes_of(size_t file) const;
   Room find_room(const std::vector<absl::Status>& refusals) const;
   absl::Status no_room_error(uint64_t slots, const std::vector<absl::Status>& refusals) const;

@@ -1,15 +1,15 @@
 #include "core/notice.h"
-#include "libtorch/adoption.h"
-#include "libtorch/building.h"
-#include "libtorch/catcher.h"
-#include "libtorch/cpu_allocator.h"
-#include "libtorch/devices.h"
-#include "libtorch/dry_run.h"
-#include "libtorch/group_collectives.h"
-#include "libtorch/intercept.h"
-#include "libtorch/journal.h"
-#include "libtorch/placement.h"
-#include "libtorch/saved_tensors.h"
+#include "libtorch/autograd/gradient_hook.h"
+#include "libtorch/autograd/journal.h"
+#include "libtorch/autograd/saved_tensors.h"
+#include "libtorch/dispatch/intercept.h"
+#include "libtorch/platform/cpu_allocator.h"
+#include "libtorch/ranks/group_collectives.h"
+#include "libtorch/storage/adoption.h"
+#include "libtorch/storage/building.h"
+#include "libtorch/storage/devices.h"
+#include "libtorch/storage/placement.h"
+#include "libtorch/train/dry_run.h"
 #include "spillway/libtorch.h"
 
 namespace spillway {
@@ -110,7 +110,7 @@ TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access acc
   if (access == Access::kOverwrite) access = Access::kWrite;
   for (const torch::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
-    libtorch::GradientCatcher::note_use(tensor);
+    libtorch::GradientHook::note_use(tensor);
     if (auto* const journal = libtorch::Journal::current();
         journal != nullptr && access != Access::kRead)
       journal->before_write(tensor);

@@ -4,9 +4,10 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "libtorch/journal.h"
-#include "libtorch/runtime.h"
-#include "libtorch/saved_tensors.h"
+#include "libtorch/autograd/journal.h"
+#include "libtorch/autograd/saved_tensors.h"
+#include "libtorch/dispatch/intercept.h"
+#include "libtorch/storage/runtime.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -170,6 +171,7 @@ class Recomputed final : public autograd::SavedVariableHooks {
 void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<void()>& first,
                     Again again) {
   if (!c10::GradMode::is_enabled()) return first();
+  install_interceptor();
   install_saved_tensor_hooks();
   const auto frame = std::make_shared<Frame>(inputs, std::move(again));
   const HookScope dropping([&] { return std::make_unique<Recomputed>(frame); });

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "spillway/config.h"
+#include "optim/master_format.h"
 
 namespace spillway::optim {
 
@@ -31,13 +31,6 @@ struct AdamCoefficients {
 
 constexpr bool can_update(DType weight, DType gradient) {
   return weight != DType::kByte && (gradient == weight || gradient == DType::kFloat32);
-}
-
-// Bytes for each element that a weight of `dtype` needs beside it to make its master. fp32 needs
-// none, bf16 the bits below its own, and fp16 a whole master.
-constexpr size_t master_bytes(DType dtype, StateFormat format = StateFormat::kExact) {
-  if (dtype == DType::kBFloat16) return format == StateFormat::kCompact ? 1 : 2;
-  return dtype == DType::kFloat16 ? 4 : 0;
 }
 
 // The arrays of `elements` values that an update reads and writes. They need only the alignment

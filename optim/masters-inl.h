@@ -1,4 +1,4 @@
-// What the Adam kernels share: master weights of each dtype as vectors of fp32.
+// What the update kernels share: master weights of each dtype as vectors of fp32.
 //
 // Highway includes this file once for each instruction set, hence the guard that toggles.
 #if defined(SPILLWAY_OPTIM_MASTERS_INL_H_) == defined(HWY_TARGET_TOGGLE)

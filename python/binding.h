@@ -44,12 +44,12 @@ class ModuleView final : public torch::nn::Module {
   std::map<std::string, std::shared_ptr<ModuleView>> children_by_name_;
 };
 
-// AdamW or Adam, whichever each group says.
+// AdamW, Adam or SGD, whichever its groups say.
 class GroupedOptimizer final : public Optimizer {
  public:
   GroupedOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                    const Offload& offload)
-      : Optimizer(groups, std::make_unique<torch::optim::AdamWOptions>(), offload) {}
+      : Optimizer(groups, groups.at(0).options().clone(), offload) {}
 };
 
 }  // namespace spillway::python

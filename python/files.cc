@@ -2,9 +2,9 @@
 
 #include <deque>
 
-#include "libtorch/late_masters.h"
-#include "libtorch/named_tensors.h"
-#include "libtorch/saved_form.h"
+#include "libtorch/files/named_tensors.h"
+#include "libtorch/files/saved_form.h"
+#include "libtorch/storage/late_masters.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
 

@@ -1,8 +1,8 @@
 // The Offload, its settings, and the scopes that Python enters and leaves.
 
-#include "libtorch/building.h"
-#include "libtorch/journal.h"
-#include "libtorch/placement.h"
+#include "libtorch/autograd/journal.h"
+#include "libtorch/storage/building.h"
+#include "libtorch/storage/placement.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
 #include "spillway/process_group.h"

@@ -72,7 +72,8 @@ py::object to_python(const Stats& s) {
                 s.demand_read_bytes, s.uploaded_bytes, s.demand_uploaded_bytes, s.downloaded_bytes,
                 s.relocated_bytes, s.sent_bytes, s.received_bytes, s.stalls, s.stalls_by_role,
                 s.stalls_by_tensor, s.steps, s.skipped_steps, s.chunk_bytes, s.prefetch_depth_bytes,
-                s.pinned_bytes, s.device_name, s.io_backend, s.direct_io, s.simd);
+                s.pinned_bytes, s.device_name, s.io_backend, s.direct_io, s.simd,
+                s.disk_refuses_writes);
 }
 
 py::object to_python(const MemoryReport& r) {

@@ -1,9 +1,9 @@
 // Modules and single tensors.
 
-#include "libtorch/assignment.h"
-#include "libtorch/managed_storage.h"
-#include "libtorch/ordinary.h"
-#include "libtorch/placement.h"
+#include "libtorch/storage/assignment.h"
+#include "libtorch/storage/managed_storage.h"
+#include "libtorch/storage/ordinary.h"
+#include "libtorch/storage/placement.h"
 #include "python/binding.h"
 
 namespace spillway::python {

@@ -25,7 +25,7 @@ function(spillway_test name)
                        DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES ${properties})
 endfunction()
 
-foreach(folder core io tier optim checkpoint engine device)
+foreach(folder core io tier optim checkpoint engine tier/device)
   add_subdirectory(${folder})
 endforeach()
 

@@ -46,14 +46,6 @@ enum class IoBackend {
   kThreads,  // pread and pwrite on a few threads
 };
 
-enum class StateFormat {
-  // An fp32 master weight and fp32 moments: 12 bytes for a bf16 parameter, its weight included.
-  kExact,
-  // 8-bit moments, and a 24-bit master for bf16: 5.25 bytes. They are rounded at random, in the
-  // same way in every run. The maximum that amsgrad keeps stays fp32.
-  kCompact,
-};
-
 // The file that SPILLWAY_CONFIG names overrides these fields, and a SPILLWAY_* variable overrides
 // both. See spillway/config_file.h.
 struct Config {

@@ -1,4 +1,4 @@
-// Training on a store: gradients, clipping, and Adam pipelined behind the next forward pass.
+// Training on a store: gradients, clipping, and the update pipelined behind the next forward pass.
 #pragma once
 
 #include <functional>
@@ -10,7 +10,9 @@
 
 namespace spillway {
 
-// The moments and the step count of one parameter.
+struct CheckpointPart;
+
+// What an update rule keeps for one parameter, such as Adam's moments, and its count of steps.
 enum class StateId : uint64_t { kNone };
 
 struct Parameter {
@@ -21,22 +23,17 @@ struct Parameter {
   uint64_t offset_elements = 0;
 };
 
-struct ParameterGroup {
+template <typename Options>
+struct GroupWith {
   std::span<const Parameter> parameters;
-  AdamOptions options;
+  Options options;
 };
+using ParameterGroup = GroupWith<AdamOptions>;
+using RuleGroup = GroupWith<RuleOptions>;
 
 // Names the first hyperparameter that is out of range. `step` checks this too.
 absl::Status validate(const AdamOptions& options);
-
-// A state apart from its arrays, which are those that a checkpoint has of it: m and v, or the codes
-// and the scales of compact state, and then amsgrad's maximum if there is one.
-struct StateSummary {
-  StateFormat format = StateFormat::kExact;
-  uint64_t steps = 0;
-  uint64_t seed = 0;  // of compact state's rounding
-  bool amsgrad = false;
-};
+absl::Status validate(const RuleOptions& options);
 
 struct Clipping {
   double norm = 0;  // before clipping
@@ -64,6 +61,8 @@ class Engine : public Store {
   // final error.
   static absl::StatusOr<Engine> create(const Config& config,
                                        const std::shared_ptr<Collectives>& collectives);
+  // `create` ends with this. Tests use it to put an engine on a drive that fails.
+  explicit Engine(std::shared_ptr<engine::Components> components) : Store(std::move(components)) {}
 
   // Without collectives they are 0 and 1.
   int rank() const;
@@ -75,12 +74,15 @@ class Engine : public Store {
   void leave();
 
   // Adds shared weights of zeros with their gradient and state. The dtype is fp32, bf16 or fp16.
+  // The state is Adam's, or that of the given rule, and only that rule can step it.
   absl::StatusOr<Parameter> add_parameter(const TensorSpec& spec, bool amsgrad = false);
+  absl::StatusOr<Parameter> add_parameter(const TensorSpec& spec, const RuleOptions& rule);
   // The parts of that, for `elements` of the weights. Several optimizers may each have a state.
   absl::StatusOr<TensorId> add_gradient(TensorId weights, uint64_t elements);
   // The same in fp32, whatever the weights' dtype. Ranks do not offer it.
   absl::StatusOr<TensorId> add_fp32_gradient(TensorId weights, uint64_t elements);
   absl::StatusOr<StateId> add_state(TensorId weights, uint64_t elements, bool amsgrad = false);
+  absl::StatusOr<StateId> add_state(TensorId weights, uint64_t elements, const RuleOptions& rule);
   // An unknown id is ignored.
   void remove(StateId state);
   using Store::remove;
@@ -130,6 +132,13 @@ class Engine : public Store {
   // lease of these weights or gradients may be open.
   absl::StatusOr<bool> step(std::span<const ParameterGroup> groups);
   absl::StatusOr<bool> step(std::span<const Parameter> parameters, const AdamOptions& options);
+  absl::StatusOr<bool> step(std::span<const RuleGroup> groups);
+  // It is a template so that options in braces still mean Adam's.
+  absl::StatusOr<bool> step(std::span<const Parameter> parameters,
+                            const std::same_as<SgdOptions> auto& options) {
+    const RuleGroup group{parameters, options};
+    return step({&group, 1});
+  }
 
   // As `read`, but gives the master weights, which have the low bits that 16-bit weights lack.
   absl::Status read_masters(TensorId weights, std::span<float> masters,
@@ -168,10 +177,9 @@ class Engine : public Store {
   absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
  private:
-  friend struct engine::Inside;
-  Engine(std::shared_ptr<engine::Core> core, std::shared_ptr<engine::Ranks> ranks)
-      : Store(std::move(core), std::move(ranks)) {}
-  explicit Engine(Store store) : Store(std::move(store)) {}
+  friend class CheckpointReader;
+  friend absl::Status save_checkpoint(const std::filesystem::path& path,
+                                      std::span<const CheckpointPart> parts);
 };
 
 }  // namespace spillway

@@ -6,6 +6,7 @@
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/sgd.h>
 
 #include <filesystem>
 #include <functional>
@@ -158,9 +159,9 @@ class Offload {
   std::shared_ptr<libtorch::Runtime> runtime_;
 };
 
-// What AdamW and Adam share. Constructing one moves its parameters into the store and reserves the
-// disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors, on the CPU
-// or a GPU. It keeps them and its Offload alive. Threads take turns at it.
+// What AdamW, Adam and SGD share. Constructing one moves its parameters into the store and reserves
+// the disk for their gradients and state. Parameters are dense fp32, bf16 or fp16 tensors, on the
+// CPU or a GPU. It keeps them and its Offload alive. Threads take turns at it.
 //
 // From its first step on, a parameter has an entry in `state()` whose tensors are undefined.
 // Erasing that entry makes it start again.
@@ -198,19 +199,21 @@ class Optimizer : public torch::optim::Optimizer {
 
 // Takes the place of the LibTorch optimizer whose options are `Options`.
 template <typename Options>
-class BasicAdam : public Optimizer {
+class BasicOptimizer : public Optimizer {
  public:
-  explicit BasicAdam(const std::vector<torch::optim::OptimizerParamGroup>& groups,
-                     const Options& defaults = {},
-                     const Offload& offload = Offload::process_default())
+  explicit BasicOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                          const Options& defaults = {},
+                          const Offload& offload = Offload::process_default())
       : Optimizer(groups, std::make_unique<Options>(defaults), offload) {}
-  explicit BasicAdam(std::vector<torch::Tensor> parameters, const Options& defaults = {},
-                     const Offload& offload = Offload::process_default())
-      : BasicAdam({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults, offload) {}
+  explicit BasicOptimizer(std::vector<torch::Tensor> parameters, const Options& defaults = {},
+                          const Offload& offload = Offload::process_default())
+      : BasicOptimizer({torch::optim::OptimizerParamGroup(std::move(parameters))}, defaults,
+                       offload) {}
 };
 
-using AdamW = BasicAdam<torch::optim::AdamWOptions>;
-using Adam = BasicAdam<torch::optim::AdamOptions>;
+using AdamW = BasicOptimizer<torch::optim::AdamWOptions>;
+using Adam = BasicOptimizer<torch::optim::AdamOptions>;
+using SGD = BasicOptimizer<torch::optim::SGDOptions>;
 
 // Names all that a run needs to go on. It refers to what it is given, which has to outlive it.
 // Names are of letters, digits, '_' and '-'.

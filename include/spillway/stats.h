@@ -85,7 +85,9 @@ struct Stats {
   std::string device_name;  // empty while no device is in use
   std::string io_backend;   // "io_uring" or "threads"
   bool direct_io = false;   // whether every spill folder bypasses the page cache
-  std::string simd;         // the instruction set of the Adam kernel, such as "AVX2"
+  std::string simd;         // the instruction set of the update kernels, such as "AVX2"
+  // A write to the spill drive has failed for good. A checkpoint on another drive rescues the run.
+  bool disk_refuses_writes = false;
 };
 
 }  // namespace spillway

@@ -13,16 +13,10 @@
 
 namespace spillway {
 
-class Engine;
 namespace engine {
-class Core;
-class Borrowing;
-class Ranks;
-struct Inside;
+class Components;
+class OpenLease;
 }  // namespace engine
-
-// Never reused within a store.
-enum class TensorId : uint64_t { kNone };
 
 struct TensorSpec {
   std::string name;  // for messages and statistics; it need not be unique
@@ -68,8 +62,9 @@ class [[nodiscard]] Lease {
 
  private:
   friend class Store;
-  explicit Lease(std::unique_ptr<engine::Borrowing> borrowing);
-  std::unique_ptr<engine::Borrowing> borrowing_;
+  Lease(std::shared_ptr<engine::Components> owner, std::unique_ptr<engine::OpenLease> open);
+  std::shared_ptr<engine::Components> owner_;
+  std::unique_ptr<engine::OpenLease> open_;
 };
 
 // Learns the order in which its tensors, or parts of them, are leased, evicts what will be needed
@@ -167,15 +162,11 @@ class Store {
   // As `stats().prefetch_depth_bytes`, and cheap enough to ask for at every use.
   Bytes prefetch_depth() const;
 
- private:
-  friend class Engine;
-  friend struct engine::Inside;
-  explicit Store(std::shared_ptr<engine::Core> core, std::shared_ptr<engine::Ranks> ranks = {})
-      : core_(std::move(core)), ranks_(std::move(ranks)) {}
-  bool is_shared(TensorId tensor) const;
+ protected:
+  explicit Store(std::shared_ptr<engine::Components> components)
+      : components_(std::move(components)) {}
 
-  std::shared_ptr<engine::Core> core_;
-  std::shared_ptr<engine::Ranks> ranks_;  // null for a single one
+  std::shared_ptr<engine::Components> components_;
 };
 
 }  // namespace spillway

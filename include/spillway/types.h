@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <variant>
 
 namespace spillway {
 
@@ -40,6 +41,9 @@ constexpr size_t size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kByte ? 1 : 2;
 }
 std::string to_string(DType dtype);
+
+// Never reused within a store.
+enum class TensorId : uint64_t { kNone };
 
 // Where bytes live, fastest first.
 enum class Tier { kDevice, kHost, kDisk };
@@ -91,6 +95,39 @@ struct AdamOptions {
   // True for AdamW, which decays the weight. False for Adam, which adds the decay to the gradient.
   bool decoupled_weight_decay = true;
   bool amsgrad = false;
+};
+
+// The same for stochastic gradient descent. They mean what they do in PyTorch's SGD.
+struct SgdOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+};
+
+// A way to update weights, with its hyperparameters. The kinds are in the order of the variant.
+using RuleOptions = std::variant<AdamOptions, SgdOptions>;
+enum class RuleKind { kAdam, kSgd };
+
+enum class StateFormat {
+  // An fp32 master weight and fp32 moments: 12 bytes for a bf16 parameter, its weight included.
+  kExact,
+  // 8-bit moments, and a 24-bit master for bf16: 5.25 bytes. They are rounded at random, in the
+  // same way in every run. The maximum of amsgrad and the momentum of SGD stay fp32.
+  kCompact,
+};
+
+// An optimizer state apart from its arrays, which are those that a checkpoint has of it. Adam has m
+// and v, or the codes and the scales of compact state, and then the maximum if `amsgrad` is set.
+// SGD has one array if `momentum` is set, and otherwise none.
+struct StateSummary {
+  StateFormat format = StateFormat::kExact;
+  uint64_t steps = 0;
+  uint64_t seed = 0;  // of compact state's rounding
+  bool amsgrad = false;
+  RuleKind rule = RuleKind::kAdam;
+  bool momentum = false;
 };
 
 }  // namespace spillway

@@ -1,4 +1,4 @@
-"""Trains PyTorch models whose weights, gradients and Adam state do not fit in memory.
+"""Trains PyTorch models whose weights, gradients and optimizer state do not fit in memory.
 
     offload = spillway.Offload(host_budget="4GiB", spill_dirs=["/mnt/nvme"])
     with offload.build():
@@ -18,11 +18,12 @@ from spillway._checkpoints import (
     save_checkpoint,
 )
 from spillway._offload import Offload
-from spillway._optimizers import Adam, AdamW
+from spillway._rules import SGD, Adam, AdamW
 from spillway._weights import LoadReport, load_safetensors, save_safetensors
 from spillway.reports import MemoryReport, Plan, Stats
 
 __all__ = [
+    "SGD",
     "Adam",
     "AdamW",
     "LoadReport",

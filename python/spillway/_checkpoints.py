@@ -12,7 +12,7 @@ from spillway import _C
 from spillway._loading import Loading
 from spillway._modules import can_be_streamed, named_tensors, view_of, view_of_dict
 from spillway._offload import Path, turns
-from spillway._optimizers import Adam
+from spillway._optimizer import FusedOptimizer
 from spillway._parts import (
     COUNT_BYTES,
     MASTERS,
@@ -37,7 +37,7 @@ def _named(model: Part | None, optimizer: Part | None, parts: dict[str, Part]) -
 
 
 def _between_steps(parts: Mapping[str, Part]) -> AbstractContextManager[None]:
-    return turns(part.offload for part in parts.values() if isinstance(part, Adam))
+    return turns(part.offload for part in parts.values() if isinstance(part, FusedOptimizer))
 
 
 def _add_state_dict(checkpoint: _C.Checkpoint, name: str, module: torch.nn.Module) -> None:
@@ -65,7 +65,7 @@ def _add(checkpoint: _C.Checkpoint, name: str, part: Part) -> None:
             _add_state_dict(checkpoint, name, part)
             return
         checkpoint.add_module(name, view_of(named_tensors(part, only_persistent=True)))
-    elif isinstance(part, Adam):
+    elif isinstance(part, FusedOptimizer):
         checkpoint.add_optimizer(name, part._current())
     elif isinstance(part, torch.Tensor):
         checkpoint.add_tensor(name, part)

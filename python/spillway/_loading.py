@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from spillway import _C, _values
 from spillway._filling import Filling, tensors_in
 from spillway._modules import any_managed, named_tensors, place_of, view_of, view_of_dict
-from spillway._optimizers import Adam
+from spillway._optimizer import FusedOptimizer
 from spillway._parts import (
     COUNT_BYTES,
     MASTERS,
@@ -35,15 +35,12 @@ from spillway._state_dicts import (
 def _tensors_of(part: Part) -> list[torch.Tensor]:
     if isinstance(part, torch.nn.Module):
         return [each.tensor for each in named_tensors(part, only_persistent=False)]
-    return list(tensors_in(part.param_groups if isinstance(part, Adam) else part, set()))
+    return list(tensors_in(part.param_groups if isinstance(part, FusedOptimizer) else part, set()))
 
 
-def _set_options(optimizer: Adam) -> None:
+def _set_options(optimizer: FusedOptimizer) -> None:
     for group, options in zip(optimizer.param_groups, optimizer._handle.options(), strict=True):
-        lr, beta1, beta2, eps, weight_decay, _, amsgrad = options
-        group.update(
-            lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
-        )
+        group.update(options)
     optimizer._keeper.show_load()
 
 
@@ -87,7 +84,7 @@ class Loading:
         if isinstance(part, torch.nn.Module):
             if not self._add_module(name, part):
                 return
-        elif isinstance(part, Adam):
+        elif isinstance(part, FusedOptimizer):
             self._streamed.add_optimizer(name, part._current())
             self._afterwards.append(lambda: _set_options(part))
         elif isinstance(part, torch.Tensor):

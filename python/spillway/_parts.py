@@ -13,7 +13,7 @@ import torch
 
 from spillway import _C, _values
 from spillway._modules import can_be_streamed, place_of, view_of_dict
-from spillway._optimizers import Adam
+from spillway._optimizer import FusedOptimizer
 from spillway._state_dicts import has_extra_state
 
 # The values that are no tensors of the store, and those that are.
@@ -87,7 +87,7 @@ def _extra_state(model: torch.nn.Module) -> PythonState | None:
     return PythonState(get, put) if owners else None
 
 
-def _optimizer_state(optimizer: Adam) -> PythonState:
+def _optimizer_state(optimizer: FusedOptimizer) -> PythonState:
     """Schedulers keep their own keys in the groups, and users theirs in the state."""
 
     def get() -> object:
@@ -127,7 +127,7 @@ def python_state(name: str, part: Part) -> PythonState | None:
         return None
     if isinstance(part, torch.nn.Module):
         return _extra_state(part)
-    if isinstance(part, Adam):
+    if isinstance(part, FusedOptimizer):
         return _optimizer_state(part)
     if isinstance(part, dict):
         return PythonState(lambda: dict(part), part.update)

@@ -7,14 +7,25 @@ next step, and for as long as anyone holds it, each step brings it up to date.
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from spillway import _C
 
-_ARRAYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_ADAMS = ("step", *_ARRAYS, "codes", "scales", "seed", "master")
+
+@dataclass(frozen=True)
+class Names:
+    """The keys of a rule's state. Any other key in an entry is the user's own."""
+
+    counts: tuple[str, ...] = ()
+    arrays: tuple[str, ...] = ()
+    # Only a state dict has these.
+    saved: tuple[str, ...] = ()
+
+    def __contains__(self, name: object) -> bool:
+        return name in (*self.counts, *self.arrays, *self.saved)
 
 
 def _references(holder: MutableMapping[str, Any], key: str) -> int:
@@ -33,7 +44,8 @@ class ParameterState(MutableMapping[str, Any]):
     """What an optimizer keeps for one parameter, under the names that torch's has."""
 
     def __init__(self, values: MutableMapping[str, Any] | None = None) -> None:
-        self.moments: _C.Moments | None = None
+        self.stored: _C.StoredState | None = None
+        self.names = Names()
         self.device = torch.device("cpu")
         self.on_use: Callable[[ParameterState], None] | None = None
         # What has been handed out or set. It may be a dict of the user's.
@@ -41,19 +53,19 @@ class ParameterState(MutableMapping[str, Any]):
         # Of the copies that equal what is stored.
         self._stamps: dict[str, object] = {}
 
-    def _stored(self) -> list[str]:
-        return [] if self.moments is None else ["step", *self.moments.names()]
+    def _stored_names(self) -> list[str]:
+        return [] if self.stored is None else [*self.names.counts, *self.stored.names()]
 
     def _used(self) -> None:
         if self.on_use is not None:
             self.on_use(self)
 
     def _read(self, name: str) -> torch.Tensor:
-        if self.moments is None or name not in self._stored():
+        if self.stored is None or name not in self._stored_names():
             raise KeyError(name)
         if name == "step":
-            return torch.tensor(float(self.moments.steps()), dtype=torch.float32, device="cpu")
-        return self.moments.read(name, self.device)
+            return torch.tensor(float(self.stored.steps()), dtype=torch.float32, device="cpu")
+        return self.stored.read(name, self.device)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.values_:
@@ -64,23 +76,26 @@ class ParameterState(MutableMapping[str, Any]):
         return self.values_[name]
 
     def __setitem__(self, name: str, value: object) -> None:
+        # For torch's SGD, a momentum of None is one that has not started.
+        if value is None and name in self.names.arrays and name in self:
+            del self[name]
         if self.values_.get(name) is not value:
             self._stamps.pop(name, None)
         self.values_[name] = value
         self._used()
 
     def __delitem__(self, name: str) -> None:
-        if name in self._stored():
-            self.take_out(keep=[each for each in self._stored() if each != name])
+        if name in self._stored_names():
+            self.take_out(keep=[each for each in self._stored_names() if each != name])
             self.values_.pop(name, None)
         else:
             del self.values_[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self.values_ or name in self._stored()
+        return name in self.values_ or name in self._stored_names()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*self._stored(), *self.values_]))
+        return iter(dict.fromkeys([*self._stored_names(), *self.values_]))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -99,39 +114,39 @@ class ParameterState(MutableMapping[str, Any]):
         return dict(self.items())
 
     def extras(self) -> dict[str, Any]:
-        """What the user keeps here besides Adam's state."""
-        return {name: value for name, value in self.values_.items() if name not in _ADAMS}
+        """What the user keeps here besides the rule's state."""
+        return {name: value for name, value in self.values_.items() if name not in self.names}
 
     def take_out(self, keep: Iterable[str]) -> None:
         """Leaves it with copies of those, and with nothing in the store."""
         self.values_.update({name: self[name] for name in keep})
-        self.moments = None
+        self.stored = None
         self._stamps.clear()
 
     def changes(self) -> dict[str, torch.Tensor]:
-        """Adam's tensors that may differ from what is stored."""
+        """The rule's tensors that may differ from what is stored."""
         changed = {
             name: torch.as_tensor(value)
             for name, value in self.values_.items()
-            if name in _ADAMS and (self._stamps.get(name) or object()) != _stamp(value)
+            if name in self.names
+            and value is not None
+            and (self._stamps.get(name) or object()) != _stamp(value)
         }
         steps = changed.get("step")
-        if (
-            self.moments
-            and steps is not None
-            and steps.flatten().tolist() == [self.moments.steps()]
-        ):
+        if self.stored and steps is not None and steps.flatten().tolist() == [self.stored.steps()]:
             del changed["step"]
         return changed
 
     def fits(self, changes: dict[str, torch.Tensor]) -> bool:
-        """Whether its moments can take those."""
-        sizes = None if self.moments is None else self.moments.sizes()
+        """Whether its stored state can take those."""
+        sizes = None if self.stored is None else self.stored.sizes()
         arrays = changes.keys() - {"step"}
-        return all(name in _ARRAYS and list(changes[name].shape) == sizes for name in arrays)
+        return all(
+            name in self.names.arrays and list(changes[name].shape) == sizes for name in arrays
+        )
 
-    def names_of_adam(self) -> list[str]:
-        return [name for name in self if name in _ADAMS]
+    def names_of_rule(self) -> list[str]:
+        return [name for name in self if name in self.names]
 
     def is_users(self) -> bool:
         """Whether its values are in a dict that the user still has."""
@@ -141,9 +156,9 @@ class ParameterState(MutableMapping[str, Any]):
         """Drops the copies that nobody else holds. The store has their values, or later ones."""
         is_users = self.is_users()
         if is_users and changed_in_store:
-            self.values_.update({name: self[name] for name in self._stored()})
-        for name in [name for name in self.values_ if name in _ADAMS]:
-            if name not in self._stored() or not (is_users or self._is_held(name)):
+            self.values_.update({name: self[name] for name in self._stored_names()})
+        for name in [name for name in self.values_ if name in self.names]:
+            if name not in self._stored_names() or not (is_users or self._is_held(name)):
                 del self.values_[name]
                 self._stamps.pop(name, None)
                 continue

@@ -9,7 +9,7 @@ import torch
 
 from spillway import _C
 from spillway._offload import Offload, turns
-from spillway._state import ParameterState, State
+from spillway._state import Names, ParameterState, State
 
 # So that `state[p]["exp_avg"].add_(state[q]["exp_avg"])` does not store its copies in between.
 _RECENT_ENTRIES = 2
@@ -19,13 +19,14 @@ class StateKeeper:
     """Its callers hold the Offload's turn."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, offload: Offload, handle: _C.Optimizer
+        self, optimizer: torch.optim.Optimizer, offload: Offload, handle: _C.Optimizer, names: Names
     ) -> None:
         self._optimizer = weakref.proxy(optimizer)
         self._offload = offload
         self._handle = handle
-        # The moments that the LibTorch layer has for each parameter, by its id.
-        self._bound: dict[int, tuple[torch.Tensor, _C.Moments]] = {}
+        self._names = names
+        # The state that the LibTorch layer has for each parameter, by its id.
+        self._bound: dict[int, tuple[torch.Tensor, _C.StoredState]] = {}
         self._recent: deque[tuple[torch.Tensor, weakref.ref[ParameterState]]] = deque()
 
     def new_state(self) -> State:
@@ -43,18 +44,18 @@ class StateKeeper:
             self._bind(self._bound[key][0], None)
         own: set[int] | None = None
         for parameter, entry in entries:
-            if entry.values_ or entry.moments is None:
+            if entry.values_ or entry.stored is None:
                 own = {id(each) for each in self._parameters()} if own is None else own
                 if id(parameter) in own:
                     self._store(parameter, entry)
-            self._bind(parameter, entry.moments)
+            self._bind(parameter, entry.stored)
 
     def show_step(self) -> None:
         """After a step."""
         if self._offload._handle.is_planning():
             return
         if self._handle.count_entries() != len(self._bound):
-            self._find_moments()
+            self._find_states()
         self._refresh()
 
     def show_load(self) -> None:
@@ -64,12 +65,12 @@ class StateKeeper:
         self._recent.clear()
         for parameter, entry in list(self._entries()):
             entry.values_ = {}
-            entry.moments = None
+            entry.stored = None
             del state[parameter]
-        self._find_moments()
+        self._find_states()
 
     def extras(self) -> dict[int, dict[str, object]]:
-        """What the user keeps besides Adam's state, by the parameter's place among all groups."""
+        """What the user keeps besides the rule's state, by the parameter's place among all groups."""
         found = {id(parameter): entry.extras() for parameter, entry in self._entries()}
         places = enumerate(self._parameters())
         return {place: found[id(each)] for place, each in places if found.get(id(each))}
@@ -95,49 +96,50 @@ class StateKeeper:
         if not isinstance(entry, ParameterState):
             entry = ParameterState(entry)
             dict.__setitem__(state, parameter, entry)
-        if entry.moments is not None and not entry.moments.belongs_to(self._offload._handle):
+        if entry.stored is not None and not entry.stored.belongs_to(self._offload._handle):
             entry = ParameterState(entry.copy())
             dict.__setitem__(state, parameter, entry)
         note = weakref.WeakMethod(self._note_use)
         entry.on_use = lambda used: (method := note()) and method(parameter, used)
+        entry.names = self._names
         entry.device = parameter.device
         return entry
 
-    def _bind(self, parameter: torch.Tensor, moments: _C.Moments | None) -> None:
-        if self._bound.get(id(parameter), (None, None))[1] is moments:
+    def _bind(self, parameter: torch.Tensor, stored: _C.StoredState | None) -> None:
+        if self._bound.get(id(parameter), (None, None))[1] is stored:
             return
-        if moments is not None and not moments.belongs_to(self._offload._handle):
+        if stored is not None and not stored.belongs_to(self._offload._handle):
             entry = self._entry_of(parameter)
             self._store(parameter, entry)
-            moments = entry.moments
-        self._handle.set_moments(parameter, moments)
-        if moments is None:
+            stored = entry.stored
+        self._handle.set_state_of(parameter, stored)
+        if stored is None:
             del self._bound[id(parameter)]
         else:
-            self._bound[id(parameter)] = parameter, moments
+            self._bound[id(parameter)] = parameter, stored
 
-    def _find_moments(self) -> None:
+    def _find_states(self) -> None:
         for parameter in self._parameters():
-            if id(parameter) not in self._bound and (moments := self._handle.moments_of(parameter)):
-                self._bound[id(parameter)] = parameter, moments
-                self._entry_of(parameter).moments = moments
+            if id(parameter) not in self._bound and (stored := self._handle.state_of(parameter)):
+                self._bound[id(parameter)] = parameter, stored
+                self._entry_of(parameter).stored = stored
 
     def _refresh(self) -> None:
         for parameter, entry in self._entries():
             entry.device = parameter.device
-            if entry.moments is not None and (entry.values_ or entry.is_users()):
+            if entry.stored is not None and (entry.values_ or entry.is_users()):
                 entry.note_stored(changed_in_store=True)
 
     def _store(self, parameter: torch.Tensor, entry: ParameterState) -> None:
         changes = entry.changes()
-        if entry.moments is not None and entry.fits(changes):
+        if entry.stored is not None and entry.fits(changes):
             if changes:
-                entry.moments.change(changes)
+                entry.stored.change(changes)
         elif changes:
-            whole = {name: torch.as_tensor(entry[name]) for name in entry.names_of_adam()}
+            whole = {name: torch.as_tensor(entry[name]) for name in entry.names_of_rule()}
             self._bind(parameter, None)
-            entry.moments = self._handle.make_moments(parameter, whole)
-        if entry.moments is not None:
+            entry.stored = self._handle.make_state(parameter, whole)
+        if entry.stored is not None:
             entry.note_stored(changed_in_store=False)
 
     def _note_set(self, parameter: torch.Tensor) -> None:

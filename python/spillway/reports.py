@@ -81,6 +81,7 @@ class Stats:
     io_backend: str
     direct_io: bool
     simd: str
+    disk_refuses_writes: bool
 
 
 @dataclass(frozen=True)

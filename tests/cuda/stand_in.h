@@ -27,7 +27,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "tests/device/simulated_gpu.h"
+#include "tests/tier/device/simulated_gpu.h"
 
 namespace spillway::testing {
 

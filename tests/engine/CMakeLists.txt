@@ -1,11 +1,11 @@
-# training_test.cc runs on the host and on each device, so it is built in ../device.
+# training_test.cc runs on the host and on each device, so it is built in ../tier/device.
 spillway_test(engine_test SOURCES ../support/file_calls.cc
               LINK spillway_engine spillway_faulty_queue)
-spillway_together(engine_test store beyond_test.cc faults_test.cc store_test.cc use_order_test.cc)
+spillway_together(engine_test store access/beyond_test.cc faults_test.cc access/store_test.cc schedule/use_order_test.cc)
 spillway_together(engine_test checkpoints
-  checkpoint_crash_test.cc checkpoint_test.cc config_test.cc platform_test.cc rescue_test.cc
-  simulation_test.cc state_access_test.cc tuning_test.cc)
-spillway_together(engine_test ranks ranks_test.cc)
+  checkpoint/checkpoint_crash_test.cc checkpoint/checkpoint_test.cc ../core/config/config_test.cc platform_test.cc checkpoint/rescue_test.cc
+  simulation_test.cc train/state_access_test.cc tuning_test.cc)
+spillway_together(engine_test ranks ranks/ranks_test.cc)
 target_compile_definitions(engine_test PRIVATE
   SPILLWAY_VERSION_1_DIR="${CMAKE_CURRENT_SOURCE_DIR}/checkpoints_v1"
   SPILLWAY_SETTINGS_PAGE="${PROJECT_SOURCE_DIR}/docs/settings.md")

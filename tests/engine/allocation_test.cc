@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "tests/engine/checkpoint_fixture.h"
+#include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/io/sandbox.h"
 
 namespace {

@@ -4,6 +4,7 @@
 
 #include "tests/engine/fixture.h"
 #include "tests/io/sandbox.h"
+#include "tests/support/file_calls.h"
 
 namespace spillway::testing {
 namespace {
@@ -197,6 +198,20 @@ TEST_F(FaultsTest, WaitsAreChargedToTheirTierAndTensor) {
   }
   EXPECT_EQ(count, stats.stalls.count);
   EXPECT_GT(stats.stalls.update_seconds, 0);
+}
+
+TEST_F(FaultsTest, SpilledTensorsCanBeReadWhileTheSpillFileGrows) {
+  const std::vector<TensorId> ids = add_several(engine, 40, kBytes);
+  int calls_seen = 0;
+  FileCalls calls;
+  calls.before = [&](std::string_view call) {
+    if (call != "fallocate" || calls_seen++ > 0) return 0;
+    auto bytes = std::async(std::launch::async, [&] { return read_all(engine, ids[0], kBytes); });
+    EXPECT_EQ(must(bytes.get()), random_bytes(kBytes, 0));
+    return 0;
+  };
+  add_random(engine, 400 * kBytes, 99);
+  EXPECT_GT(calls_seen, 0);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/status.h"
-#include "engine/ranks.h"
+#include "engine/components.h"
 #include "spillway/engine.h"
 #include "tests/support/budgets.h"
 #include "tests/support/eventually.h"
@@ -21,14 +21,13 @@ inline tier::Seams seams_with(const std::shared_ptr<Faults>& faults) {
 }
 
 inline Engine faulty_engine(const Settings& settings, const std::shared_ptr<Faults>& faults) {
-  return engine::Inside::engine_on(must(engine::Core::create(settings, seams_with(faults))));
+  return Engine(must(engine::Components::create(settings, seams_with(faults))));
 }
 
 inline Engine faulty_engine(const Config& config, const std::shared_ptr<Faults>& faults,
                             const std::shared_ptr<Collectives>& collectives = {}) {
   if (!collectives) return faulty_engine(must(Settings::resolve(config)), faults);
-  const auto ranks = must(engine::Ranks::join(config, collectives, seams_with(faults)));
-  return engine::Inside::engine_on(ranks->core(), ranks);
+  return Engine(must(engine::Components::create(config, collectives, seams_with(faults))));
 }
 
 using ByteVector = std::vector<uint8_t>;

@@ -3,6 +3,7 @@
 
 #include "optim/compact_reference.h"
 #include "optim/gradient.h"
+#include "optim/update_rule.h"
 #include "tests/engine/fixture.h"
 
 namespace spillway::testing {
@@ -16,8 +17,7 @@ struct PlainParameter {
         weights(count * size_of(type)),
         stepped(weights),
         master(count),
-        m(count),
-        v(count) {}
+        state{master, master, master} {}
 
   // As the next step finds it: a bf16 weight that has changed since the last has lost its master.
   PlainParameter settled() const {
@@ -33,37 +33,25 @@ struct PlainParameter {
 
   std::vector<float> masters() {
     std::vector<float> all(elements);
+    const optim::AdamArrays exact{elements, dtype, dtype, weights.data(), master.data()};
+    const optim::CompactArrays compact{elements, dtype, dtype, weights.data(), master.data()};
     for (size_t i = 0; i < elements; ++i) {
-      all[i] = format == StateFormat::kExact ? optim::reference::load_master(exact({}), i)
-                                             : optim::reference::load_master(compact({}, 0), i);
+      all[i] = format == StateFormat::kExact ? optim::reference::load_master(exact, i)
+                                             : optim::reference::load_master(compact, i);
     }
     return all;
   }
 
-  void update(const ByteVector& gradient, uint64_t seed) {
+  void update(const ByteVector& gradient, uint64_t seed, const RuleOptions& options = {},
+              float scale = 1) {
     *this = settled();
-    const auto c = optim::AdamCoefficients::make({}, ++steps, 1);
-    format == StateFormat::kExact ? optim::adam_update(c, exact(gradient))
-                                  : optim::compact_update(c, compact(gradient, seed));
+    const optim::UpdateRule& rule = optim::UpdateRule::of(options, format);
+    optim::UpdateArrays all{
+        0, elements, dtype, gradient_dtype, weights.data(), master.data(), gradient.data()};
+    for (size_t i = 0; i < rule.arrays_for(options); ++i) all.state[i] = state[i].data();
+    rule.update({options, ++steps, seed, scale, has_optional_array}, all);
+    has_optional_array |= rule.uses_optional_array(options);
     stepped = weights;
-  }
-
-  optim::AdamArrays exact(const ByteVector& gradient) {
-    return {elements,      dtype,           gradient_dtype, weights.data(),
-            master.data(), gradient.data(), m.data(),       v.data()};
-  }
-  // These arrays are smaller, so they borrow the exact ones.
-  optim::CompactArrays compact(const ByteVector& gradient, uint64_t seed) {
-    return {elements,
-            dtype,
-            gradient_dtype,
-            weights.data(),
-            master.data(),
-            gradient.data(),
-            reinterpret_cast<uint16_t*>(m.data()),
-            reinterpret_cast<optim::Scales*>(v.data()),
-            nullptr,
-            optim::noise_of(seed, steps, 0)};
   }
 
   DType dtype;
@@ -72,7 +60,10 @@ struct PlainParameter {
   size_t elements;
   ByteVector weights;
   ByteVector stepped;  // the weights as the last step or load left them
-  std::vector<float> master, m, v;
+  // These have room for the largest format.
+  std::vector<float> master;
+  std::array<std::vector<float>, optim::kMaxStateArrays> state;
+  bool has_optional_array = false;
   uint64_t steps = 0;
 };
 

@@ -2,7 +2,7 @@
 
 #include <sys/syscall.h>
 
-#include "tests/engine/checkpoint_fixture.h"
+#include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/io/sandbox.h"
 
 namespace spillway::testing {

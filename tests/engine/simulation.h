@@ -2,7 +2,7 @@
 // error. SPILLWAY_SEEDS sets how many runs there are, and SPILLWAY_FIRST_SEED where they start.
 #pragma once
 
-#include "tests/engine/checkpoint_fixture.h"
+#include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/engine/plain_parameter.h"
 
 namespace spillway::testing {
@@ -91,6 +91,13 @@ class Simulation {
     return faulty_engine(config_, faults_, ranks);
   }
 
+  // They differ from step to step, and only some need the rule's optional array.
+  RuleOptions any_options(RuleKind rule) {
+    const double lr = 1e-3 * static_cast<double>(1 + below(4));
+    if (rule == RuleKind::kAdam) return AdamOptions{.lr = lr, .amsgrad = below(8) == 0};
+    return SgdOptions{.lr = lr, .momentum = below(4) == 0 ? 0 : 0.9, .dampening = 0.25};
+  }
+
   void add_parameters() {
     part_ = {"all", &engine_};
     for (uint64_t count = 1 + below(5); count > 0; --count) {
@@ -99,8 +106,9 @@ class Simulation {
       const size_t elements = 2 + below(below(2) ? 300 : 14'000 * engine_.ranks());
       plain_.emplace_back(dtype, wide ? DType::kFloat32 : dtype, elements, config_.state);
       const std::string name = "p" + std::to_string(count);
-      Parameter& made =
-          parameters_.emplace_back(must(engine_.add_parameter({name, dtype, elements})));
+      rules_.push_back(below(3) == 0 ? RuleKind::kSgd : RuleKind::kAdam);
+      Parameter& made = parameters_.emplace_back(
+          must(engine_.add_parameter({name, dtype, elements}, any_options(rules_.back()))));
       if (wide) made.gradient = must(engine_.add_fp32_gradient(made.weights, elements));
       part_.tensors.push_back({name, made.weights});
       part_.states.push_back({name, made.state});
@@ -160,9 +168,12 @@ class Simulation {
   }
 
   absl::Status step() {
-    SPILLWAY_RETURN_IF_ERROR(engine_.step(parameters_, {}).status());
+    std::vector<RuleGroup> groups;
+    for (size_t p = 0; p < plain_.size(); ++p)
+      groups.push_back({{&parameters_[p], 1}, any_options(rules_[p])});
+    SPILLWAY_RETURN_IF_ERROR(engine_.step(groups).status());
     for (size_t p = 0; p < plain_.size(); ++p) {
-      if (!gradients_[p].empty()) plain_[p].update(gradients_[p], p);
+      if (!gradients_[p].empty()) plain_[p].update(gradients_[p], p, groups[p].options);
     }
     for (size_t p = 0; p < plain_.size(); ++p) {
       if (below(4) == 0) continue;
@@ -240,6 +251,7 @@ class Simulation {
   Config config_;
   Engine engine_;
   std::vector<Parameter> parameters_;
+  std::vector<RuleKind> rules_;
   CheckpointPart part_;
   std::vector<PlainParameter> plain_, saved_;
   std::vector<ByteVector> gradients_;

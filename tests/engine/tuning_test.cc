@@ -4,9 +4,9 @@
 
 #include <future>
 
-#include "engine/depth_tuner.h"
-#include "engine/forecast.h"
-#include "tests/engine/checkpoint_fixture.h"
+#include "engine/plan/forecast.h"
+#include "engine/schedule/depth_tuner.h"
+#include "tests/engine/checkpoint/checkpoint_fixture.h"
 
 namespace spillway::testing {
 namespace {
@@ -199,9 +199,10 @@ TEST(DepthTuner, GoesDeeperOnlyForAsLongAsThatShortensTheWaits) {
 }
 
 TEST_F(TuningTest, ThePrefetchDepthAdaptsUnlessItIsSet) {
-  engine::Prefetcher& prefetcher = engine::Inside::core(engine).prefetcher;
+  const auto components = must(engine::Components::create(engine.config(), nullptr));
+  engine = Engine(components);
   for (double waited = 0; engine.prefetch_depth() == Bytes::kib(128);) {
-    prefetcher.adapt_depth(++waited);
+    components->schedule.adapt_depth(++waited);
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   EXPECT_EQ(engine.stats().prefetch_depth_bytes, 192 << 10);

@@ -7,18 +7,18 @@ function(spillway_libtorch_tests name)
 endfunction()
 
 spillway_libtorch_tests(tests_anywhere
-  checkpoint_test.cc faults_test.cc interception_test.cc training_test.cc)
+  files/checkpoint_test.cc faults_test.cc dispatch/interception_test.cc train/training_test.cc)
 spillway_libtorch_tests(tests_beyond_budget
-  activations_test.cc recompute_test.cc tiling_test.cc workloads_test.cc)
+  storage/activations_test.cc autograd/recompute_test.cc tiling/tiling_test.cc workloads_test.cc)
 target_link_libraries(tests_beyond_budget PUBLIC workloads)
-spillway_libtorch_tests(tests_on_cpu on_cpu.cc limit_test.cc plan_test.cc setup_test.cc)
+spillway_libtorch_tests(tests_on_cpu on_cpu.cc storage/limit_test.cc train/plan_test.cc storage/setup_test.cc)
 
 set(everywhere tests_anywhere tests_beyond_budget)
 spillway_test(libtorch_test LINK ${everywhere} tests_on_cpu)
 
 # One program serves for a GPU and for the stand-in, which is preloaded.
 if(TARGET torch_stand_in)
-  spillway_libtorch_tests(tests_on_device device_test.cc on_gpu.cc)
+  spillway_libtorch_tests(tests_on_device storage/device_test.cc on_gpu.cc)
   target_link_libraries(tests_on_device PUBLIC spillway_cuda_headers)
   spillway_test(libtorch_gpu_test PREFIX Gpu. FILTER -Host*
                 LINK ${everywhere} tests_on_device cuda_back_end LibTorch::cuda)

@@ -1,7 +1,7 @@
 #include <ATen/Context.h>
 
-#include "tests/device/back_end.h"
 #include "tests/libtorch/test_device.h"
+#include "tests/tier/device/back_end.h"
 
 std::optional<c10::Device> spillway::testing::find_test_device() {
   static const auto device = []() -> std::optional<c10::Device> {

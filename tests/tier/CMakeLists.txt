@@ -1,2 +1,2 @@
 spillway_test(tier_test LINK spillway_tier)
-spillway_together(tier_test tier arena_test.cc placement_test.cc)
+spillway_together(tier_test tier host/arena_test.cc host/placement_test.cc)

@@ -1,0 +1,102 @@
+#include "engine/components.h"
+
+#include <absl/strings/str_cat.h>
+
+#include "core/notice.h"
+#include "core/status.h"
+#include "engine/ranks/sharded_group.h"
+#include "spillway/config_file.h"
+
+namespace spillway::engine {
+
+absl::StatusOr<std::shared_ptr<Components>> Components::create(const Settings& settings,
+                                                               const tier::Seams& seams) {
+  SPILLWAY_ASSIGN_OR_RETURN(auto store, tier::TensorStore::create(settings, seams));
+  // A forked child has none of the threads, so it leaves everything as it is.
+  std::shared_ptr<Components> made(new Components(std::move(store)), [](Components* components) {
+    if (!components->health.forked()) delete components;
+  });
+  if (const auto& log = made->store->trace()) {
+    SPILLWAY_ASSIGN_OR_RETURN(made->trace_file, TraceFile::open(settings, log));
+  }
+  return made;
+}
+
+absl::StatusOr<std::shared_ptr<Components>> Components::create(
+    const Config& config, const std::shared_ptr<Collectives>& collectives,
+    const tier::Seams& seams) {
+  const auto create_at = [&](const Seat& seat) -> absl::StatusOr<std::shared_ptr<Components>> {
+    SPILLWAY_ASSIGN_OR_RETURN(const Config overridden, with_environment(config));
+    SPILLWAY_ASSIGN_OR_RETURN(const Settings settings, Settings::resolve(overridden, seat));
+    return create(settings, seams);
+  };
+  if (!collectives || collectives->ranks() == 1) return create_at({});
+
+  SPILLWAY_ASSIGN_OR_RETURN(const Seat seat, find_seat(*collectives));
+  auto made = create_at(seat);
+  using Own = absl::StatusOr<Settings>;
+  SPILLWAY_ASSIGN_OR_RETURN(
+      const uint64_t lane_bytes,
+      agree_on_settings(*collectives, made.ok() ? Own((*made)->store->settings()) : made.status()));
+  Components& own = **made;
+  auto group = std::make_unique<ShardedGroup>(collectives, lane_bytes, *own.store, own.device,
+                                              own.schedule, own.copies, own.states, own.tensors,
+                                              own.registry, own.stalls, own.health);
+  const DeviceCollectives* const between_gpus = collectives->on_device();
+  SPILLWAY_RETURN_IF_ERROR(group->start(
+      between_gpus == nullptr ? absl::OkStatus() : own.budgets.use_device(between_gpus->device())));
+  own.group = std::move(group);
+  return made;
+}
+
+// The threads of the group and of the device call into the other components until they have ended.
+Components::~Components() {
+  group->leave();
+  registry.clear();
+  group.reset();
+  device.close();
+}
+
+absl::Status Components::synchronize() {
+  SPILLWAY_RETURN_IF_ERROR(health.status());
+  Stalls stall;
+  if (tier::DeviceTier* const tier = device.get()) tier->await_transfers(stall);
+  absl::Status status = pipeline.wait_for_all(stall);
+  stalls.add("(synchronize)", Role::kParameter, stall);
+  return status;
+}
+
+absl::Status Components::rescue(const std::filesystem::path& folder) {
+  return pipeline.resume([&] {
+    if (!store->cannot_write()) return absl::OkStatus();
+    std::error_code ignored;
+    std::filesystem::create_directories(folder, ignored);
+    SPILLWAY_RETURN_IF_ERROR(annotate(
+        store->spill_to(folder), "the spill drive takes no more writes, and nor can this one"));
+    notice("the spill drive takes no more writes, so this run now spills to " + folder.string());
+    return absl::OkStatus();
+  });
+}
+
+MemoryReport Components::memory_report() const {
+  MemoryReport report = store->memory_report();
+  if (tier::DeviceTier* const tier = device.get()) report.device = tier->replicas.memory_report();
+  return report;
+}
+
+absl::Status Components::with_report(const absl::Status& status) const {
+  if (!absl::IsResourceExhausted(status)) return status;
+  return {status.code(), absl::StrCat(status.message(), "\n", to_string(memory_report()))};
+}
+
+absl::StatusOr<Segment> range_of_bytes(const TensorAccess& tensor, uint64_t offset_elements,
+                                       size_t bytes) {
+  const DType dtype = tensor.tensor->dtype;
+  if (bytes % size_of(dtype) == 0)
+    return tensor.check_range(offset_elements, bytes / size_of(dtype));
+  return absl::InvalidArgumentError(absl::StrCat(tensor.tensor->name(), " holds ", to_string(dtype),
+                                                 ", and ", bytes,
+                                                 " bytes are not a whole number of those"));
+}
+
+}  // namespace spillway::engine

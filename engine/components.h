@@ -1,0 +1,69 @@
+// Builds the components of an engine, each from those below it, and owns them.
+//
+// Only the files beside this one, which implement the public headers, see all of them together.
+#pragma once
+
+#include "core/telemetry/trace_file.h"
+#include "engine/access/group.h"
+#include "engine/access/lease.h"
+#include "engine/schedule/tier_budgets.h"
+#include "engine/train/step.h"
+#include "engine/train/turn.h"
+
+namespace spillway::engine {
+
+class Components {
+ public:
+  static absl::StatusOr<std::shared_ptr<Components>> create(const Settings& settings,
+                                                            const tier::Seams& seams = {});
+  // With the environment's settings, and for one of several ranks unless `collectives` is null.
+  static absl::StatusOr<std::shared_ptr<Components>> create(
+      const Config& config, const std::shared_ptr<Collectives>& collectives,
+      const tier::Seams& seams = {});
+  ~Components();
+
+  absl::Status synchronize();
+  bool needs_rescue() const { return !health.status().ok() || store->cannot_write(); }
+  // Lets the updates go on that an error has stopped. If the spill drive takes no more writes, they
+  // go to `folder` from now on.
+  absl::Status rescue(const std::filesystem::path& folder);
+
+  MemoryReport memory_report() const;
+  // Ends the message of a budget error with the memory report. Each public function does that once.
+  absl::Status with_report(const absl::Status& status) const;
+  template <typename T>
+  absl::StatusOr<T> with_report(absl::StatusOr<T> result) const {
+    return result.ok() ? std::move(result) : with_report(result.status());
+  }
+
+  Health health;
+  const std::unique_ptr<tier::TensorStore> store;
+  std::unique_ptr<TraceFile> trace_file;  // null unless there is a trace
+  StallLog stalls{store->trace().get()};
+  tier::OptionalDevice device{*store, health};
+
+  Schedule schedule{*store, device};
+  TierBudgets budgets{*store, device, schedule};
+  HostCopies copies{*store, device, schedule, health, stalls};
+
+  Gradients gradients{*store, schedule, copies};
+  Masters masters{*store, schedule, copies};
+  States states{*store, schedule, copies, health};
+  Pipeline pipeline{*store, health};
+  Stepper stepper{*store, device, schedule, copies, gradients, masters, states, pipeline, health};
+  Turns turns{health};
+
+  LocalTensors tensors{*store, device, schedule, copies, gradients, masters, states, health};
+  Registry registry{health};
+  Leases leases{*store, device, schedule, copies, masters, tensors, registry};
+  std::unique_ptr<Group> group = std::make_unique<Group>(tensors, registry);
+
+ private:
+  explicit Components(std::unique_ptr<tier::TensorStore> made) : store(std::move(made)) {}
+};
+
+// The elements that so many bytes are, from that offset on.
+absl::StatusOr<Segment> range_of_bytes(const TensorAccess& tensor, uint64_t offset_elements,
+                                       size_t bytes);
+
+}  // namespace spillway::engine

@@ -1,0 +1,144 @@
+#include "engine/plan/forecast.h"
+
+#include <algorithm>
+
+#include "core/block_cyclic.h"
+#include "optim/update_rule.h"
+#include "tier/host/ledger.h"
+
+namespace spillway::engine {
+namespace {
+
+// The buffers are those that Engine::add_parameter makes or reserves.
+tier::Ledger count_buffers(const Settings& settings, const Workload& workload, Forecast& forecast) {
+  const Config& config = settings.config;
+  tier::Ledger ledger;
+  PerRole<tier::Tally> tallies;
+  const auto announce = [&](Role role, uint64_t bytes, uint64_t count) {
+    ledger.announced[role] =
+        tallies[role].add(bytes, static_cast<int64_t>(count), settings.chunk_bytes);
+  };
+  uint64_t copy_bytes = 0;
+  for (const auto& [dtype, whole, count] : workload.trained) {
+    const uint64_t elements = BlockCyclic::of_elements(whole, workload.ranks).size_at(0);
+    const auto add = [&, times = count](Role role, uint64_t bytes) {
+      announce(role, bytes, times);
+      forecast.bytes[role] += bytes * times;
+    };
+    forecast.parameters += whole * count;
+    forecast.own_parameters += elements * count;
+    forecast.weight_bytes += whole * count * size_of(dtype);
+    add(Role::kParameter, elements * size_of(dtype));
+    add(Role::kOptimizerState, elements * optim::master_bytes(dtype, config.state));
+    const optim::UpdateRule& rule = optim::UpdateRule::of(workload.rule, config.state);
+    for (const optim::StateArray& array : rule.arrays.first(rule.arrays_for(workload.rule)))
+      add(Role::kOptimizerState, array.bytes_of(elements));
+    if (config.accumulate_in_fp32 && dtype != DType::kFloat32) {
+      add(Role::kGradient, elements * sizeof(float));
+      announce(Role::kGradient, elements * size_of(dtype), count);
+    } else {
+      add(Role::kGradient, elements * size_of(dtype));
+    }
+    if (optim::MasterFormat{dtype}.is_split())
+      copy_bytes = std::max(copy_bytes, elements * size_of(dtype));
+  }
+  announce(Role::kGradient, std::min(copy_bytes, settings.host_budget_bytes), 1);
+  return ledger;
+}
+
+// What is used most often stays, in the room that the watermarks and reading ahead leave.
+uint64_t place_on_host(const Settings& settings, Forecast& forecast) {
+  const Thresholds& thresholds = settings.config.thresholds;
+  const auto budget = static_cast<double>(settings.host_budget_bytes);
+  const uint64_t usable = minus_or_zero(
+      static_cast<uint64_t>(budget * thresholds.host.low),
+      prefetch_bytes(thresholds,
+                     usual_size_of(settings.host_budget_bytes, settings.host_limit_bytes)));
+  uint64_t room = usable;
+  for (const Tier lowest : {Tier::kHost, Tier::kDisk}) {
+    for (const Role role : {Role::kGradient, Role::kParameter, Role::kOptimizerState}) {
+      if (thresholds.lowest_tier[role] != lowest) continue;
+      const uint64_t all = forecast.bytes[role];
+      forecast.host_bytes[role] = lowest == Tier::kHost ? all : std::min(all, room);
+      room = minus_or_zero(room, all);
+    }
+  }
+  return usable;
+}
+
+}  // namespace
+
+Forecast forecast(const Settings& settings, const Workload& workload) {
+  const Thresholds& thresholds = settings.config.thresholds;
+  const uint64_t chunk = settings.chunk_bytes;
+  Forecast made;
+  const tier::Ledger ledger = count_buffers(settings, workload, made);
+  made.least_host_bytes = (ledger.host_only(thresholds) + kWorkingChunks + 1) * chunk;
+  made.roomy_host_bytes = std::max(
+      made.least_host_bytes,
+      (ledger.bound_for(Tier::kHost, thresholds) + ledger.bound_for(Tier::kDisk, thresholds)) *
+          chunk);
+  made.spill_bytes = ledger.slots_needed(settings.frames(), thresholds) * chunk;
+  made.checkpoint_bytes = made.bytes.parameter + made.bytes.optimizer_state;
+
+  const uint64_t weights = made.bytes.parameter;
+  const uint64_t passes = workload.micro_batches;
+  made.device_bytes = std::min(weights, settings.config.device_budget.value_or(Bytes()).count());
+  made.link_bytes =
+      std::max(made.device_bytes + 2 * passes * (weights - made.device_bytes), passes * weights);
+  if (workload.ranks > 1) {
+    // Each pass gathers the weights anew, and backward also scatters their gradients.
+    made.device_bytes = 0;
+    made.link_bytes = 2 * passes * made.weight_bytes;
+    made.network_bytes = 3 * passes * weights * (workload.ranks - 1);
+  }
+  made.host_bytes = made.bytes;
+  if (made.spill_bytes == 0) return made;
+
+  const uint64_t usable = place_on_host(settings, made);
+  const auto spilled = [&](Role role) { return made.bytes[role] - made.host_bytes[role]; };
+  // The update reads and writes what did not stay. Backward starts with memory full of weights.
+  const uint64_t absent =
+      spilled(Role::kParameter) + spilled(Role::kGradient) + spilled(Role::kOptimizerState);
+  const uint64_t reread =
+      std::min(spilled(Role::kParameter), minus_or_zero(weights - made.device_bytes, usable));
+  const uint64_t each_pass = minus_or_zero(spilled(Role::kParameter), made.device_bytes);
+  // What it wrote last stays until the next gradients take its place.
+  made.update_bytes = 2 * absent + reread - std::min(absent, made.host_bytes[Role::kGradient]);
+  made.written_bytes = absent + (passes - 1) * spilled(Role::kGradient);
+  made.read_bytes = made.written_bytes + reread + (passes - 1) * 2 * each_pass;
+  return made;
+}
+
+// Clipping holds the update back until backward has ended, so only the first forward pass can hide
+// it. On CPUs that pass loses about two of them while the update runs, and shares them with the
+// drive, which is taken to cost one unless that was measured.
+double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates) {
+  constexpr double kForwardShare = 1.0 / 3;
+  constexpr double kLeastShare = 0.05;
+  const auto seconds = [](uint64_t amount, double rate) {
+    return rate > 0 ? static_cast<double>(amount) / rate : 0;
+  };
+  const double drive = seconds(forecast.update_bytes, rates.disk_bytes_per_second);
+  const double later = seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
+                               rates.disk_bytes_per_second);
+  const double update = seconds(forecast.own_parameters, rates.parameters_per_second);
+  const bool on_cpus = rates.link_bytes_per_second == 0 && rates.pass_seconds > 0;
+  const double lost = on_cpus ? std::min(1.0, 2.0 / rates.cpus) : 0;
+  const Sharing sharing = on_cpus ? rates.sharing.value_or(Sharing{1 - lost / 2}) : Sharing();
+  const double computing_share = std::clamp(sharing.computing, kLeastShare, 1.0);
+  const double drive_share = std::clamp(sharing.drive, kLeastShare, 1.0);
+  // Both run until one has ended, and the other then has the machine.
+  const auto side_by_side = [&](double computing, double moving) {
+    const double together = std::min(computing / computing_share, moving / drive_share);
+    return computing + moving - together * (computing_share + drive_share - 1);
+  };
+  const double forward = rates.pass_seconds * kForwardShare;
+  const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
+  const double rest = std::max({side_by_side(passes, later),
+                                seconds(forecast.link_bytes, rates.link_bytes_per_second),
+                                seconds(forecast.network_bytes, rates.network_bytes_per_second)});
+  return rest - forward + std::max(update, side_by_side(forward + lost * update, drive));
+}
+
+}  // namespace spillway::engine

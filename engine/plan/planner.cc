@@ -1,0 +1,193 @@
+#include "engine/plan/planner.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+
+#include "core/machine.h"
+#include "core/sizes.h"
+#include "core/status.h"
+#include "core/stopwatch.h"
+
+namespace spillway::engine {
+namespace {
+
+constexpr auto kSampleInterval = std::chrono::milliseconds(1);
+// Heaps drift over a long run, so a limit has to hold this much more than was seen outside.
+constexpr uint64_t kDriftShare = 32;
+
+void raise(uint64_t& peak, uint64_t value) { peak = std::max(peak, value); }
+
+void note(TierPlan& plan, const TierStats& now) {
+  raise(plan.peak_bytes, now.used_bytes);
+  for (const Role role : kRoles) raise(plan.bytes_by_role[role], now.bytes_by_role[role]);
+}
+
+// Raises the peaks of a plan from a thread of its own, until it is destroyed.
+class Sampler {
+ public:
+  Sampler(const tier::TensorStore& store, const tier::OptionalDevice& device, Plan& plan)
+      : store_(store), device_(device), plan_(plan) {}
+  absl::Status start() {
+    const auto body = [this] {
+      for (bool last = false; !last; std::this_thread::sleep_for(kSampleInterval)) {
+        last = stopping_;
+        sample();
+      }
+    };
+    SPILLWAY_ASSIGN_OR_RETURN(thread_, try_start_thread("spillway-plan", body));
+    return absl::OkStatus();
+  }
+  ~Sampler() {
+    stopping_ = true;
+    if (thread_.joinable()) thread_.join();
+    // The kernel misses no peak, but knows only the highest of the process's life.
+    if (const uint64_t peak = peak_resident_bytes(); peak > earlier_peak_bytes_) {
+      raise(plan_.host.total_bytes, peak);
+    }
+  }
+
+ private:
+  void sample() {
+    Stats stats = store_.stats();
+    if (const tier::DeviceTier* const device = device_.get()) device->replicas.report(stats);
+    note(plan_.device, stats.device);
+    note(plan_.host, stats.host);
+    note(plan_.disk, stats.disk);
+
+    const uint64_t resident = resident_bytes();
+    raise(plan_.host.total_bytes, resident);
+    // Measuring a fixed arena is slow. It never shrinks, so an old figure rules most samples out.
+    if (!store_.settings().elastic() && resident <= own_bytes_ + plan_.host.outside_bytes) return;
+    own_bytes_ = store_.resident_bytes();
+    raise(plan_.host.outside_bytes,
+          minus_or_zero(std::min(resident, resident_bytes()), own_bytes_));
+  }
+
+  const tier::TensorStore& store_;
+  const tier::OptionalDevice& device_;
+  Plan& plan_;
+  const uint64_t earlier_peak_bytes_ = peak_resident_bytes();
+  uint64_t own_bytes_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+// What no refusal has shown: a limit that was passed unannounced, or leaves no room to drift.
+std::string check_limits(const Config& config, const Plan& plan, bool pinned) {
+  const auto beyond = [](const char* setting, Bytes limit, Bytes needed) {
+    return absl::StrCat(setting, " is ", to_string(limit), "; set ", setting, " to ",
+                        format_at_least(needed.count()), " or more");
+  };
+  const Bytes host = std::max(plan.host.min_limit, Bytes(plan.host.total_bytes));
+  if (config.host_limit && host > *config.host_limit) {
+    return beyond("host_limit", *config.host_limit, host) +
+           (pinned ? ", or set a smaller host_budget beside it" : "");
+  }
+  if (config.device_limit && plan.device.min_limit > *config.device_limit) {
+    return beyond("device_limit", *config.device_limit, plan.device.min_limit);
+  }
+  return "";
+}
+
+}  // namespace
+
+// A pass ends as a step does, with its update in flight. So its traffic is counted from the start
+// of one update to the start of the next, when no transfer can fall on either side.
+absl::StatusOr<Planner::Pass> Planner::run(const std::function<absl::Status()>& step) {
+  const Stopwatch timed;
+  SPILLWAY_RETURN_IF_ERROR(step());
+  const double seconds = timed.seconds();
+  const Stats before = std::exchange(
+      counted_,
+      std::exchange(rehearsal_.stats_before_update, std::nullopt).value_or(store_.stats()));
+  return Pass{seconds, counted_.disk_read_bytes - before.disk_read_bytes,
+              counted_.disk_written_bytes - before.disk_written_bytes};
+}
+
+// The second pass has no state to read, and the third reads what was evicted before the order of
+// use was known. So traffic is steady only in the fourth.
+absl::StatusOr<Planner::Pass> Planner::rehearse(Steps steps) {
+  counted_ = store_.stats();
+  const std::function<absl::Status()>* slowest = nullptr;
+  double most_seconds = -1;
+  for (const auto& step : steps) {
+    Stalls unseen;
+    SPILLWAY_RETURN_IF_ERROR(pipeline_.wait_for_all(unseen));
+    SPILLWAY_ASSIGN_OR_RETURN(const Pass pass, run(step));
+    SPILLWAY_ASSIGN_OR_RETURN(const double seconds, add_up(pass.seconds));
+    if (seconds > most_seconds) slowest = &step, most_seconds = seconds;
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(Pass pass, run(*slowest));
+  for (int more = 0; more < 2; ++more) {
+    SPILLWAY_ASSIGN_OR_RETURN(const double moved_bytes,
+                              add_up(static_cast<double>(pass.read_bytes + pass.written_bytes)));
+    if (moved_bytes == 0) break;
+    SPILLWAY_ASSIGN_OR_RETURN(pass, run(*slowest));
+  }
+  SPILLWAY_RETURN_IF_ERROR(store_.reserve_for_activations());
+  return pass;
+}
+
+void Planner::add_needs(Plan& plan) {
+  const uint64_t chunk_bytes = store_.settings().chunk_bytes;
+  const tier::Demand demand = store_.take_demand();
+  TierPlan& host = plan.host;
+  raise(host.outside_bytes, store_.limit().take_peak());
+  host.min_budget = Bytes(std::max(demand.frames, kWorkingChunks + 1) * chunk_bytes);
+  host.min_limit = Bytes(tier::HostLimit::limit_for(
+      host.outside_bytes + host.outside_bytes / kDriftShare + host.min_budget.count()));
+  host.min_budget = Bytes(store_.settings().with_exchange(host.min_budget.count()));
+  plan.disk.min_budget = Bytes(demand.slots * chunk_bytes);
+  plan.disk.total_bytes = plan.disk.peak_bytes = store_.stats().disk.used_bytes;
+
+  tier::DeviceTier* const tier = device_.get();
+  if (tier == nullptr) return;
+  // Frameworks keep what they have taken of a card, so their present use is their peak.
+  const TierReport card = tier->replicas.memory_report();
+  TierPlan& device = plan.device;
+  device.outside_bytes = card.outside_bytes;
+  device.total_bytes = card.outside_bytes + card.used_bytes;
+  device.min_budget = Bytes(tier->replicas.take_demand());
+  device.min_limit = Bytes(card.outside_bytes + device.min_budget.count());
+}
+
+absl::StatusOr<Plan> Planner::make_plan(Turns& turns, Steps steps) {
+  if (turns.rehearsal() != nullptr)
+    return absl::FailedPreconditionError(
+        "a plan is being made already; a step cannot make another");
+  turns.set_rehearsal(&rehearsal_);
+  const absl::Cleanup done = [&] { turns.set_rehearsal(nullptr); };
+  store_.take_demand();
+  store_.limit().take_peak();
+  if (tier::DeviceTier* const tier = device_.get()) tier->replicas.take_demand();
+
+  Plan plan;
+  absl::StatusOr<Pass> pass;
+  {
+    Sampler sampler(store_, device_, plan);
+    const absl::Status started = sampler.start();
+    SPILLWAY_RETURN_IF_ERROR(add_up(started.ok() ? absl::StatusOr<double>(0) : started).status());
+    pass = rehearse(steps);
+    Stalls unseen;
+    SPILLWAY_RETURN_IF_ERROR(pipeline_.wait_for_all(unseen));
+  }
+  if (!pass.ok() && !absl::IsResourceExhausted(pass.status())) return pass.status();
+  add_needs(plan);
+  if (!pass.ok()) {
+    plan.problem = std::string(pass.status().message());
+    return plan;
+  }
+  plan.problem = check_limits(store_.settings().config, plan, device_.get() != nullptr);
+  plan.fits = plan.problem.empty();
+  plan.step_seconds = pass->seconds;
+  plan.disk_read_bytes = pass->read_bytes;
+  plan.disk_written_bytes = pass->written_bytes;
+  constexpr double kSecondsPerDay = 86400;
+  plan.terabytes_written_per_day =
+      static_cast<double>(pass->written_bytes) / 1e12 * kSecondsPerDay / pass->seconds;
+  return plan;
+}
+
+}  // namespace spillway::engine

@@ -1,0 +1,153 @@
+// Keeps the record of uses, and turns what it predicts into eviction ranks and fetches: from the
+// disk, up to the device, and from other ranks.
+#pragma once
+
+#include <absl/container/btree_map.h>
+
+#include <deque>
+
+#include "core/stopwatch.h"
+#include "engine/schedule/depth_tuner.h"
+#include "engine/schedule/use_order.h"
+#include "engine/tensors/tensor.h"
+#include "tier/device/device_tier.h"
+
+namespace spillway::engine {
+
+// Bookkeeping grows with the number of chunks. Beyond this, a size is taken for a mistake.
+inline constexpr uint64_t kMaxChunksPerTensor = uint64_t{1} << 26;
+
+// A tensor whose values have to be gathered from other ranks for each use. It has the schedule
+// forget it before it is destroyed.
+class Gatherable {
+ public:
+  virtual ~Gatherable() = default;
+  // Starts to gather those elements. Returns what keeps them, or null if there is no room now.
+  virtual std::shared_ptr<void> gather_ahead(Segment elements, Tier tier) = 0;
+};
+
+struct Use {
+  struct Gather {
+    Gatherable* tensor = nullptr;
+    Segment elements;
+    Tier tier = Tier::kHost;
+  };
+
+  // The host's bytes that the use needs. The buffer is null if that is not known yet.
+  tier::Extent extent;
+  TensorPtr on_device;  // null for a use on the host
+  Gather gather;        // if ranks share the tensor, and then `extent` is this rank's part
+  // The bytes are not pinned yet, so they rank as needed now until the caller's scan passes them.
+  bool scan_follows = false;
+};
+
+// Safe from several threads.
+class Schedule {
+ public:
+  Schedule(tier::TensorStore& store, const tier::OptionalDevice& device);
+
+  // Records a use, fetches ahead of it, and returns when the same is next needed.
+  Tick use(UseKey key, const Use& use);
+  // Gives the extent of a use that was recorded without one. Returns the same as that call.
+  Tick describe_last_use(UseKey key, const Use& use);
+  void forget(TensorId tensor);
+  // Lets go of what has been gathered ahead, and says whether there was any.
+  bool drop_gathered();
+  // Starts to upload a region if it has been on the device before and there is room. Returns
+  // whether it has its place there.
+  bool upload_soon(const tier::Region& region, const BufferPtr& values);
+  // When the host will next need a tensor that is about to be uploaded for a use at `due`.
+  Tick host_next_use(const tier::Original& tensor, Tick due) const;
+
+  // A phase is the time between two steps. A step starts its updates between these two calls, so
+  // that no old weights are fetched. An optimizer is known by its first weights.
+  void end_phase(TensorId optimizer);
+  // `first_reads` is what the step's updates start with. It will be read ahead when the phase that
+  // led to this step next comes to its end, since the drive has nothing else to do then.
+  void begin_phase(std::span<const tier::Extent> first_reads);
+
+  // After the store's thresholds or its budget have changed.
+  void update_depths();
+  // After each step, with all the time that callers have waited for reads.
+  void adapt_depth(double waited_seconds);
+
+  Tick now() const { return store_.now(); }
+  // How long it is from one step of an optimizer to its next.
+  Tick cycle() const { return cycle_; }
+  // For what only updates use.
+  Tick next_step() const { return now() + cycle(); }
+  // kNever for what has not been used yet.
+  Tick next_use(UseKey key) const;
+  // When what was used last is next needed. What is made beside it is likely needed then too.
+  Tick latest_next_use() const;
+  Tick first_use(TensorId tensor) const;
+
+ private:
+  // What the last use of a tensor, or of a part of one, was like.
+  struct Known {
+    // The buffer is null once it is gone.
+    tier::Extent extent() const { return {buffer.lock(), offset_bytes, bytes}; }
+    // The tensor is null unless the use was on the device.
+    tier::Region region() const { return {on_device.lock(), offset_bytes, bytes}; }
+
+    std::weak_ptr<tier::Buffer> buffer;
+    uint64_t offset_bytes = 0;
+    uint64_t bytes = 0;
+    std::weak_ptr<Tensor> on_device;
+    Use::Gather gather;
+    Tick next_use = tier::kNever;
+    // Every use so far replaced all of its bytes, so fetching them would be wasted.
+    bool only_overwritten = true;
+  };
+  struct Gathered {
+    TensorId tensor = TensorId::kNone;
+    std::shared_ptr<void> copy;
+  };
+
+  UseOrder::Symbol symbol_for(UseKey key, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static void describe(Known& known, const Use& use);
+  void rank_on_host(const Known& known, bool scan_follows = false) const;
+  // This also tells the device when a use that was there comes again.
+  tier::Outlook take_outlook(const Use& use, Tick next_use) const;
+  void clear_windows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void fetch_ahead(const tier::Outlook& outlook) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Null unless the use with that many others before it is worth fetching for.
+  Known* upcoming(size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  // Each of these is a ReadAhead::Fetch, and runs under the mutex.
+  std::optional<uint64_t> read(const tier::Outlook& outlook,
+                               size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  std::optional<uint64_t> read_for_step(size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  std::optional<uint64_t> upload(const tier::Outlook& outlook,
+                                 size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+  std::optional<uint64_t> gather(size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+
+  tier::TensorStore& store_;
+  const tier::OptionalDevice& device_;
+  const Stopwatch age_;
+  std::atomic<Tick> cycle_ = 1;
+
+  mutable Mutex mutex_{LockLevel::kSchedule};
+  std::optional<Bytes> device_depth_ ABSL_GUARDED_BY(mutex_);
+  DepthTuner tuner_ ABSL_GUARDED_BY(mutex_);
+  UseOrder order_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_map<UseOrder::Symbol, Known> known_ ABSL_GUARDED_BY(mutex_);
+  // Parts on the host are known by the chunk in which they start. Tiles on the device and gathered
+  // parts may be smaller than a chunk, so they are numbered as they come, by where they start.
+  absl::flat_hash_map<TensorId, absl::flat_hash_map<uint64_t, uint64_t>> tiles_
+      ABSL_GUARDED_BY(mutex_);
+  Tick latest_next_use_ ABSL_GUARDED_BY(mutex_) = 0;
+  // By the optimizer whose step comes before.
+  absl::btree_map<uint64_t, std::vector<Known>> first_reads_ ABSL_GUARDED_BY(mutex_);
+  std::optional<uint64_t> previous_optimizer_ ABSL_GUARDED_BY(mutex_);
+
+  // Each window starts at the next use.
+  ReadAhead reads_ ABSL_GUARDED_BY(mutex_);
+  ReadAhead uploads_ ABSL_GUARDED_BY(mutex_);
+  ReadAhead gathers_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Gathered> gathered_ ABSL_GUARDED_BY(mutex_);  // one for each item of `gathers_`
+  bool has_gathered_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace spillway::engine

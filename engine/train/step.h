@@ -1,0 +1,92 @@
+// One step of an optimizer: it begins, takes each parameter's gradient, and commits or is skipped.
+#pragma once
+
+#include "engine/train/gradients.h"
+#include "engine/train/masters.h"
+#include "engine/train/pipeline.h"
+#include "engine/train/states.h"
+
+namespace spillway::engine {
+
+class Step;
+
+// What lasts from one step to the next. Whoever uses it or a step holds the engine's turn, except
+// to read the counts.
+class Stepper {
+ public:
+  Stepper(tier::TensorStore& store, const tier::OptionalDevice& device, const Schedule& schedule,
+          const HostCopies& copies, Gradients& gradients, Masters& masters, States& states,
+          Pipeline& pipeline, Health& health)
+      : store_(store),
+        device_(device),
+        schedule_(schedule),
+        copies_(copies),
+        gradients_(gradients),
+        masters_(masters),
+        states_(states),
+        pipeline_(pipeline),
+        health_(health) {}
+
+  // A rehearsed step moves and computes as much as ever, changes nothing, and is never skipped.
+  Step begin(bool rehearsal);
+
+  uint64_t steps() const { return steps_; }
+  uint64_t skipped_steps() const { return skipped_steps_; }
+
+ private:
+  friend class Step;
+
+  tier::TensorStore& store_;
+  const tier::OptionalDevice& device_;
+  const Schedule& schedule_;
+  const HostCopies& copies_;
+  Gradients& gradients_;
+  Masters& masters_;
+  States& states_;
+  Pipeline& pipeline_;
+  Health& health_;
+  std::atomic<uint64_t> steps_ = 0;
+  std::atomic<uint64_t> skipped_steps_ = 0;
+};
+
+// No value changes before `commit`, so a step is aborted by destroying it.
+class Step {
+ public:
+  // Takes a gradient that is present, for the weights from `offset_elements` on.
+  absl::Status take(TensorPtr weights, uint64_t offset_elements, TensorPtr gradient, StatePtr state,
+                    const RuleOptions& options);
+  // After the last `take`, this gets the threads and the room that `commit` needs. Returns how many
+  // of the gradients hold an infinity or a NaN.
+  absl::StatusOr<double> prepare();
+
+  // Starts the updates, each with the scale that is noted beside its gradient, in the order in
+  // which the weights will be needed. Returns what they read first.
+  absl::StatusOr<std::vector<tier::Extent>> commit();
+  // Counts the step as skipped.
+  void skip();
+
+ private:
+  friend class Stepper;
+  struct Participant {
+    TensorPtr weights;
+    TensorPtr gradient;
+    StatePtr state;
+    Segment range;
+    RuleOptions options;
+    Tick due = 0;  // when its weights are next needed
+  };
+
+  Step(Stepper& stepper, bool rehearsal) : stepper_(stepper), rehearsal_(rehearsal) {}
+  absl::Status announce_skip(const Participant& cause) const;
+  static size_t count_independent(std::span<const Participant> participants);
+  absl::Status await_earlier_updates(const Participant& participant) const;
+  Update make_update(const Participant& participant) const;
+  absl::StatusOr<std::vector<tier::Extent>> launch(std::span<Participant> participants) const;
+
+  Stepper& stepper_;
+  const bool rehearsal_;
+  std::vector<Participant> participants_;
+  size_t non_finite_ = 0;
+};
+
+}  // namespace spillway::engine

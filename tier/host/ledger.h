@@ -1,0 +1,65 @@
+// Counts the chunks that exist or are announced, and says what each tier must hold.
+#pragma once
+
+#include <algorithm>
+
+#include "core/sizes.h"
+#include "spillway/config.h"
+#include "tier/host/packer.h"
+
+namespace spillway::tier {
+
+constexpr bool is_packed(uint64_t bytes, uint64_t chunk_bytes) {
+  return bytes > 0 && bytes <= chunk_bytes / 2;
+}
+
+// Buffers of one role.
+struct Tally {
+  // `count` may be negative. Returns the most chunks that all of them can take.
+  uint64_t add(uint64_t bytes, int64_t count, uint64_t chunk_bytes) {
+    if (is_packed(bytes, chunk_bytes)) {
+      packed_bytes += count * static_cast<int64_t>(round_up(bytes, Packer::kAlignment));
+    } else {
+      chunks += count * static_cast<int64_t>(divide_up(bytes, chunk_bytes));
+    }
+    // In each of the role's two pools, every pack but one is more than half full.
+    return chunks + (packed_bytes == 0 ? 0 : 2 * packed_bytes / chunk_bytes + 2);
+  }
+
+  int64_t chunks = 0;
+  int64_t packed_bytes = 0;
+};
+
+struct Ledger {
+  PerRole<uint64_t> existing;
+  // What a role will have at its fullest. Gradients come and go, but their room is reserved early.
+  PerRole<uint64_t> announced;
+  // Those of `existing` that have keepers.
+  PerRole<uint64_t> kept;
+
+  // The chunks whose role has the lowest tier `tier`.
+  uint64_t bound_for(Tier tier, const Thresholds& thresholds) const {
+    uint64_t total = 0;
+    for (const Role role : kRoles) {
+      if (thresholds.lowest_tier[role] == tier) total += std::max(existing[role], announced[role]);
+    }
+    return total;
+  }
+
+  uint64_t host_only(const Thresholds& thresholds) const {
+    uint64_t total = bound_for(Tier::kHost, thresholds);
+    for (const Role role : kRoles) {
+      if (thresholds.lowest_tier[role] == Tier::kDisk) total += kept[role];
+    }
+    return total;
+  }
+
+  // No disk is needed while the frames hold everything. Beyond that, each chunk that may spill has
+  // a slot of its own, so that a clean chunk can be dropped without a write.
+  uint64_t slots_needed(uint64_t frames, const Thresholds& thresholds) const {
+    const uint64_t spillable = bound_for(Tier::kDisk, thresholds);
+    return spillable + bound_for(Tier::kHost, thresholds) > frames ? spillable : 0;
+  }
+};
+
+}  // namespace spillway::tier
