@@ -6,6 +6,7 @@ spillway_program(kernels_bench SOURCES kernels_bench.cc
 spillway_program(tiers_bench SOURCES tiers_bench.cc LINK spillway benchmark::benchmark_main)
 spillway_objects(drive_probe SOURCES drive_probe.cc LINK spillway)
 spillway_program(drive_rate SOURCES drive_rate.cc LINK drive_probe CLI11::CLI11)
+spillway_program(modelled_step SOURCES modelled_step.cc LINK spillway_engine CLI11::CLI11)
 spillway_objects(link_cases SOURCES link_bench.cc LINK spillway benchmark::benchmark)
 spillway_program(link_bench SOURCES link_real.cc LINK link_cases)
 

@@ -70,12 +70,15 @@ def peers(setup: Setup) -> Iterator[Target]:
     yield speed("The same with compact state", race, compact, faster, 2.5)
     yield speed("Speed ÷ training in RAM, when all fits", in_ram, roomy, IN_RAM, 0.97)
     for what, side, limit in (
-        ("Disk bytes/parameter/step", exact, 27),
+        ("Disk bytes/parameter/step", exact, 24),
         ("The same with compact state", compact, 13.5),
-        ("The same when gradients spill", tight, 31),
+        ("The same when gradients spill", tight, 28),
     ):
         yield Target(what, race.median(side, DISK_BYTES), at_most=limit)
-    yield Target("The same when all fits", in_ram.median(roomy, DISK_BYTES), at_most=0)
+    for side, limit in ((exact, 6), (tight, 7)):
+        written = race.median(side, "written_bytes_per_parameter")
+        yield Target(f"Those written, at {side.budget_mib} MiB", written, at_most=limit)
+    yield Target("Disk bytes when all fits", in_ram.median(roomy, DISK_BYTES), at_most=0)
     for side, limit in ((exact, 0.4), (tight, 0.25)):
         what = f"RSS ÷ the smaller ZeRO-Infinity's, at {side.budget_mib} MiB"
         yield Target(what, race.median(side, RSS) / least_rss, at_most=limit)
@@ -225,7 +228,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, default=list(SUITES), help="what to measure")
     add("--rounds", type=int, default=3, help="runs of each side")
-    add("--steps", type=int, default=5, help="timed in each run, after two that warm up")
+    add("--steps", type=int, default=5, help="timed in each run, after those that warm up")
     add("--layers", type=int, default=24, help="of the model")
     add("--width", type=int, default=1024, help="a multiple of 64")
     add("--budget-mib", type=int, default=768, help="Spillway's usual host budget")

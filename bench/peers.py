@@ -64,6 +64,9 @@ class Spillway:
             model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, offload=offload
         )
 
+    def log_length(self) -> int:
+        return self.optimizer.offload.stats().log_length
+
     def step(self, batch: Tensor) -> float:
         if self.has_gradients:
             self.optimizer.step()
@@ -167,6 +170,9 @@ def await_turn() -> None:
 
 def measure(trainer: Trainer, batch: Tensor, steps: int, parameters: int) -> dict[str, object]:
     losses = [trainer.step(batch) for _ in range(WARM_UP_STEPS)]
+    # Until a log has gone round once, it has fewer entries to read than it will have.
+    while isinstance(trainer, Spillway) and len(losses) <= trainer.log_length():
+        losses.append(trainer.step(batch))
 
     # A peer builds its model whole in fp32. Resetting the peak charges it for training alone.
     setup_peak_rss_bytes = peak_rss_bytes()

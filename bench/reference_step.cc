@@ -35,6 +35,7 @@ struct Options {
   double learning_rate = 1e-4;
   uint64_t budget_mib = 768;
   std::vector<std::string> spill_dirs;
+  std::string save_dir;
   bool stock_matmul = false;
   bool compact = false;
   bool gpu = false;
@@ -118,6 +119,34 @@ nlohmann::json time_passes(const Options& options) {
   return {{"forward_seconds", forward}, {"backward_seconds", backward}};
 }
 
+// A save costs the time of the steps during it, beyond that of as many usual ones. `step_with`
+// takes a step, and calls its argument, unless that is empty, as soon as the update has started.
+nlohmann::json time_saves(const std::filesystem::path& folder, torch::nn::Module& model,
+                          spillway::Optimizer& optimizer,
+                          const std::function<void(std::function<void()>)>& step_with,
+                          double usual_seconds) {
+  const std::filesystem::path path = folder / "reference-step-checkpoint";
+  nlohmann::json saves;
+  for (const bool waits : {true, false}) {
+    nlohmann::json& figures = saves[waits ? "blocking" : "not_blocking"];
+    spillway::PendingSave saving;
+    const Clock::time_point start = Clock::now();
+    step_with([&] {
+      const Clock::time_point called = Clock::now();
+      if (waits) spillway::save_checkpoint(path, model, optimizer);
+      if (!waits) saving = spillway::save_checkpoint_async(path, model, optimizer);
+      figures["call_seconds"] = seconds_between(called, Clock::now());
+    });
+    int steps = 1;
+    for (; !saving.done(); ++steps) step_with({});
+    TORCH_CHECK(saving.wait().ok(), saving.wait().ToString());
+    figures["steps"] = steps;
+    figures["lost_seconds"] = seconds_between(start, Clock::now()) - steps * usual_seconds;
+    std::filesystem::remove_all(path);
+  }
+  return saves;
+}
+
 nlohmann::json train(const Options& options) {
   spillway::Config config;
   config.host_budget = spillway::Bytes::mib(options.budget_mib);
@@ -143,10 +172,12 @@ nlohmann::json train(const Options& options) {
 
   std::vector<double> losses;
   std::vector<double> forward_seconds;  // of each step's first pass, which waits for the update
+  std::function<void()> after_step;
   const auto step = [&, micro_batches = options.micro_batches] {
     const Clock::time_point start = Clock::now();
     if (!losses.empty()) optimizer.step();
     optimizer.zero_grad();
+    if (after_step) std::exchange(after_step, {})();
     torch::Tensor loss;
     for (int i = 0; i < micro_batches; ++i) {
       loss = workload.forward(batch);
@@ -157,9 +188,12 @@ nlohmann::json train(const Options& options) {
     losses.push_back(loss.item<double>());
   };
   for (int i = 0; i < kWarmUpSteps; ++i) step();
+  // Until a log has gone round once, it has fewer entries to read than it will have.
+  for (uint64_t entries = 1; entries < offload.stats().log_length; ++entries) step();
   forward_seconds.clear();
 
   const uint64_t disk_bytes_before = process::disk_bytes();
+  const uint64_t written_bytes_before = process::written_bytes();
   const spillway::Stats before = offload.stats();
   const uint64_t setup_peak_rss_bytes = process::peak_rss_bytes();
   process::reset_peak_rss();
@@ -172,7 +206,17 @@ nlohmann::json train(const Options& options) {
   }
   await_turn(options);
   const uint64_t disk_bytes = process::disk_bytes() - disk_bytes_before;
+  const uint64_t written_bytes = process::written_bytes() - written_bytes_before;
   const spillway::Stats after = offload.stats();
+
+  const uint64_t peak_rss_bytes = process::peak_rss_bytes();
+  nlohmann::json saves;
+  if (!options.save_dir.empty()) {
+    const auto step_with = [&](std::function<void()> call) {
+      after_step = std::move(call), step();
+    };
+    saves = time_saves(options.save_dir, *model, optimizer, step_with, median(seconds));
+  }
 
   const Clock::time_point last_start = Clock::now();
   optimizer.step();
@@ -186,10 +230,14 @@ nlohmann::json train(const Options& options) {
           {"forward_seconds", forward_seconds},
           {"last_update_seconds", seconds_between(last_start, Clock::now())},
           {"losses", losses},
-          {"peak_rss_bytes", process::peak_rss_bytes()},
+          {"saves", saves},
+          {"log_length", after.log_length},
+          {"peak_rss_bytes", peak_rss_bytes},
           {"setup_peak_rss_bytes", setup_peak_rss_bytes},
           {"disk_bytes_per_parameter",
            static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
+          {"written_bytes_per_parameter",
+           static_cast<double>(written_bytes) / options.steps / static_cast<double>(parameters)},
           {"per_step", per_step(before, after, options.steps)},
           {"host_peak_bytes", after.host.peak_bytes},
           {"device_peak_bytes", after.device.peak_bytes},
@@ -215,6 +263,8 @@ int main(int argc, char** argv) {
   CLI::App app("Times Spillway's training step on the reference workload.");
   reference::Options options;
   app.add_option("--spill-dir", options.spill_dirs, "A folder on each drive to spill to");
+  app.add_option("--save-dir", options.save_dir,
+                 "Also time a checkpoint in this folder, blocking and not");
   app.add_flag("--no-wide-matmul", options.stock_matmul,
                "Use LibTorch's own bf16 products even where they are slow");
   app.add_flag("--compact", options.compact, "Keep compact optimizer state");
@@ -232,7 +282,7 @@ int main(int argc, char** argv) {
   app.add_option("--micro-batches", options.micro_batches, "Of --tokens each")->check(positive);
   app.add_option("--small-tensors", options.small_tensors, "Train that many instead of the GPT")
       ->check(positive);
-  app.add_option("--steps", options.steps, "Timed after two that warm up")->check(positive);
+  app.add_option("--steps", options.steps, "Timed after those that warm up")->check(positive);
   app.add_option("--learning-rate", options.learning_rate)->check(CLI::PositiveNumber);
   app.add_option("--budget-mib", options.budget_mib, "The host budget")->check(positive);
   CLI11_PARSE(app, argc, argv);

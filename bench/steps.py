@@ -136,7 +136,7 @@ def check_answer(run: Run, earlier: list[Run]) -> None:
             continue
         if any(run.figures[name] != other.figures[name] for name in ("parameters", "wide_matmul")):
             sys.exit(f"error: two sides ran different workloads: {run} and {other}")
-        gaps = [abs(a - b) / run.losses[0] for a, b in zip(run.losses, other.losses, strict=True)]
+        gaps = [abs(a - b) / run.losses[0] for a, b in zip(run.losses, other.losses, strict=False)]
         allowed = math.inf if IN_RAM in (one, two) else LATER_LOSS_TOLERANCE
         if gaps[0] > FIRST_LOSS_TOLERANCE or max(gaps) > allowed:
             sys.exit(f"error: the losses of two sides disagree: {run} and {other}")
@@ -236,7 +236,8 @@ class Race:
         What exceeds the budget then has to be read, and its share of the state written. Backward
         reads the weights that exceed it, and writes as much as its gradients push out. In a further
         micro-batch weights and gradients share the budget, and what exceeds it moves twice. Each
-        such byte takes the cores a checksum, and whatever the drive itself takes from them.
+        such byte takes the cores a checksum, and whatever the drive itself takes from them. A log of
+        the length that the run had changes the update's share of that, as in engine/train/log_length.cc.
         """
         if side.peer or not self.rates:
             return None
@@ -257,7 +258,14 @@ class Race:
         update = parameters / rate["compact/bf16" if side.compact else "adam/bf16"]
         forward, backward = (self.depth(side) * self.pass_seconds(name) for name in PASSES)
         read, written = excess(side.state_bytes + GRADIENT_BYTES), excess(side.state_bytes)
-        first = beside(forward + update, read + written)
+        length = self.median(side, "log_length")
+        logged = min(1, written / (parameters * (side.state_bytes - GRADIENT_BYTES)))
+        stays = 1 - excess(2 * GRADIENT_BYTES) / (parameters * 2 * GRADIENT_BYTES)
+        unfolded = 1 - 1 / length
+        more = length - 1 + unfolded * (GRADIENT_BYTES * (stays + 1) - side.state_bytes)
+        more += GRADIENT_BYTES * stays * (length > 1)
+        update *= 1 + logged * (length - 1) / 2
+        first = beside(forward + update, read + written + logged * parameters * more)
         first += beside(backward, excess(GRADIENT_BYTES) + read - written)
         further = beside(forward + backward, 2 * excess(2 * GRADIENT_BYTES))
         return first + (self.micro_batches - 1) * further
@@ -266,6 +274,8 @@ class Race:
         wide = self.runs[0].figures["wide_matmul"]
         products = "computed in fp32 tiles, for want of fast ones" if wide else "LibTorch's own"
         print(f"{title} The bf16 products are {products}.\n")
+        # A side with a log takes more steps to warm up.
+        last = min(len(run.losses) for run in self.runs) - 1
         header = ["Side", "Parameters", "s/step", "Range", "Floor", "Peak RSS"]
         rows = []
         for side in self.sides:
@@ -280,7 +290,7 @@ class Race:
                     f"{floor:.2f}" if floor else "",
                     f"{self.median(side, 'peak_rss_bytes') / 2**30:.2f} GiB",
                     f"{self.median(side, 'disk_bytes_per_parameter'):.1f}",
-                    f"{losses[0]:.3f} to {losses[-1]:.3f}",
+                    f"{losses[0]:.3f} to {losses[last]:.3f}",
                 ]
             )
         print_table([*header, "Disk bytes/parameter/step", "Loss"], rows)

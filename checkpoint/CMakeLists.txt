@@ -5,4 +5,4 @@ spillway_library(checkpoint
 spillway_together(spillway_checkpoint reading
   json_walk.cc safetensors.cc safetensors_header.cc weights_files.cc)
 spillway_together(spillway_checkpoint writing
-  durable.cc export.cc folder.cc joined_file.cc manifest.cc tensor_file.cc)
+  durable.cc export.cc file_agreement.cc folder.cc joined_file.cc manifest.cc tensor_file.cc)

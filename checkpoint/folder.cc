@@ -134,29 +134,32 @@ absl::Status publish(Staging& staging, const fs::path& target, Manifest manifest
 
 }  // namespace
 
-absl::Status save_folder(const fs::path& path, std::set<std::string> parts,
-                         std::vector<OutgoingFile> files, const io::Workspace& workspace,
-                         const RankGroup& group) {
-  fs::path target;
-  std::optional<Staging> staging;
+absl::StatusOr<FolderWriter> FolderWriter::begin(const fs::path& path, const RankGroup& group) {
+  FolderWriter made;
   const auto stage = [&]() -> absl::StatusOr<std::string> {
-    SPILLWAY_ASSIGN_OR_RETURN(target, resolve(path));
+    SPILLWAY_ASSIGN_OR_RETURN(made.target_, resolve(path));
     if (group.rank > 0) return std::string();
-    SPILLWAY_RETURN_IF_ERROR(finish_replacing(target));
-    SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
-    SPILLWAY_ASSIGN_OR_RETURN(Staging made, Staging::create(target.parent_path()));
-    return staging.emplace(std::move(made)).path().filename().string();
+    SPILLWAY_RETURN_IF_ERROR(finish_replacing(made.target_));
+    SPILLWAY_RETURN_IF_ERROR(check_replaceable(made.target_));
+    SPILLWAY_ASSIGN_OR_RETURN(Staging staging, Staging::create(made.target_.parent_path()));
+    return made.staging_.emplace(std::move(staging)).path().filename().string();
   };
-  const std::string what = "save the checkpoint '" + path.string() + "'";
-  SPILLWAY_ASSIGN_OR_RETURN(const auto staged, group.agree(what, stage()));
+  made.what_ = "save the checkpoint '" + path.string() + "'";
+  SPILLWAY_ASSIGN_OR_RETURN(const auto staged, group.agree(made.what_, stage()));
+  made.hidden_ = made.target_.parent_path() / staged[0];
+  return made;
+}
+
+absl::Status FolderWriter::finish(std::set<std::string> parts, std::vector<OutgoingFile> files,
+                                  const io::Workspace& workspace, const RankGroup& group) {
   Manifest manifest{.parts = std::move(parts), .ranks = group.ranks};
-  SPILLWAY_ASSIGN_OR_RETURN(const auto of_ranks,
-                            group.agree(what, write_files(target.parent_path() / staged[0], files,
-                                                          group.rank, workspace, manifest)));
+  SPILLWAY_ASSIGN_OR_RETURN(
+      const auto of_ranks,
+      group.agree(what_, write_files(hidden_, files, group.rank, workspace, manifest)));
   const absl::Status published =
-      staging ? publish(*staging, target, std::move(manifest), of_ranks) : absl::OkStatus();
-  staging.reset();
-  return group.check(what, published);
+      staging_ ? publish(*staging_, target_, std::move(manifest), of_ranks) : absl::OkStatus();
+  staging_.reset();
+  return group.check(what_, published);
 }
 
 absl::StatusOr<Folder> Folder::open(const fs::path& path) {

@@ -1,6 +1,7 @@
 // Checkpoints as folders of files: saving one beside the others, opening one, and retiring them.
 #pragma once
 
+#include "checkpoint/durable.h"
 #include "checkpoint/manifest.h"
 #include "core/block_cyclic.h"
 #include "core/status.h"
@@ -32,10 +33,22 @@ struct RankGroup {
   };
 };
 
-// Each rank writes its own files, and the first publishes them together.
-absl::Status save_folder(const std::filesystem::path& path, std::set<std::string> parts,
-                         std::vector<OutgoingFile> files, const io::Workspace& workspace,
-                         const RankGroup& group);
+// Each rank writes its own files into a hidden folder, and the first publishes them together.
+class FolderWriter {
+ public:
+  // Refuses a path that cannot take a checkpoint.
+  static absl::StatusOr<FolderWriter> begin(const std::filesystem::path& path,
+                                            const RankGroup& group);
+  // Call it once. The group has the same ranks, and may agree by other means.
+  absl::Status finish(std::set<std::string> parts, std::vector<OutgoingFile> files,
+                      const io::Workspace& workspace, const RankGroup& group);
+
+ private:
+  std::string what_;
+  std::filesystem::path target_;
+  std::filesystem::path hidden_;
+  std::optional<Staging> staging_;  // on the first rank
+};
 
 // Its files stay open, so it is unaffected when the checkpoint is replaced or removed.
 struct Folder {

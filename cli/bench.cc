@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include <cmath>
 #include <iostream>
 
 #include "cli/commands.h"
@@ -15,6 +16,8 @@
 
 namespace spillway::cli {
 namespace {
+
+constexpr double kSustainSeconds = 30;
 
 class Findings {
  public:
@@ -45,9 +48,11 @@ class Findings {
   Json json_ = Json::array();
 };
 
-// Of an update of bf16 parameters that all spill. Each is read and written, and goes up twice.
-void name_bottleneck(StateFormat format, double disk_rate, double adam_rate,
-                     const std::optional<LinkSpeeds>& link, Result& result) {
+// Of an update of bf16 parameters of which nothing stays in memory. Each goes up twice.
+void name_bottleneck(const Config& config, StateFormat format, const tier::DriveRates& drive,
+                     double adam_rate, const std::optional<LinkSpeeds>& link, Result& result) {
+  const auto [load, length] = usual_log(config, format, drive, adam_rate);
+  const auto [read, written] = load.traffic(length);
   const bool exact = format == StateFormat::kExact;
   struct Stage {
     const char* name;
@@ -55,16 +60,18 @@ void name_bottleneck(StateFormat format, double disk_rate, double adam_rate,
     const char* remedy;
   };
   std::vector<Stage> stages = {
-      {"disk", disk_rate / (exact ? 24 : 10.5),
+      {"disk", 1 / drive.seconds_for(read, written),
        exact ? "add drives or host memory, or use compact state" : "add drives or host memory"},
-      {"Adam", adam_rate, "give it more cores"}};
+      {"Adam", adam_rate / engine::LogLoad::passes(length), "give it more cores"}};
   if (link) stages.push_back({"link", link->up.per_second / 4, "raise device_budget"});
   const auto [name, rate, remedy] = std::ranges::min(stages, {}, &Stage::parameters_per_second);
   const char* const state = exact ? "exact" : "compact";
-  absl::StrAppendFormat(&result.text,
-                        "Bottleneck with %s state: %s, at %s bf16 parameters a second; %s.\n",
-                        state, name, format_count(rate), remedy);
-  result.json["bottleneck"][state] = {{"name", name}, {"parameters_per_second", rate}};
+  absl::StrAppendFormat(
+      &result.text,
+      "Bottleneck with %s state and a log of %d: %s, at %s bf16 parameters a second; %s.\n", state,
+      length, name, format_count(rate), remedy);
+  result.json["bottleneck"][state] = {
+      {"name", name}, {"parameters_per_second", rate}, {"log_length", length}};
 }
 
 }  // namespace
@@ -78,14 +85,15 @@ absl::StatusOr<Result> bench(const Config& config, const BenchOptions& options) 
   SPILLWAY_RETURN_IF_ERROR(
       Store::create({.host_budget = Bytes::mib(1), .spill_dirs = dirs}).status());
   const size_t runs = dirs.size() == 1 ? 1 : dirs.size() + 1;
-  const uint64_t written_bytes = runs * most_bytes_written(size);
+  const Bytes sustain = std::max(size, options.sustain.value_or(usual_sustained_size(size)));
+  const uint64_t written_bytes = runs * most_bytes_written(size) + sustain.count();
   catch_interrupts();
   std::cerr << "Writing up to " << format_bytes(written_bytes) << " to "
             << absl::StrJoin(std::vector<std::string>(dirs.begin(), dirs.end()), " and ")
-            << ", in nameless files of " << to_string(size) << " that go when this ends.\n";
+            << ", in nameless files that go when this ends.\n";
 
   Findings findings;
-  Progress progress(static_cast<double>(runs) + 4);
+  Progress progress(static_cast<double>(runs) + 5);
   for (size_t i = 0; i + 1 < runs; ++i) {
     Config alone = config;
     alone.spill_dirs = {dirs[i]};
@@ -96,6 +104,10 @@ absl::StatusOr<Result> bench(const Config& config, const BenchOptions& options) 
   progress.set_label("disk");
   SPILLWAY_ASSIGN_OR_RETURN(const DiskSpeeds disk, measure_disk(config, size, progress));
   findings.add(runs > 1 ? ", all folders" : "", disk);
+  progress.set_label("sustained writes");
+  SPILLWAY_ASSIGN_OR_RETURN(const WriteSpeeds writes,
+                            measure_writes(config, size, sustain,
+                                           options.sustain ? HUGE_VAL : kSustainSeconds, progress));
   progress.set_label("memory and Adam");
   SPILLWAY_ASSIGN_OR_RETURN(const Speed memory, measure_memory(config, size, progress));
   findings.add("host memory, one thread", memory, "a lease");
@@ -120,6 +132,11 @@ absl::StatusOr<Result> bench(const Config& config, const BenchOptions& options) 
       &result.text,
       "Side by side, the CPUs compute at %.0f%% of their speed, and the disk runs at %.0f%%.\n",
       100 * disk.sharing.computing, 100 * disk.sharing.drive);
+  describe(writes, result);
+  // The test of sustained writes copies its data, which a run does not.
+  const tier::DriveRates drive{disk.read.per_second, writes.cache_bytes > 0
+                                                         ? writes.sustained_per_second
+                                                         : disk.write.per_second};
   result.json["most_bytes_written"] = written_bytes;
   result.json["rates"] = {{"disk_bytes_per_second", disk.both.per_second},
                           {"exact_parameters_per_second", exact.per_second},
@@ -127,9 +144,11 @@ absl::StatusOr<Result> bench(const Config& config, const BenchOptions& options) 
                           {"link_bytes_per_second", link ? link->up.per_second : 0},
                           {"cpus", available_cpus()},
                           {"computing_beside_disk", disk.sharing.computing},
-                          {"disk_beside_computing", disk.sharing.drive}};
-  name_bottleneck(StateFormat::kExact, disk.both.per_second, exact.per_second, link, result);
-  name_bottleneck(StateFormat::kCompact, disk.both.per_second, compact.per_second, link, result);
+                          {"disk_beside_computing", disk.sharing.drive},
+                          {"read_bytes_per_second", drive.read_bytes_per_second},
+                          {"sustained_write_bytes_per_second", drive.written_bytes_per_second}};
+  name_bottleneck(config, StateFormat::kExact, drive, exact.per_second, link, result);
+  name_bottleneck(config, StateFormat::kCompact, drive, compact.per_second, link, result);
   return result;
 }
 

@@ -25,6 +25,7 @@ struct Result {
 
 struct BenchOptions {
   Bytes size = Bytes::gib(2);
+  std::optional<Bytes> sustain;
 };
 absl::StatusOr<Result> bench(const Config& config, const BenchOptions& options);
 
@@ -45,6 +46,7 @@ struct PlanOptions {
   bool measure = false;
   std::filesystem::path rates;
   std::optional<double> disk_bytes_per_second;
+  std::optional<double> written_bytes_per_second;
   std::optional<double> parameters_per_second;
   std::optional<double> link_bytes_per_second;
   double network_bytes_per_second = 0;
@@ -52,6 +54,9 @@ struct PlanOptions {
   std::optional<double> pass_seconds;
   double tokens = 0;
   double teraflops = 0;
+  // For the drive's wear.
+  uint64_t steps = 1000;
+  std::optional<Bytes> endurance;
 };
 absl::StatusOr<Result> plan(const Config& config, const PlanOptions& options);
 

@@ -214,6 +214,9 @@ class Program {
     CLI::App& command =
         add_with_config("bench", "Measure each tier and link, and name the bottleneck",
                         "bench --dir /mnt/nvme0 --dir /mnt/nvme1", bench, bench_);
+    add_parsed(command, "--sustain", bench_.sustain, parse_bytes, "SIZE",
+               "The most to write in search of the sustained rate. Default: 128 times --size, or "
+               "for 30 s");
     add_parsed(command, "--size", bench_.size, parse_bytes, "SIZE",
                "Of the data on disk. Default: 2GiB");
   }
@@ -253,6 +256,11 @@ class Program {
                             "Or take them from the output of bench --json"));
     add("--disk-rate", plan_.disk_bytes_per_second, parse_rate, "RATE",
         "Reads and writes together: 3GB/s");
+    add("--write-rate", plan_.written_bytes_per_second, parse_rate, "RATE",
+        "What the drives sustain in writes, if that is less: 2GB/s");
+    add("--steps", plan_.steps, parse_count, "COUNT", "In the run, for its wear. Default: 1000");
+    add_parsed(command, "--endurance", plan_.endurance, parse_bytes, "SIZE",
+               "The writes that the drives are rated for, together. Default: 600TB");
     add("--adam-rate", plan_.parameters_per_second, parse_count, "COUNT",
         "Parameters a second: 1.5B");
     add("--link-rate", plan_.link_bytes_per_second, parse_rate, "RATE", "To the GPU: 25GB/s");

@@ -1,6 +1,7 @@
 #include "cli/measure.h"
 
 #include <absl/functional/function_ref.h>
+#include <absl/strings/str_format.h>
 
 #include <algorithm>
 #include <random>
@@ -9,7 +10,9 @@
 #include "cli/computing.h"
 #include "core/config/settings.h"
 #include "core/machine.h"
+#include "core/sizes.h"
 #include "core/status.h"
+#include "io/spill_space.h"
 
 namespace spillway::cli {
 namespace {
@@ -87,7 +90,8 @@ Config with_budget(const Config& given, uint64_t budget_bytes) {
           .io_backend = given.io_backend,
           .queue_depth = given.queue_depth,
           .threads = given.threads,
-          .io_timeout = given.io_timeout};
+          .io_timeout = given.io_timeout,
+          .log_length = given.log_length};
 }
 
 // A quarter of the data, but enough for the chunks that were asked for.
@@ -226,6 +230,38 @@ absl::StatusOr<DiskSpeeds> measure_disk(Config config, Bytes size, Progress& pro
   return speeds;
 }
 
+absl::StatusOr<WriteSpeeds> measure_writes(const Config& config, Bytes size, Bytes most,
+                                           double seconds, Progress& progress) {
+  const uint64_t budget_bytes = budget_for(config, size);
+  SPILLWAY_ASSIGN_OR_RETURN(const auto disk,
+                            io::SpillSpace::open(config.spill_dirs, io::kAlignment, 0));
+  const uint64_t room = std::min(disk->free_bytes() / 2, config.disk_budget.value_or(most).count());
+  SPILLWAY_ASSIGN_OR_RETURN(Store store, Store::create(with_budget(config, budget_bytes)));
+  const uint64_t chunk_bytes = store.stats().chunk_bytes;
+  const uint64_t total_bytes =
+      std::max(std::min(most.count(), room), size.count()) / chunk_bytes * chunk_bytes;
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorId id,
+                            store.add({"a test tensor", DType::kByte, total_bytes}));
+  const std::vector<uint16_t> values = random_values(chunk_bytes);
+
+  WriteCurve curve;
+  const Stopwatch running;
+  Stopwatch window;
+  uint64_t counted_bytes = 0;
+  for (uint64_t at = 0; at < total_bytes && !curve.has_levelled(); at += chunk_bytes) {
+    SPILLWAY_RETURN_IF_ERROR(store.write(id, std::as_bytes(std::span(values)), at));
+    SPILLWAY_RETURN_IF_ERROR(
+        progress.advance(static_cast<double>(chunk_bytes) / static_cast<double>(total_bytes)));
+    const uint64_t written_bytes = store.stats().disk_written_bytes;
+    if (written_bytes == 0) window = {};
+    if (written_bytes - counted_bytes < size.count() / 4) continue;
+    curve.add(written_bytes - std::exchange(counted_bytes, written_bytes),
+              std::exchange(window, {}).seconds());
+    if (running.seconds() > seconds) break;
+  }
+  return curve.speeds();
+}
+
 absl::StatusOr<Speed> measure_memory(const Config& config, Bytes size, Progress& progress) {
   const uint64_t budget_bytes = budget_for(config, size);
   SPILLWAY_ASSIGN_OR_RETURN(Store store, Store::create(with_budget(config, budget_bytes)));
@@ -304,6 +340,38 @@ absl::StatusOr<std::optional<LinkSpeeds>> measure_link(const Config& config, Byt
         [&] { return lease_each({&tiny, 1}); }));
   }
   return speeds;
+}
+
+void describe(const WriteSpeeds& writes, Result& result) {
+  result.text +=
+      writes.cache_bytes > 0
+          ? absl::StrFormat("Writes burst at %s, and after %s they sustain %s.\n",
+                            format_rate(writes.burst_per_second), format_bytes(writes.cache_bytes),
+                            format_rate(writes.sustained_per_second))
+          : absl::StrFormat(
+                "Writes began at %s and kept %s over %s. A larger write cache would not have "
+                "shown.\n",
+                format_rate(writes.burst_per_second), format_rate(writes.sustained_per_second),
+                format_bytes(writes.written_bytes));
+  result.json["writes"] = {
+      {"burst_bytes_per_second", writes.burst_per_second},
+      {"sustained_bytes_per_second", writes.sustained_per_second},
+      {"cache_bytes", writes.cache_bytes > 0 ? Json(writes.cache_bytes) : Json()},
+      {"written_bytes", writes.written_bytes}};
+}
+
+std::pair<engine::LogLoad, int> usual_log(const Config& config, StateFormat format,
+                                          const tier::DriveRates& drive,
+                                          double parameters_per_second) {
+  constexpr DType kDType = DType::kBFloat16;
+  const optim::UpdateRule& rule = optim::UpdateRule::of(RuleKind::kAdam, format);
+  engine::LogLoad load{2, 2, static_cast<double>(optim::master_bytes(kDType, format)), 1};
+  for (const optim::StateArray& array : rule.arrays.first(rule.required_arrays()))
+    load.state_bytes +=
+        static_cast<double>(array.group_bytes) / static_cast<double>(array.group_elements);
+  const int longest = engine::longest_log_for(rule, AdamOptions{}, kDType, kDType);
+  return {load, config.log_length ? std::min(*config.log_length, longest)
+                                  : load.best_length(longest, drive, 1 / parameters_per_second)};
 }
 
 Bytes budget_for_update(const Config& config, Bytes size) {

@@ -82,6 +82,8 @@ absl::StatusOr<engine::Rates> rates_of(const Config& config, const PlanOptions& 
         rates.sharing = engine::Sharing{.computing = given.at("computing_beside_disk"),
                                         .drive = given.at("disk_beside_computing")};
       }
+      rates.drive = {given.value("read_bytes_per_second", 0.0),
+                     given.value("sustained_write_bytes_per_second", 0.0)};
     } catch (const Json::exception&) {
       return absl::InvalidArgumentError(
           "'" + options.rates.string() +
@@ -89,6 +91,14 @@ absl::StatusOr<engine::Rates> rates_of(const Config& config, const PlanOptions& 
     }
   }
   rates.disk_bytes_per_second = options.disk_bytes_per_second.value_or(rates.disk_bytes_per_second);
+  if (options.disk_bytes_per_second) rates.drive = {};
+  if (options.written_bytes_per_second) {
+    rates.drive = {
+        rates.drive.known() ? rates.drive.read_bytes_per_second : rates.disk_bytes_per_second,
+        *options.written_bytes_per_second};
+    if (!rates.drive.known())
+      return absl::InvalidArgumentError("--write-rate needs --disk-rate, --rates or --measure");
+  }
   rates.parameters_per_second = options.parameters_per_second.value_or(rates.parameters_per_second);
   rates.link_bytes_per_second = options.link_bytes_per_second.value_or(rates.link_bytes_per_second);
   rates.network_bytes_per_second = options.network_bytes_per_second;
@@ -155,7 +165,15 @@ void describe_space(const Outlook& outlook, Result& result) {
                         format_bytes(forecast.spill_bytes), format_bytes(free_bytes),
                         format_bytes(roomy_bytes), format_bytes(forecast.checkpoint_bytes),
                         checkpoints);
-  result.json.update({{"device_bytes", forecast.device_bytes},
+  if (forecast.log_length > 1) {
+    absl::StrAppendFormat(&result.text,
+                          "Optimizer state is rewritten once in %d steps. Its log takes %s more, "
+                          "which it gives up when that is needed.\n",
+                          forecast.log_length, format_bytes(forecast.log_bytes));
+  }
+  result.json.update({{"log_length", forecast.log_length},
+                      {"log_bytes", forecast.log_bytes},
+                      {"device_bytes", forecast.device_bytes},
                       {"spill_bytes", forecast.spill_bytes},
                       {"free_disk_bytes", free_bytes},
                       {"host_budget_for_no_spilling", roomy_bytes},
@@ -163,13 +181,26 @@ void describe_space(const Outlook& outlook, Result& result) {
                       {"room_for_checkpoints", checkpoints}});
 }
 
-void describe_step(const Outlook& outlook, const engine::Rates& rates, Result& result) {
+void describe_step(const Outlook& outlook, const engine::Rates& rates, const PlanOptions& options,
+                   Result& result) {
   const Forecast& forecast = outlook.forecast;
   const auto written = static_cast<double>(forecast.written_bytes);
-  absl::StrAppendFormat(
-      &result.text, "A step reads %s and writes %s: %.3g TB of wear in 1000 steps.\n",
-      format_bytes(forecast.read_bytes), format_bytes(forecast.written_bytes), written / 1e9);
-  result.json.update({{"disk_read_bytes", forecast.read_bytes},
+  absl::StrAppendFormat(&result.text, "A step reads %s and writes %s.\n",
+                        format_bytes(forecast.read_bytes), format_bytes(forecast.written_bytes));
+  const double endurance =
+      options.endurance ? static_cast<double>(options.endurance->count()) : kUsualEnduranceBytes;
+  const double share = written * static_cast<double>(options.steps) / endurance;
+  if (written > 0) {
+    absl::StrAppendFormat(&result.text,
+                          "%d steps write %.3g TB, which is %.3g%% of a rated endurance of %g TB. "
+                          "That lasts for %s steps.\n",
+                          options.steps, share * endurance / 1e12, 100 * share, endurance / 1e12,
+                          format_count(endurance / written));
+  }
+  result.json.update({{"steps", options.steps},
+                      {"endurance_bytes", endurance},
+                      {"endurance_share", share},
+                      {"disk_read_bytes", forecast.read_bytes},
                       {"disk_written_bytes", forecast.written_bytes},
                       {"sent_bytes", forecast.network_bytes},
                       {"step_seconds", nullptr},
@@ -196,6 +227,8 @@ void describe_step(const Outlook& outlook, const engine::Rates& rates, Result& r
 }
 
 absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
+  if (options.endurance == Bytes(0))
+    return absl::InvalidArgumentError("--endurance must be above 0");
   Outlook outlook;
   SPILLWAY_ASSIGN_OR_RETURN(outlook.workload, workload_of(options));
   const Bytes budget = host_budget_of(config);
@@ -210,9 +243,9 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
   SPILLWAY_ASSIGN_OR_RETURN(const auto disk,
                             io::SpillSpace::open(config.spill_dirs, io::kAlignment, 0));
   outlook.free_bytes = disk->free_bytes();
-  const Forecast& forecast = outlook.forecast =
-      engine::forecast(outlook.settings, outlook.workload);
   SPILLWAY_ASSIGN_OR_RETURN(engine::Rates rates, rates_of(config, options));
+  const Forecast& forecast = outlook.forecast =
+      engine::forecast(outlook.settings, outlook.workload, rates, outlook.free_bytes);
   const double operations = 6 * static_cast<double>(forecast.parameters) * options.tokens;
   rates.pass_seconds =
       options.pass_seconds.value_or(operations > 0 ? operations / (options.teraflops * 1e12) : 0);
@@ -232,7 +265,7 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
                  {"host_budget", budget.count()}};
   if (seat.ranks > 1) result.text += "All that follows is for one rank.\n";
   describe_space(outlook, result);
-  describe_step(outlook, rates, result);
+  describe_step(outlook, rates, options, result);
 
   std::vector<std::string> notes = {
       "Activations are not counted. Offload::plan measures them in a dry run."};

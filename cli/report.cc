@@ -45,6 +45,8 @@ Json timeline_of(const Trace& trace) {
 std::string describe(const Json& summary) {
   std::string text = absl::StrFormat("The trainer waits for %.1f%% of the time.\n",
                                      100 * summary["waiting_share"].get<double>());
+  if (summary["log_length"] > 1)
+    text += "Optimizer state is rewritten once in " + summary["log_length"].dump() + " steps.\n";
   Rows rows = {{"Tensor", "Waited", "Times", "Mostly for"}};
   for (const Json& stall : summary["stalls"]) {
     if (rows.size() > 5) break;

@@ -28,6 +28,7 @@ struct Trace {
   double end = 0;
   uint64_t dropped_events = 0;
   uint64_t prefetch_depth_bytes = 0;
+  uint64_t log_length = 1;
   bool compact = false;
 };
 

@@ -58,6 +58,7 @@ absl::StatusOr<Trace> Trace::read(const std::filesystem::path& path) {
     if (run.at("spillway_trace") != 1) return refuse("a newer Spillway wrote it; upgrade");
     trace.dropped_events = run.at("dropped_events");
     trace.prefetch_depth_bytes = run.at("prefetch_depth");
+    trace.log_length = run.value("log_length", 1U);
     trace.compact = run.at("state") == "compact";
     take_events(document.at("traceEvents"), trace);
   } catch (const Json::exception&) {

@@ -84,6 +84,8 @@ class Analysis {
                  {"end_seconds", end_},
                  {"steady_steps", steps_},
                  {"dropped_events", trace_.dropped_events},
+                 {"log_length", trace_.log_length},
+                 {"folding_share", share_of(periods_of({"fold"}))},
                  {"waiting_share", waiting_share()},
                  {"busy_share",
                   {{"disk", share_of(disk_periods())},
@@ -179,9 +181,11 @@ class Analysis {
     const double disk_busy = covered_share(waits, disk_periods());
     const double adam_busy = covered_share(waits, periods_of({"update"}));
     if (cause == "update" && adam_busy > std::max(kSaturated, disk_busy)) {
-      return {"threads", absl::StrFormat("Most waiting is for updates, and Adam computes for "
-                                         "%.0f%% of it. Give it more threads and cores.",
-                                         100 * adam_busy)};
+      return {"threads",
+              absl::StrFormat("Most waiting is for updates, and Adam computes for "
+                              "%.0f%% of it. Give it more threads and cores%s.",
+                              100 * adam_busy,
+                              trace_.log_length > 1 ? ", or set a shorter log_length" : "")};
     }
     if (cause == "host" && share_of(disk_periods()) < kSaturated) {
       return {
@@ -192,7 +196,7 @@ class Analysis {
     if (disk_busy > kSaturated) {
       return {"host_budget",
               absl::StrFormat("The drive is busy for %.0f%% of the waiting. Each byte of budget "
-                              "saves it two in a step. "
+                              "saves it about two in a step. "
                               "Or add a drive to spill_dirs%s.",
                               100 * disk_busy, trace_.compact ? "" : ", or set state to compact")};
     }

@@ -18,6 +18,7 @@ namespace spillway::cli {
 namespace {
 
 constexpr int kFinalRounds = 3;
+constexpr int kTrialLogLength = 4;
 // A smaller gain may be only noise.
 constexpr double kWorthwhileRatio = 1.03;
 
@@ -87,6 +88,8 @@ class Search {
 
   absl::StatusOr<double> run_trial(Config config) {
     config.host_budget = budget_;
+    // A trial is too short for the store to learn the drive's rates.
+    config.log_length = config.log_length.value_or(kTrialLogLength);
     const std::string threads = config.threads ? std::to_string(*config.threads) : "auto";
     progress_.set_label(absl::StrFormat("%s, depth %d, threads %s", to_string(*config.chunk_size),
                                         *config.queue_depth, threads));
@@ -142,8 +145,18 @@ absl::StatusOr<Result> tune(const Config& config, const TuneOptions& options) {
   catch_interrupts();
   std::cerr << absl::StreamFormat(
       "Searching for about %g s. Each trial writes up to %s, in nameless files that go when it "
-      "ends.\n",
-      options.seconds, format_bytes(3 * options.size.count()));
+      "ends.\nBefore that, it writes for up to %.3g s, to fill the drives' write cache.\n",
+      options.seconds, format_bytes(3 * options.size.count()), options.seconds / 2);
+
+  // The trials then see the drives as a long run does.
+  WriteSpeeds writes;
+  {
+    Progress progress(1);
+    progress.set_label("sustained writes");
+    SPILLWAY_ASSIGN_OR_RETURN(
+        writes, measure_writes(start, options.size, usual_sustained_size(options.size),
+                               options.seconds / 2, progress));
+  }
 
   Search search(options, budget);
   SPILLWAY_ASSIGN_OR_RETURN(Config best, search.explore(start, changes_from(settings, budget)));
@@ -156,6 +169,8 @@ absl::StatusOr<Result> tune(const Config& config, const TuneOptions& options) {
   SPILLWAY_RETURN_IF_ERROR(write_config(options.output, text));
 
   Result result = search.result();
+  result.text += "\n";
+  describe(writes, result);
   result.text +=
       gains ? absl::StrFormat(
                   "\nIn turns with the first settings, these were %.2f times as fast:\n", ratio)

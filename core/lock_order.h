@@ -33,11 +33,15 @@ enum class LockLevel {
   kUploads,
   kUploadStream,
   kReplicas,
+  // The logs of engine/train/ give way whenever a tier is short of room.
+  kLogs,
   // A final error may be found under any of the locks above, and wakes the two below this one.
   kHealthWatchers,
   kPipeline,
   kExchange,
+  kStateLog,
   // tier/host/ and tier/disk/
+  kLazyCopy,
   kHostLimit,
   kTensorStore,
   kChunkCache,

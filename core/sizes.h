@@ -8,6 +8,9 @@
 
 namespace spillway {
 
+// What a consumer's NVMe drive of 1 TB is usually rated to take in writes.
+inline constexpr double kUsualEnduranceBytes = 600e12;
+
 inline constexpr uint64_t kHugePageBytes = Bytes::mib(2).count();
 
 constexpr uint64_t divide_up(uint64_t value, uint64_t unit) {

@@ -6,6 +6,7 @@
 
 #include <string>
 #include <utility>
+#include <vector>
 
 #define SPILLWAY_RETURN_IF_ERROR(expression)                             \
   do {                                                                   \
@@ -43,6 +44,22 @@ inline absl::StatusOr<std::string> empty_note(const absl::Status& status) {
 inline absl::Status annotate(const absl::Status& status, const std::string& context) {
   if (status.ok()) return status;
   return {status.code(), context + ": " + std::string(status.message())};
+}
+
+// A result or its error as a text, which one rank can send to the others.
+inline std::string note_of(const absl::StatusOr<std::string>& result) {
+  return static_cast<char>(result.status().code()) +
+         (result.ok() ? *result : std::string(result.status().message()));
+}
+
+// The results in the notes of all ranks, or the first error among them.
+inline absl::StatusOr<std::vector<std::string>> results_of(std::vector<std::string> notes) {
+  for (size_t rank = 0; rank < notes.size(); ++rank) {
+    const auto code = static_cast<absl::StatusCode>(notes[rank].at(0));
+    notes[rank].erase(0, 1);
+    SPILLWAY_RETURN_IF_ERROR(annotate({code, notes[rank]}, "on rank " + std::to_string(rank)));
+  }
+  return notes;
 }
 
 }  // namespace spillway

@@ -1,4 +1,4 @@
-// The functions of spillway/checkpoint.h.
+// The functions of spillway/checkpoint.h that read, load and prune.
 
 #include "spillway/checkpoint.h"
 
@@ -9,9 +9,8 @@
 #include "core/paths.h"
 #include "core/status.h"
 #include "engine/checkpoint/load.h"
-#include "engine/checkpoint/save.h"
 #include "engine/checkpoint/saved_masters.h"
-#include "engine/components.h"
+#include "engine/held_engines.h"
 
 namespace spillway {
 namespace {
@@ -32,89 +31,15 @@ absl::Status verify_at(const std::filesystem::path& path) {
   return reader.verify();
 }
 
-// The engines of some parts, with their turns taken.
-class HeldEngines {
- public:
-  using ComponentsOf = engine::Components* (*)(Engine&);
-
-  absl::Status take(std::span<const CheckpointPart> parts, ComponentsOf components_of) {
-    parts_ = parts;
-    for (const CheckpointPart& part : parts) {
-      engine::Components* const own =
-          part.engine == nullptr ? nullptr : components_of(*part.engine);
-      if (own == nullptr) {
-        views_.emplace_back();
-        continue;
-      }
-      views_.emplace_back(engine::PartEngine{*own->store, own->schedule, own->copies, own->masters,
-                                             own->states, own->registry, own->health});
-      engines_.insert(own);
-      SPILLWAY_RETURN_IF_ERROR(join(*own->group));
-    }
-    for (engine::Components* each : engines_) {
-      SPILLWAY_ASSIGN_OR_RETURN(turns_.emplace_back(), each->turns.take());
-    }
-    return absl::OkStatus();
-  }
-
-  // Waits for the updates and downloads in flight.
-  absl::StatusOr<std::vector<engine::Part>> resolve() const {
-    for (engine::Components* each : engines_) {
-      SPILLWAY_RETURN_IF_ERROR(each->synchronize());
-      if (each->turns.rehearsal() != nullptr)
-        return absl::FailedPreconditionError(
-            "a plan is being made; leave checkpoints out of its step");
-    }
-    return engine::resolve_parts(parts_, views_);
-  }
-
-  // A spill drive may take its last write before the save, or during it.
-  absl::Status rescue_and_save(const std::filesystem::path& path) const {
-    // One rank's failure has stopped the others for good.
-    if (group.ranks > 1) return engine::save_parts(path, resolve(), group);
-    SPILLWAY_ASSIGN_OR_RETURN(const std::filesystem::path target, checkpoint::resolve(path));
-    for (int attempt = 1;; ++attempt) {
-      for (engine::Components* each : engines_)
-        SPILLWAY_RETURN_IF_ERROR(each->rescue(target.parent_path()));
-      absl::Status status = engine::save_parts(path, resolve(), group);
-      // A thread that trains soon comes to its step, and waits there.
-      const bool again =
-          absl::IsAborted(status)
-              ? attempt < 3
-              : attempt < 2 && std::ranges::any_of(engines_, &engine::Components::needs_rescue);
-      if (status.ok() || !again) return status;
-    }
-  }
-
-  checkpoint::RankGroup group;
-
- private:
-  absl::Status join(engine::Group& own) {
-    if (own.ranks() == 1 || (group.rank == own.rank() && group.ranks == own.ranks()))
-      return absl::OkStatus();
-    if (group.ranks > 1) {
-      return absl::InvalidArgumentError(
-          "its parts are shared by different groups of ranks; give each group a checkpoint");
-    }
-    group = {own.rank(), own.ranks(), std::bind_front(&engine::Group::all_gather, &own)};
-    return absl::OkStatus();
-  }
-
-  std::span<const CheckpointPart> parts_;
-  std::vector<std::optional<engine::PartEngine>> views_;
-  std::set<engine::Components*> engines_;  // in one order for all threads
-  std::vector<engine::Turns::Turn> turns_;
-};
+// Waits for the saves of this process to that path, or into that folder.
+void finish_saves_at(const std::filesystem::path& path) {
+  const std::filesystem::path place = checkpoint::resolve(path).value_or("");
+  engine::BackgroundSave::finish_all([&](const std::filesystem::path& target) {
+    return target == place || target.parent_path() == place;
+  });
+}
 
 }  // namespace
-
-absl::Status save_checkpoint(const std::filesystem::path& path,
-                             std::span<const CheckpointPart> parts) {
-  HeldEngines engines;
-  absl::Status status = engines.take(parts, [](Engine& each) { return each.components_.get(); });
-  if (status.ok()) status = engines.rescue_and_save(path);
-  return annotate(status, "cannot save the checkpoint '" + path.string() + "'");
-}
 
 struct CheckpointReader::Impl {
   std::filesystem::path path;
@@ -123,6 +48,7 @@ struct CheckpointReader::Impl {
 };
 
 absl::StatusOr<CheckpointReader> CheckpointReader::open(const std::filesystem::path& path) {
+  finish_saves_at(path);
   absl::StatusOr<checkpoint::Folder> folder = checkpoint::Folder::open(path);
   SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(path, folder.status()));
   return CheckpointReader(std::unique_ptr<Impl>(new Impl{path, *std::move(folder)}));
@@ -203,12 +129,12 @@ absl::Status CheckpointReader::verify() const {
 }
 
 absl::Status CheckpointReader::load(std::span<const CheckpointPart> parts) const {
-  HeldEngines engines;
-  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(
-      impl_->path, engines.take(parts, [](Engine& each) { return each.components_.get(); })));
+  engine::HeldEngines engines;
+  SPILLWAY_RETURN_IF_ERROR(blame_checkpoint(impl_->path, engines.take(parts)));
   const std::lock_guard reading(impl_->reading);
-  return blame_checkpoint(impl_->path,
-                          engine::load_parts(impl_->folder, engines.resolve(), engines.group));
+  return blame_checkpoint(
+      impl_->path,
+      engine::load_parts(impl_->folder, engines.resolve(/*synchronizes=*/true), engines.group));
 }
 
 absl::Status load_checkpoint(const std::filesystem::path& path,
@@ -218,6 +144,7 @@ absl::Status load_checkpoint(const std::filesystem::path& path,
 }
 
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder) {
+  finish_saves_at(folder);
   std::vector<absl::Status> unreadable;
   const auto listed = checkpoint::list_checkpoints(expand_home(folder), &unreadable);
   for (const absl::Status& status : unreadable)

@@ -49,8 +49,15 @@ absl::StatusOr<std::shared_ptr<Components>> Components::create(
   return made;
 }
 
+Components::Components(std::unique_ptr<tier::TensorStore> made) : store(std::move(made)) {
+  store->on_lack_of_room([this](Tier tier) {
+    return latest_save.finish() || (tier == Tier::kDisk && logs.give_way());
+  });
+}
+
 // The threads of the group and of the device call into the other components until they have ended.
 Components::~Components() {
+  latest_save.finish();
   group->leave();
   registry.clear();
   group.reset();
@@ -68,6 +75,8 @@ absl::Status Components::synchronize() {
 
 absl::Status Components::rescue(const std::filesystem::path& folder) {
   return pipeline.resume([&] {
+    // What was asked of the drive before it mended may still fail.
+    if (!health.status().ok()) store->await_transfers();
     if (!store->cannot_write()) return absl::OkStatus();
     std::error_code ignored;
     std::filesystem::create_directories(folder, ignored);
@@ -76,6 +85,13 @@ absl::Status Components::rescue(const std::filesystem::path& folder) {
     notice("the spill drive takes no more writes, so this run now spills to " + folder.string());
     return absl::OkStatus();
   });
+}
+
+bool Components::give_back_spare_space() {
+  const uint64_t before = store->stats().disk.used_bytes;
+  logs.give_way();
+  store->trim_spill_space(/*thoroughly=*/true);
+  return store->stats().disk.used_bytes < before;
 }
 
 MemoryReport Components::memory_report() const {

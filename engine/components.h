@@ -6,6 +6,7 @@
 #include "core/telemetry/trace_file.h"
 #include "engine/access/group.h"
 #include "engine/access/lease.h"
+#include "engine/checkpoint/background_save.h"
 #include "engine/schedule/tier_budgets.h"
 #include "engine/train/step.h"
 #include "engine/train/turn.h"
@@ -28,6 +29,10 @@ class Components {
   // go to `folder` from now on.
   absl::Status rescue(const std::filesystem::path& folder);
 
+  // Ends the logs, and gives the drives back the spill space that the run does not need. Says
+  // whether there was any.
+  bool give_back_spare_space();
+
   MemoryReport memory_report() const;
   // Ends the message of a budget error with the memory report. Each public function does that once.
   absl::Status with_report(const absl::Status& status) const;
@@ -49,17 +54,20 @@ class Components {
   Gradients gradients{*store, schedule, copies};
   Masters masters{*store, schedule, copies};
   States states{*store, schedule, copies, health};
-  Pipeline pipeline{*store, health};
-  Stepper stepper{*store, device, schedule, copies, gradients, masters, states, pipeline, health};
+  Logs logs{*store, copies};
+  Pipeline pipeline{*store, logs, health};
+  Stepper stepper{*store,  device, schedule, copies,   gradients,
+                  masters, states, logs,     pipeline, health};
   Turns turns{health};
 
   LocalTensors tensors{*store, device, schedule, copies, gradients, masters, states, health};
   Registry registry{health};
   Leases leases{*store, device, schedule, copies, masters, tensors, registry};
   std::unique_ptr<Group> group = std::make_unique<Group>(tensors, registry);
+  LatestSave latest_save;
 
  private:
-  explicit Components(std::unique_ptr<tier::TensorStore> made) : store(std::move(made)) {}
+  explicit Components(std::unique_ptr<tier::TensorStore> made);
 };
 
 // The elements that so many bytes are, from that offset on.

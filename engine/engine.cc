@@ -56,7 +56,9 @@ absl::StatusOr<std::vector<std::string>> Engine::all_gather(const std::string& o
 }
 
 void Engine::leave() {
-  if (!components_->health.forked()) components_->group->leave();
+  if (components_->health.forked()) return;
+  components_->latest_save.finish();
+  components_->group->leave();
 }
 
 absl::StatusOr<Parameter> Engine::add_parameter(const TensorSpec& spec, bool amsgrad) {
@@ -138,6 +140,9 @@ absl::Status Engine::zero(TensorId gradient) {
   return found->reset(/*present=*/true);
 }
 
-absl::Status Engine::synchronize() { return components_->synchronize(); }
+absl::Status Engine::synchronize() {
+  SPILLWAY_RETURN_IF_ERROR(components_->synchronize());
+  return components_->latest_save.take_error();
+}
 
 }  // namespace spillway

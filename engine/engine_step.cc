@@ -62,6 +62,7 @@ absl::StatusOr<Clipping> clip(Components& components, std::span<const Parameter>
 // `gradients` has one entry for each parameter of the groups. Returns as Step::prepare.
 absl::StatusOr<double> take_all(Components& components, std::span<const RuleGroup> groups,
                                 std::span<const TensorPtr> gradients, engine::Step& step) {
+  SPILLWAY_RETURN_IF_ERROR(components.latest_save.take_error());
   for (size_t next = 0; const auto& [parameters, options] : groups) {
     SPILLWAY_RETURN_IF_ERROR(validate(options));
     for (const Parameter& parameter : parameters) {
@@ -83,7 +84,7 @@ void end_step(Components& components) {
   if (!components.trace_file) return;
   components.store->trace()->end_step(
       components.stepper.steps() + components.stepper.skipped_steps(),
-      components.store->read_ahead_bytes());
+      components.store->read_ahead_bytes(), components.logs.length());
   components.trace_file->refresh();
 }
 
@@ -184,9 +185,10 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
 absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>> steps) {
   if (steps.empty()) return absl::InvalidArgumentError("a plan needs at least one step to try");
   SPILLWAY_ASSIGN_OR_RETURN(const auto turn, components_->turns.take());
+  components_->latest_save.finish();
   SPILLWAY_RETURN_IF_ERROR(synchronize());
-  return engine::Planner(*components_->store, components_->device, components_->pipeline,
-                         *components_->group)
+  return engine::Planner(*components_->store, components_->device, components_->logs,
+                         components_->pipeline, *components_->group)
       .make_plan(components_->turns, steps);
 }
 

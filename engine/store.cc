@@ -83,6 +83,8 @@ absl::StatusOr<Lease> Store::lease(TensorId tensor, Access access) {
 
 absl::Status Store::use_device(int index) {
   SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  // The buffer of a save would be in the way.
+  if (components_->device.get() == nullptr) components_->latest_save.finish();
   return components_->with_report(components_->budgets.use_device(index));
 }
 
@@ -144,6 +146,7 @@ Stats Store::stats() const {
   Stats stats = components_->store->stats();
   components_->stalls.report(stats);
   components_->group->report(stats);
+  components_->logs.report(stats);
   if (const tier::DeviceTier* const device = components_->device.get()) device->report(stats);
   stats.prefetch_depth_bytes = prefetch_depth().count();
   stats.steps = components_->stepper.steps();
@@ -166,6 +169,8 @@ absl::Status Store::set_thresholds(const Thresholds& thresholds) {
 
 absl::Status Store::set_budgets(const Budgets& budgets) {
   SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  if (budgets.host) components_->latest_save.finish();
+  components_->logs.forget_limit();
   return components_->with_report(components_->budgets.set_budgets(budgets));
 }
 

@@ -229,6 +229,15 @@ void SpillFile::shrink_to(uint64_t bytes) {
   size_bytes_ = bytes;
 }
 
+absl::Status SpillFile::punch_hole(uint64_t offset_bytes, uint64_t bytes) const {
+  if (TEMP_FAILURE_RETRY(fallocate(file_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                                   static_cast<off_t>(offset_bytes), static_cast<off_t>(bytes))) ==
+      0)
+    return absl::OkStatus();
+  return absl::UnavailableError(
+      about(folder_, "would not take space back; it is freed when Spillway stops"));
+}
+
 uint64_t SpillFile::free_bytes() const {
   struct statvfs info{};
   // Some file systems give no figures. Growing the file is then the only test.

@@ -28,6 +28,8 @@ class SpillFile {
   // Allocates blocks up to `bytes`. If it fails, the file is as it was.
   absl::Status grow_to(uint64_t bytes);
   void shrink_to(uint64_t bytes);
+  // Gives the blocks of that range back to the file system.
+  absl::Status punch_hole(uint64_t offset_bytes, uint64_t bytes) const;
 
   // What the file system can give and still have a little left.
   uint64_t free_bytes() const;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/notice.h"
 #include "core/paths.h"
 #include "core/sizes.h"
 #include "core/status.h"
@@ -91,20 +92,32 @@ absl::Status SpillSpace::reserve(uint64_t slots, RunSlowCall run) {
 
 absl::Status SpillSpace::set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots,
                                     RunSlowCall run) {
-  if (const uint64_t slots = budget_bytes.value_or(kUnlimited) / slot_bytes_;
-      slots < reserved_slots()) {
-    const auto plan = slots < needed_slots ? std::nullopt : stripes_.plan_fewer(slots);
-    if (!plan) {
-      return over_budget(std::max(needed_slots, stripes_.slots_ever_taken()) * slot_bytes_,
-                         *budget_bytes);
-    }
-    most_slots_ = most_reserved_slots();
-    stripes_.adopt(*plan);
-    for (size_t file = 0; file < files_.size(); ++file)
-      run([&] { files_[file].shrink_to((*plan)[file] * slot_bytes_); });
-  }
+  const uint64_t slots = budget_bytes.value_or(kUnlimited) / slot_bytes_;
+  const uint64_t least = std::max(needed_slots, stripes_.slots_taken());
+  if (slots < std::min(least, reserved_slots()))
+    return over_budget(least * slot_bytes_, *budget_bytes);
+  shrink_to(slots, /*thoroughly=*/true, run);
   budget_bytes_ = budget_bytes;
   return absl::OkStatus();
+}
+
+void SpillSpace::shrink_to(uint64_t slots, bool thoroughly, RunSlowCall run) {
+  const uint64_t spare =
+      thoroughly ? reserved_slots() - stripes_.slots_taken() : stripes_.slots_never_taken();
+  const uint64_t count = std::min(spare, minus_or_zero(reserved_slots(), slots));
+  if (count == 0) return;
+  most_slots_ = most_reserved_slots();
+  const std::vector<Slot> holes = stripes_.give_up(count);
+  for (size_t file = 0; file < files_.size(); ++file) {
+    const uint64_t bytes = stripes_.slots_in(file) * slot_bytes_;
+    run([&] { files_[file].shrink_to(bytes); });
+  }
+  run([&] {
+    absl::Status status;
+    for (const auto& [file, index] : holes)
+      status.Update(files_[file].punch_hole(index * slot_bytes_, slot_bytes_));
+    if (!status.ok()) notice(std::string(status.message()));
+  });
 }
 
 // The Windows drive is a guess, which a budget overrules.

@@ -40,10 +40,14 @@ class SpillSpace {
   uint64_t most_reserved_slots() const { return std::max(most_slots_, reserved_slots()); }
 
   // The files give up what is over the budget, unless fewer than `needed_slots` would be left or
-  // that space has been used.
+  // that space is in use.
   absl::Status set_budget(std::optional<uint64_t> budget_bytes, uint64_t needed_slots,
                           RunSlowCall run = &run_here);
   std::optional<uint64_t> budget_bytes() const { return budget_bytes_; }
+
+  // The files give up free slots until `slots` are left. Those that have been used before would
+  // leave holes, and stay unless `thoroughly`.
+  void shrink_to(uint64_t slots, bool thoroughly, RunSlowCall run = &run_here);
 
   // Of the drives, each counted once.
   uint64_t free_bytes() const;

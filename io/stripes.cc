@@ -39,27 +39,42 @@ std::optional<std::vector<uint32_t>> Stripes::plan(uint64_t slots, Room room) co
   return sizes;
 }
 
-uint64_t Stripes::slots_ever_taken() const {
+uint64_t Stripes::slots_taken() const {
   uint64_t taken = 0;
-  for (const Stripe& stripe : stripes_) taken += stripe.first_unused;
+  for (const Stripe& stripe : stripes_)
+    taken += stripe.first_unused - stripe.holes - stripe.given_back.size();
   return taken;
 }
 
-std::optional<std::vector<uint32_t>> Stripes::plan_fewer(uint64_t slots) const {
-  if (slots < slots_ever_taken()) return std::nullopt;
-  uint64_t surplus = slots_ - slots;
-  std::vector<uint32_t> sizes;
-  for (const Stripe& stripe : stripes_) {
-    const uint64_t cut = std::min<uint64_t>(surplus, stripe.slots - stripe.first_unused);
-    sizes.push_back(stripe.slots - cut);
-    surplus -= cut;
+uint64_t Stripes::slots_never_taken() const {
+  uint64_t unused = 0;
+  for (const Stripe& stripe : stripes_) unused += stripe.slots - stripe.first_unused;
+  return unused;
+}
+
+std::vector<Slot> Stripes::give_up(uint64_t count) {
+  slots_ -= count;
+  for (Stripe& stripe : stripes_) {
+    const uint64_t cut = std::min<uint64_t>(count, stripe.slots - stripe.first_unused);
+    stripe.slots -= cut;
+    count -= cut;
   }
-  return sizes;
+  std::vector<Slot> holes;
+  for (uint32_t file = 0; holes.size() < count; file = (file + 1) % stripes_.size()) {
+    Stripe& stripe = stripes_[file];
+    if (stripe.given_back.empty()) continue;
+    holes.push_back({file, stripe.given_back.back()});
+    stripe.given_back.pop_back();
+    ++stripe.holes;
+  }
+  return holes;
 }
 
 void Stripes::adopt(const std::vector<uint32_t>& plan) {
-  for (size_t file = 0; file < stripes_.size(); ++file) stripes_[file].slots = plan[file];
-  slots_ = std::accumulate(plan.begin(), plan.end(), uint64_t{0});
+  for (size_t file = 0; file < stripes_.size(); ++file) {
+    slots_ += plan[file] - stripes_[file].slots;
+    stripes_[file].slots = plan[file];
+  }
 }
 
 // A smooth weighted round robin, so that even a short run of slots keeps every drive busy.

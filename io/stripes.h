@@ -33,12 +33,15 @@ class Stripes {
   // Each file's size in slots once there are `slots` in all, as near to the weights as the room
   // allows. Nothing if they do not fit.
   std::optional<std::vector<uint32_t>> plan(uint64_t slots, Room room) const;
-  // The same for fewer slots than now. Only those that were never taken can go.
-  std::optional<std::vector<uint32_t>> plan_fewer(uint64_t slots) const;
   void adopt(const std::vector<uint32_t>& plan);
+  // Gives up that many free slots, first those at the files' ends that were never taken. Returns
+  // the others, which become holes.
+  std::vector<Slot> give_up(uint64_t count);
 
   uint64_t slots() const { return slots_; }
-  uint64_t slots_ever_taken() const;
+  uint64_t slots_taken() const;
+  uint64_t slots_never_taken() const;
+  // Its holes included.
   uint32_t slots_in(size_t file) const { return stripes_[file].slots; }
 
   // There must be a free slot.
@@ -51,6 +54,7 @@ class Stripes {
     // Slots owed to this file by its weight, less those taken from it.
     double credit = 0;
     uint32_t slots = 0;
+    uint32_t holes = 0;
     uint32_t first_unused = 0;
     std::vector<uint32_t> given_back;
   };

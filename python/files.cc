@@ -69,6 +69,12 @@ void give_masters(const ReaderPtr& reader, const std::string& part, int rank,
 }
 
 void bind_checkpoints(py::module_& module) {
+  py::class_<PendingSave>(module, "PendingSave")
+      .def(py::init<>())
+      .def("done", &PendingSave::done)
+      .def("finish", unlocked([](const PendingSave& self) { self.finish(); }))
+      .def("wait", unlocked([](const PendingSave& self) { check(self.wait()); }));
+
   using Self = OwningCheckpoint;
   py::class_<Self>(module, "Checkpoint")
       .def(py::init<>())
@@ -82,6 +88,9 @@ void bind_checkpoints(py::module_& module) {
       .def("add_random_state", [](Self& self) { self.parts.add_random_state(); })
       .def("save",
            unlocked([](Self& self, const std::string& path) { save_checkpoint(path, self.parts); }))
+      .def("save_async", unlocked([](Self& self, const std::string& path) {
+             return save_checkpoint_async(path, self.parts);
+           }))
       .def("load", unlocked([](Self& self, const ReaderPtr& reader) {
              libtorch::load_from(reader, self.parts);
            }));

@@ -73,7 +73,8 @@ py::object to_python(const Stats& s) {
                 s.relocated_bytes, s.sent_bytes, s.received_bytes, s.stalls, s.stalls_by_role,
                 s.stalls_by_tensor, s.steps, s.skipped_steps, s.chunk_bytes, s.prefetch_depth_bytes,
                 s.pinned_bytes, s.device_name, s.io_backend, s.direct_io, s.simd,
-                s.disk_refuses_writes);
+                s.disk_refuses_writes, s.log_length, s.log_bytes, s.logged_elements,
+                s.replayed_elements);
 }
 
 py::object to_python(const MemoryReport& r) {
@@ -83,7 +84,8 @@ py::object to_python(const MemoryReport& r) {
 
 py::object to_python(const Plan& p) {
   return record("Plan", p.fits, p.problem, p.device, p.host, p.disk, p.step_seconds,
-                p.disk_read_bytes, p.disk_written_bytes, p.terabytes_written_per_day, to_string(p));
+                p.disk_read_bytes, p.disk_written_bytes, p.terabytes_written_per_day, p.log_length,
+                to_string(p));
 }
 
 py::object to_python(const Thresholds& t) {

@@ -203,6 +203,7 @@ std::vector<Setting> make_settings() {
           choice<StateFormat>({{"exact", StateFormat::kExact}, {"compact", StateFormat::kCompact}}),
           &Config::state),
       setting("accumulate_in_fp32", flag(), &Config::accumulate_in_fp32),
+      setting("log_length", count(), &Config::log_length),
       setting("spill_activations", flag(), &Config::spill_activations),
       setting("tile_size", size(), &Config::tile_size),
       setting("chunk_size", size(), &Config::chunk_size),

@@ -75,6 +75,7 @@ absl::StatusOr<Settings> Settings::resolve(const Config& config, const Seat& sea
 
   SPILLWAY_RETURN_IF_ERROR(check_count("queue_depth", settings.queue_depth));
   SPILLWAY_RETURN_IF_ERROR(check_count("threads", settings.threads));
+  SPILLWAY_RETURN_IF_ERROR(check_count("log_length", config.log_length.value_or(1)));
   SPILLWAY_RETURN_IF_ERROR(validate(config.thresholds));
   if (config.io_timeout < std::chrono::milliseconds(1) || config.io_timeout > kLongestTimeout) {
     return absl::InvalidArgumentError(absl::StrCat("io_timeout is ", config.io_timeout.count(),

@@ -73,10 +73,19 @@ std::string to_string(const Plan& plan) {
   const std::string tiers =
       describe("device", plan.device) + describe("host", plan.host) + describe("disk", plan.disk);
   if (!plan.fits) return "The run does not fit: " + plan.problem + "\nUp to that point:\n" + tiers;
-  return absl::StrFormat(
+  std::string text = absl::StrFormat(
       "The run fits.\n%sA step takes %.3g s, reads %s and writes %s: %.3g TB written a day.\n",
       tiers, plan.step_seconds, format_bytes(plan.disk_read_bytes),
       format_bytes(plan.disk_written_bytes), plan.terabytes_written_per_day);
+  if (plan.log_length > 1)
+    absl::StrAppendFormat(&text, "Optimizer state is rewritten once in %d steps.\n",
+                          plan.log_length);
+  if (plan.disk_written_bytes > 0) {
+    absl::StrAppendFormat(&text, "1000 steps use %.2g%% of a drive that is rated for %s.\n",
+                          1e5 * static_cast<double>(plan.disk_written_bytes) / kUsualEnduranceBytes,
+                          absl::StrFormat("%g TB", kUsualEnduranceBytes / 1e12));
+  }
+  return text;
 }
 
 }  // namespace spillway

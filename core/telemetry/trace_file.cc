@@ -144,10 +144,11 @@ absl::Status TraceFile::write() {
   out.imbue(std::locale::classic());
   out << absl::StreamFormat(
       R"({"otherData":{"spillway_trace":1,"dropped_events":%d,"state":"%s","threads":%d,)"
-      R"("queue_depth":%d,"prefetch_depth":%d},"traceEvents":[%c)"
+      R"("queue_depth":%d,"prefetch_depth":%d,"log_length":%d},"traceEvents":[%c)"
       R"({"ph":"M","pid":1,"name":"process_name","args":{"name":"Spillway"}})",
       contents.dropped, config.state == StateFormat::kExact ? "exact" : "compact",
-      settings_.threads, settings_.queue_depth, contents.prefetch_depth_bytes, '\n');
+      settings_.threads, settings_.queue_depth, contents.prefetch_depth_bytes, contents.log_length,
+      '\n');
   EventWriter writer(out, log_->start());
   for (const TraceLog::Event& event : contents.events) writer.add(event);
   out << "\n]}\n" << std::flush;

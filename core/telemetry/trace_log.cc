@@ -34,11 +34,12 @@ bool TraceLog::sample_is_due() {
   return true;
 }
 
-void TraceLog::end_step(uint64_t number, uint64_t prefetch_depth_bytes) {
+void TraceLog::end_step(uint64_t number, uint64_t prefetch_depth_bytes, uint64_t log_length) {
   const Clock::time_point now = Clock::now();
   const MutexLock lock(mutex_);
   add({"step", "step " + std::to_string(number), std::exchange(step_began_, now), now});
   contents_.prefetch_depth_bytes = prefetch_depth_bytes;
+  contents_.log_length = log_length;
 }
 
 TraceLog::Contents TraceLog::contents() const {

@@ -32,12 +32,13 @@ class TraceLog {
   // True at most once in a few milliseconds.
   bool sample_is_due();
   // Ends the span of one step and begins that of the next.
-  void end_step(uint64_t number, uint64_t prefetch_depth_bytes);
+  void end_step(uint64_t number, uint64_t prefetch_depth_bytes, uint64_t log_length);
 
   struct Contents {
     std::deque<Event> events;
     uint64_t dropped = 0;
     uint64_t prefetch_depth_bytes = 0;
+    uint64_t log_length = 1;
   };
   Contents contents() const;
   Clock::time_point start() const { return start_; }

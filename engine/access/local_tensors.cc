@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/status.h"
+#include "engine/train/state_log.h"
 
 namespace spillway::engine {
 namespace {
@@ -12,6 +13,10 @@ namespace {
 class LocalState final : public StateAccess {
  public:
   LocalState(States& states, StatePtr own) : StateAccess(std::move(own)), states_(states) {}
+  // A log with entries stays with the weights, whose masters it holds.
+  ~LocalState() override {
+    if (state->log) state->log->retire();
+  }
 
   absl::Status read(size_t array, uint64_t offset_bytes, std::span<std::byte> bytes) override {
     return states_.read(*state, array, offset_bytes, bytes);

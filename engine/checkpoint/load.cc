@@ -62,10 +62,14 @@ class PartLoader {
       if (!each.tensor) continue;
       if (masters_.contains(each.stored.name))
         SPILLWAY_RETURN_IF_ERROR(engine.masters.make_trainable(*each.tensor));
-      SPILLWAY_RETURN_IF_ERROR(each.tensor->lock_and_check_unleased());
+      const MutexLock lock(each.tensor->mutex);
+      SPILLWAY_RETURN_IF_ERROR(each.tensor->check_unleased());
+      SPILLWAY_RETURN_IF_ERROR(engine.masters.make_current(*each.tensor, each.range));
     }
-    for (const auto& [state, array_count] : array_counts_)
+    for (const auto& [state, array_count] : array_counts_) {
+      SPILLWAY_RETURN_IF_ERROR(engine.states.make_current(*state));
       engine.states.allocate(*state, array_count);
+    }
     for (const uint64_t bytes : converted_bytes_) {
       if (bytes > 0) room_.emplace_back(engine.store, Role::kOptimizerState, bytes);
     }

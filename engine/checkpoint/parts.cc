@@ -115,7 +115,7 @@ StoredTensor describe_counters(const std::string& state) {
   return described(state + "/counters", "I64", {2});
 }
 
-CheckpointBuffer::CheckpointBuffer(std::span<const Part> parts) {
+CheckpointBuffer::CheckpointBuffer(std::span<const Part> parts, uint64_t one_in) {
   constexpr uint64_t kMostBytes = Bytes::mib(64).count();
   const auto part = std::ranges::find_if(parts, &Part::engine);
   if (part != parts.end()) {
@@ -123,7 +123,7 @@ CheckpointBuffer::CheckpointBuffer(std::span<const Part> parts) {
     const Settings& settings = store.settings();
     workspace_.backend = settings.config.io_backend;
     const uint64_t bytes =
-        round_up(std::min(store.usual_bytes() / 8, kMostBytes), settings.chunk_bytes);
+        round_up(std::min(store.usual_bytes() / one_in, kMostBytes), settings.chunk_bytes);
     const tier::Extent extent = tier::whole(
         store.make_buffer(Role::kGradient, bytes, std::make_shared<Name>(kCheckpointName)),
         Access::kOverwrite);

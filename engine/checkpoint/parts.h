@@ -3,6 +3,7 @@
 
 #include "checkpoint/joined_file.h"
 #include "engine/access/registry.h"
+#include "engine/train/pipeline.h"
 #include "spillway/checkpoint.h"
 
 namespace spillway::engine {
@@ -27,7 +28,7 @@ inline std::string spelling_of(DType dtype) {
   return dtype == DType::kBFloat16 ? "BF16" : "F16";
 }
 
-// What saving and loading need of the engine of a part. No update or download is in flight there.
+// What saving and loading need of the engine of a part.
 struct PartEngine {
   StateFormat state_format() const { return store.settings().config.state; }
 
@@ -36,6 +37,7 @@ struct PartEngine {
   const HostCopies& copies;
   Masters& masters;
   States& states;
+  Pipeline& pipeline;
   const Registry& registry;
   Health& health;
 };
@@ -72,11 +74,11 @@ StoredTensor describe_array(const std::string& state, uint64_t elements,
 // The steps taken, and the seed.
 StoredTensor describe_counters(const std::string& state);
 
-// Memory for the requests to the checkpoint's drive. It is out of the first engine's budget, unless
-// that has no room or there is none.
+// Memory for the requests to the checkpoint's drive. It is that fraction of the first engine's
+// budget, unless that has no room or there is none.
 class CheckpointBuffer {
  public:
-  explicit CheckpointBuffer(std::span<const Part> parts = {});
+  explicit CheckpointBuffer(std::span<const Part> parts = {}, uint64_t one_in = 8);
   const io::Workspace& workspace() const { return workspace_; }
 
  private:

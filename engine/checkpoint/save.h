@@ -1,14 +1,40 @@
-// Streams the parts of a checkpoint out of the store.
+// Writes the parts of a checkpoint, from the store or from a snapshot.
 #pragma once
 
-#include "engine/checkpoint/parts.h"
+#include "engine/checkpoint/snapshot.h"
 
 namespace spillway::engine {
 
-// An error in place of the parts is shared with the other ranks. kAborted means that another thread
-// has written one of the tensors meanwhile.
-absl::Status save_parts(const std::filesystem::path& path,
-                        const absl::StatusOr<std::vector<Part>>& parts,
-                        const checkpoint::RankGroup& group);
+// Make it, `begin` it and `write` it. Ranks do each of the last two together.
+class Save {
+ public:
+  // An error in place of the parts is kept for `begin`, which shares it with the other ranks.
+  Save(const absl::StatusOr<std::vector<Part>>& parts, Snapshot::Scope scope);
+
+  // Whether the tiers have room for the snapshot, and leave their drives room for the checkpoint.
+  // It is true after an error.
+  bool reserve() const { return !status_.ok() || snapshot_.reserve(bytes_); }
+  bool has_copies() const { return snapshot_.has_copies(); }
+  // Takes the snapshot and makes the hidden folder. With Scope::kEverything, the parts are not
+  // needed afterwards. kAborted means that another thread is writing one of the tensors.
+  absl::Status begin(const std::filesystem::path& path, const checkpoint::RankGroup& group);
+  // Whether the checkpoint's drive has room for what this rank will write.
+  bool has_room_beside(const std::filesystem::path& target) const;
+  absl::Status write(const checkpoint::RankGroup& group);
+
+ private:
+  absl::Status add_files(std::span<const Part> parts);
+  absl::Status add_tensors(const Part& part, bool frozen, const PartEngine* any_engine);
+  void add_states(const Part& part);
+  absl::Status add_masters(const Part& part);
+
+  Snapshot snapshot_;
+  std::set<std::string> names_;
+  std::vector<checkpoint::OutgoingFile> files_;
+  uint64_t bytes_ = 0;
+  std::optional<CheckpointBuffer> buffer_;
+  std::optional<checkpoint::FolderWriter> folder_;
+  absl::Status status_;
+};
 
 }  // namespace spillway::engine

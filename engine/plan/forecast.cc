@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/block_cyclic.h"
+#include "engine/train/log_length.h"
 #include "optim/update_rule.h"
 #include "tier/host/ledger.h"
 
@@ -66,9 +67,62 @@ uint64_t place_on_host(const Settings& settings, Forecast& forecast) {
   return usable;
 }
 
+// The engine chooses for each tensor, and this for all of them together.
+void add_log(const Settings& settings, const Workload& workload, const Rates& rates,
+             uint64_t free_bytes, Forecast& forecast) {
+  const Config& config = settings.config;
+  const auto spilled = [&](Role role) {
+    return static_cast<double>(forecast.bytes[role] - forecast.host_bytes[role]);
+  };
+  if (spilled(Role::kOptimizerState) == 0) return;
+  const auto weights = static_cast<double>(forecast.bytes.parameter);
+  const auto gradients = static_cast<double>(forecast.bytes.gradient);
+  const auto state = static_cast<double>(forecast.bytes.optimizer_state);
+  const LogLoad load{
+      weights, gradients, state,
+      (spilled(Role::kParameter) + spilled(Role::kGradient)) / (weights + gradients)};
+  const double room =
+      config.disk_budget
+          ? static_cast<double>(config.disk_budget->count())
+          : static_cast<double>(free_bytes) -
+                (config.log_length ? 0 : 2 * static_cast<double>(forecast.checkpoint_bytes));
+  int longest = kMaxLogLength;
+  for (const auto& [dtype, elements, count] : workload.trained) {
+    longest = std::min(
+        longest, longest_log_for(optim::UpdateRule::of(workload.rule, config.state), workload.rule,
+                                 dtype, config.accumulate_in_fp32 ? DType::kFloat32 : dtype));
+  }
+  while (longest > 1 && static_cast<double>(forecast.spill_bytes) + load.room_bytes(longest) > room)
+    --longest;
+  const double pass_seconds =
+      rates.parameters_per_second > 0
+          ? static_cast<double>(forecast.own_parameters) / rates.parameters_per_second
+          : 0;
+  const double both = rates.disk_bytes_per_second;
+  const int length =
+      config.log_length
+          ? std::min(*config.log_length, longest)
+          : load.best_length(longest,
+                             rates.drive.known() ? rates.drive : tier::DriveRates{both, both},
+                             pass_seconds);
+
+  const double share = spilled(Role::kOptimizerState) / state;
+  const auto change = [&](uint64_t& bytes, double DiskTraffic::* kind) {
+    bytes = static_cast<uint64_t>(static_cast<double>(bytes) +
+                                  share * (load.traffic(length).*kind - load.traffic(1).*kind));
+  };
+  change(forecast.read_bytes, &DiskTraffic::read_bytes);
+  change(forecast.written_bytes, &DiskTraffic::written_bytes);
+  forecast.later_written_bytes = std::min(forecast.later_written_bytes, forecast.written_bytes);
+  forecast.log_length = length;
+  forecast.log_bytes = static_cast<uint64_t>(load.room_bytes(length));
+  forecast.kernel_passes = 1 + share * (LogLoad::passes(length) - 1);
+}
+
 }  // namespace
 
-Forecast forecast(const Settings& settings, const Workload& workload) {
+Forecast forecast(const Settings& settings, const Workload& workload, const Rates& rates,
+                  uint64_t free_bytes) {
   const Thresholds& thresholds = settings.config.thresholds;
   const uint64_t chunk = settings.chunk_bytes;
   Forecast made;
@@ -104,9 +158,12 @@ Forecast forecast(const Settings& settings, const Workload& workload) {
       std::min(spilled(Role::kParameter), minus_or_zero(weights - made.device_bytes, usable));
   const uint64_t each_pass = minus_or_zero(spilled(Role::kParameter), made.device_bytes);
   // What it wrote last stays until the next gradients take its place.
-  made.update_bytes = 2 * absent + reread - std::min(absent, made.host_bytes[Role::kGradient]);
+  made.later_written_bytes =
+      std::min(absent, made.host_bytes[Role::kGradient]) + (passes - 1) * spilled(Role::kGradient);
+  made.later_read_bytes = (passes - 1) * (spilled(Role::kGradient) + 2 * each_pass);
   made.written_bytes = absent + (passes - 1) * spilled(Role::kGradient);
-  made.read_bytes = made.written_bytes + reread + (passes - 1) * 2 * each_pass;
+  made.read_bytes = absent + reread + made.later_read_bytes;
+  add_log(settings, workload, rates, free_bytes, made);
   return made;
 }
 
@@ -119,10 +176,18 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
   const auto seconds = [](uint64_t amount, double rate) {
     return rate > 0 ? static_cast<double>(amount) / rate : 0;
   };
-  const double drive = seconds(forecast.update_bytes, rates.disk_bytes_per_second);
-  const double later = seconds(forecast.read_bytes + forecast.written_bytes - forecast.update_bytes,
-                               rates.disk_bytes_per_second);
-  const double update = seconds(forecast.own_parameters, rates.parameters_per_second);
+  // Writes that are slow once the drive's cache is full may not show in the rate of both together.
+  const auto disk_seconds = [&](uint64_t read, uint64_t written) {
+    return std::max(seconds(read + written, rates.disk_bytes_per_second),
+                    rates.drive.known() ? rates.drive.seconds_for(static_cast<double>(read),
+                                                                  static_cast<double>(written))
+                                        : 0);
+  };
+  const double drive = disk_seconds(forecast.read_bytes - forecast.later_read_bytes,
+                                    forecast.written_bytes - forecast.later_written_bytes);
+  const double later = disk_seconds(forecast.later_read_bytes, forecast.later_written_bytes);
+  const double update =
+      forecast.kernel_passes * seconds(forecast.own_parameters, rates.parameters_per_second);
   const bool on_cpus = rates.link_bytes_per_second == 0 && rates.pass_seconds > 0;
   const double lost = on_cpus ? std::min(1.0, 2.0 / rates.cpus) : 0;
   const Sharing sharing = on_cpus ? rates.sharing.value_or(Sharing{1 - lost / 2}) : Sharing();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/config/settings.h"
+#include "tier/disk/drive_meter.h"
 
 namespace spillway::engine {
 
@@ -35,14 +36,18 @@ struct Forecast {
   uint64_t spill_bytes = 0;  // that are reserved
   uint64_t checkpoint_bytes = 0;
 
+  int log_length = 1;
+  uint64_t log_bytes = 0;  // of spill space, which the log takes beside `spill_bytes`
+
   uint64_t read_bytes = 0;
   uint64_t written_bytes = 0;
-  uint64_t update_bytes = 0;   // those of the two that the first micro-batch waits for
+  // Those of the two that the first micro-batch does not wait for.
+  uint64_t later_read_bytes = 0;
+  uint64_t later_written_bytes = 0;
+  double kernel_passes = 1;    // over each parameter
   uint64_t link_bytes = 0;     // in the busier direction
   uint64_t network_bytes = 0;  // sent, and as many received
 };
-
-Forecast forecast(const Settings& settings, const Workload& workload);
 
 // The shares of their own speeds that passes on the CPUs and the drive keep while both run.
 struct Sharing {
@@ -58,7 +63,12 @@ struct Rates {
   double network_bytes_per_second = 0;  // each way; zero if it is not known
   double pass_seconds = 0;  // forward and backward of one micro-batch, with everything in memory
   std::optional<Sharing> sharing;  // if it was measured
+  tier::DriveRates drive;          // each by itself, with the writes sustained
 };
+
+// `free_bytes` are those of the spill folders.
+Forecast forecast(const Settings& settings, const Workload& workload, const Rates& rates = {},
+                  uint64_t free_bytes = UINT64_MAX);
 
 double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates);
 

@@ -103,7 +103,9 @@ absl::StatusOr<Planner::Pass> Planner::run(const std::function<absl::Status()>& 
       counted_,
       std::exchange(rehearsal_.stats_before_update, std::nullopt).value_or(store_.stats()));
   return Pass{seconds, counted_.disk_read_bytes - before.disk_read_bytes,
-              counted_.disk_written_bytes - before.disk_written_bytes};
+              counted_.disk_written_bytes - before.disk_written_bytes,
+              counted_.disk.traffic_by_role.optimizer_state.bytes_in -
+                  before.disk.traffic_by_role.optimizer_state.bytes_in};
 }
 
 // The second pass has no state to read, and the third reads what was evicted before the order of
@@ -167,7 +169,8 @@ absl::StatusOr<Plan> Planner::make_plan(Turns& turns, Steps steps) {
   absl::StatusOr<Pass> pass;
   {
     Sampler sampler(store_, device_, plan);
-    const absl::Status started = sampler.start();
+    absl::Status started = sampler.start();
+    started.Update(logs_.end_all().status());
     SPILLWAY_RETURN_IF_ERROR(add_up(started.ok() ? absl::StatusOr<double>(0) : started).status());
     pass = rehearse(steps);
     Stalls unseen;
@@ -182,11 +185,19 @@ absl::StatusOr<Plan> Planner::make_plan(Turns& turns, Steps steps) {
   plan.problem = check_limits(store_.settings().config, plan, device_.get() != nullptr);
   plan.fits = plan.problem.empty();
   plan.step_seconds = pass->seconds;
-  plan.disk_read_bytes = pass->read_bytes;
-  plan.disk_written_bytes = pass->written_bytes;
+  // A log takes a whole cycle to show its traffic, so that is worked out from the state that
+  // spilled.
+  const auto with_log = [&](uint64_t bytes, double change) {
+    return static_cast<uint64_t>(std::max(
+        0.0, static_cast<double>(bytes) + change * static_cast<double>(pass->written_state_bytes)));
+  };
+  const DiskTraffic change = logs_.rehearsed_change();
+  plan.disk_read_bytes = with_log(pass->read_bytes, change.read_bytes);
+  plan.disk_written_bytes = with_log(pass->written_bytes, change.written_bytes);
+  if (pass->written_state_bytes > 0) plan.log_length = logs_.length();
   constexpr double kSecondsPerDay = 86400;
   plan.terabytes_written_per_day =
-      static_cast<double>(pass->written_bytes) / 1e12 * kSecondsPerDay / pass->seconds;
+      static_cast<double>(plan.disk_written_bytes) / 1e12 * kSecondsPerDay / pass->seconds;
   return plan;
 }
 

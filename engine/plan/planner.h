@@ -12,9 +12,9 @@ class Planner {
  public:
   using Steps = std::span<const std::function<absl::Status()>>;
 
-  Planner(tier::TensorStore& store, const tier::OptionalDevice& device, Pipeline& pipeline,
-          Group& group)
-      : store_(store), device_(device), pipeline_(pipeline), group_(group) {}
+  Planner(tier::TensorStore& store, const tier::OptionalDevice& device, Logs& logs,
+          Pipeline& pipeline, Group& group)
+      : store_(store), device_(device), logs_(logs), pipeline_(pipeline), group_(group) {}
 
   // The caller has the turn, and no update is in flight.
   absl::StatusOr<Plan> make_plan(Turns& turns, Steps steps);
@@ -24,6 +24,7 @@ class Planner {
     double seconds = 0;
     uint64_t read_bytes = 0;
     uint64_t written_bytes = 0;
+    uint64_t written_state_bytes = 0;
   };
 
   absl::StatusOr<Pass> run(const std::function<absl::Status()>& step);
@@ -36,6 +37,7 @@ class Planner {
 
   tier::TensorStore& store_;
   const tier::OptionalDevice& device_;
+  Logs& logs_;
   Pipeline& pipeline_;
   Group& group_;
   Turns::Rehearsal rehearsal_;

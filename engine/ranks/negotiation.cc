@@ -133,18 +133,4 @@ absl::StatusOr<std::vector<std::string>> gather_texts(Collectives& collectives,
   return framed;
 }
 
-std::string note_of(const absl::StatusOr<std::string>& result) {
-  return static_cast<char>(result.status().code()) +
-         (result.ok() ? *result : std::string(result.status().message()));
-}
-
-absl::StatusOr<std::vector<std::string>> results_of(std::vector<std::string> notes) {
-  for (size_t rank = 0; rank < notes.size(); ++rank) {
-    const auto code = static_cast<absl::StatusCode>(notes[rank].at(0));
-    notes[rank].erase(0, 1);
-    SPILLWAY_RETURN_IF_ERROR(annotate({code, notes[rank]}, absl::StrCat("on rank ", rank)));
-  }
-  return notes;
-}
-
 }  // namespace spillway::engine

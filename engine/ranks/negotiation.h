@@ -113,8 +113,4 @@ std::string describe(std::span<const Offer> offers);
 absl::StatusOr<std::vector<std::string>> gather_texts(Collectives& collectives,
                                                       const std::string& own);
 
-// A rank's result as a note, and the notes of all as their results or the first error among them.
-std::string note_of(const absl::StatusOr<std::string>& result);
-absl::StatusOr<std::vector<std::string>> results_of(std::vector<std::string> notes);
-
 }  // namespace spillway::engine

@@ -24,6 +24,17 @@ absl::Status HostCopies::await_updates(Tensor& tensor, uint64_t end_elements) co
   return absl::OkStatus();
 }
 
+absl::Status HostCopies::await_updates(std::span<const PendingUpdatePtr> updates,
+                                       const std::string& name) const {
+  Stalls stall;
+  for (const PendingUpdatePtr& update : updates) {
+    update->hurry(Range::kToEnd);
+    SPILLWAY_RETURN_IF_ERROR(update->wait(Range::kToEnd, stall));
+  }
+  charge_state(name, stall);
+  return absl::OkStatus();
+}
+
 void HostCopies::drop_replicas(const Tensor& tensor) const {
   if (tier::DeviceTier* const device = device_.get()) device->replicas.invalidate(tensor.id);
 }

@@ -18,6 +18,9 @@ class HostCopies {
   // Waits until its updates have passed `end_elements`.
   absl::Status await_updates(Tensor& tensor, uint64_t end_elements = Range::kToEnd) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  // The same for all the updates of a state, whose waits are charged to `name`.
+  absl::Status await_updates(std::span<const PendingUpdatePtr> updates,
+                             const std::string& name) const;
   // Call it before the host's copy changes.
   void drop_replicas(const Tensor& tensor) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
@@ -31,7 +34,7 @@ class HostCopies {
                           tier::Visit visit) const;
   void charge(const Tensor& tensor, const Stalls& stall) const;
   void charge_state(const std::string& name, const Stalls& stall) const {
-    stalls_.add(name, Role::kOptimizerState, stall);
+    if (stall.seconds() > 0) stalls_.add(name, Role::kOptimizerState, stall);
   }
 
  private:

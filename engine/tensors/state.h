@@ -22,7 +22,10 @@ struct State {
   size_t valid_arrays = 0;
   uint64_t steps = 0;
   uint64_t skipped_in_a_row = 0;
-  PendingUpdatePtr update;
+  std::vector<PendingUpdatePtr> updates;  // as for a tensor
+  // Null if the arrays are always current.
+  LogPtr log;
+  uint64_t next_log_step = 0;  // it gets no log before that
   // The buffers of its gradient, for which room is reserved.
   std::array<std::unique_ptr<tier::Reservation>, 2> gradient_room;
 };

@@ -26,6 +26,10 @@ class PendingUpdate {
 };
 using PendingUpdatePtr = std::shared_ptr<PendingUpdate>;
 
+// See engine/train/state_log.h.
+class StateLog;
+using LogPtr = std::shared_ptr<StateLog>;
+
 // A gradient's true values are `scale` times its fp32 `sum` if it has one, else times the tensor's
 // `values`, and zeros if it has neither. Values beside a sum are a rounded copy for those who look.
 struct Gradient {
@@ -67,6 +71,12 @@ struct UseKey {
 
 class Tensor final : public tier::Original {
  public:
+  // The log of a state that updates these weights. It outlives that state if it has their masters.
+  struct Log {
+    std::weak_ptr<StateLog> known;
+    LogPtr kept;
+  };
+
   // A gradient names its `weights`, and gets its buffer only when it gets its values.
   Tensor(tier::TensorStore& store, TensorId own_id, const TensorSpec& spec, TensorId weights)
       : Original(own_id, spec.role, spec.elements * size_of(spec.dtype),
@@ -102,11 +112,14 @@ class Tensor final : public tier::Original {
   bool trained ABSL_GUARDED_BY(mutex) = false;
   // See engine/train/masters.h. The key is a block's first element.
   std::map<uint64_t, ReplacedWeights> replaced ABSL_GUARDED_BY(mutex);
+  std::vector<Log> logs ABSL_GUARDED_BY(mutex);
+  // How often one state has had to fold another's log.
+  std::atomic<uint64_t> log_conflicts = 0;
   // Callers' writes, counted as they begin and as they end, so that a save can notice them.
   uint64_t changes ABSL_GUARDED_BY(mutex) = 0;
   std::thread::id last_writer ABSL_GUARDED_BY(mutex);
   Gradient gradient ABSL_GUARDED_BY(mutex);
-  // The updates that write these weights, or read this gradient.
+  // The updates that write these weights or read this gradient, to be waited for in this order.
   std::vector<PendingUpdatePtr> updates ABSL_GUARDED_BY(mutex);
   LeaseCounts leases ABSL_GUARDED_BY(mutex);
   // The ends of device leases that wrote, while another such lease is still open.

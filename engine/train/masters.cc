@@ -5,20 +5,21 @@
 
 #include "core/notice.h"
 #include "core/status.h"
+#include "engine/train/state_log.h"
 #include "optim/element.h"
 
 namespace spillway::engine {
 namespace {
 
 // The operands of the scans in this file.
-enum : size_t { kWeights, kMasters, kReplaced };
+enum : size_t { kValues, kMasters, kReplaced };
 
 float master_at(const optim::MasterFormat& format, const Piece& piece, size_t i,
                 MastersAsOf moment) {
   const auto& [weights, masters, replaced] =
-      std::tie(piece.data[kWeights], piece.data[kMasters], piece.data[kReplaced]);
+      std::tie(piece.data[kValues], piece.data[kMasters], piece.data[kReplaced]);
   const bool changed =
-      replaced != nullptr && piece.as<uint16_t>(kReplaced)[i] != piece.as<uint16_t>(kWeights)[i];
+      replaced != nullptr && piece.as<uint16_t>(kReplaced)[i] != piece.as<uint16_t>(kValues)[i];
   if (masters == nullptr || (changed && moment == MastersAsOf::kNow))
     return optim::load_element(format.weight_dtype, weights, i);
   return moment == MastersAsOf::kNow ? format.load(weights, masters, i)
@@ -41,6 +42,13 @@ absl::Status Masters::make_trainable(Tensor& tensor) {
   return absl::OkStatus();
 }
 
+absl::Status Masters::make_current(const Tensor& tensor, Segment range) const {
+  Stalls stall;
+  absl::Status status = fold_logs(tensor, range, schedule_.next_step(), stall);
+  copies_.charge(tensor, stall);
+  return status;
+}
+
 Operand Masters::operand_of(const Tensor& tensor, Access access) const {
   return {tensor.master, format_of(tensor).bytes(), access, schedule_.next_step()};
 }
@@ -60,9 +68,10 @@ std::vector<Masters::Block> Masters::blocks_of(const Tensor& tensor, Segment ran
 // counts from the start of the tensor.
 absl::Status Masters::scan_block(Tensor& tensor, const Block& block, Operand masters,
                                  Access to_replaced, tier::Visit visit) {
+  SPILLWAY_RETURN_IF_ERROR(make_current(tensor, block.wanted));
   const uint64_t begin = block.all.begin;
   Operands operands = {copies_.values_of(tensor, Access::kRead), std::move(masters)};
-  operands[kWeights].offset_elements = operands[kMasters].offset_elements = begin;
+  operands[kValues].offset_elements = operands[kMasters].offset_elements = begin;
   if (const auto kept = tensor.replaced.find(begin); kept != tensor.replaced.end())
     operands[kReplaced] = {kept->second.values, sizeof(uint16_t), to_replaced,
                            schedule_.next_step()};
@@ -75,6 +84,7 @@ absl::Status Masters::scan_block(Tensor& tensor, const Block& block, Operand mas
 
 // Reads the weights and their masters, and the replaced weights where there are any.
 absl::Status Masters::scan(Tensor& tensor, Segment range, tier::Visit visit) {
+  SPILLWAY_RETURN_IF_ERROR(make_current(tensor, range));
   const Operand masters = tensor.trained ? operand_of(tensor, Access::kRead) : Operand{};
   if (tensor.replaced.empty())
     return copies_.scan(tensor, {copies_.values_of(tensor, Access::kRead), masters}, range, visit);
@@ -84,15 +94,19 @@ absl::Status Masters::scan(Tensor& tensor, Segment range, tier::Visit visit) {
 }
 
 absl::Status Masters::keep_replaced(Tensor& tensor, Segment range) {
-  if (!tensor.trained || !format_of(tensor).is_split()) return absl::OkStatus();
+  if (!tensor.trained) return absl::OkStatus();
+  SPILLWAY_RETURN_IF_ERROR(make_current(tensor, range));
+  if (!format_of(tensor).is_split()) return absl::OkStatus();
   for (const auto& [all, wanted] : blocks_of(tensor, range)) {
     if (tensor.replaced.contains(all.begin)) continue;
     const BufferPtr& kept = tensor.replaced[all.begin].values =
         store_.make_buffer(Role::kGradient, all.size() * sizeof(uint16_t), tensor.label);
-    if (store_.share_backing(*tensor.values, all.begin * sizeof(uint16_t), *kept)) continue;
+    if (store_.share_backing({tensor.values, all.begin * sizeof(uint16_t), kept->bytes()},
+                             tier::whole(kept)))
+      continue;
     absl::Status copied =
         scan_block(tensor, {all, all}, {}, Access::kOverwrite, [](const Piece& piece) {
-          std::memcpy(piece.data[kReplaced], piece.data[kWeights],
+          std::memcpy(piece.data[kReplaced], piece.data[kValues],
                       piece.elements * sizeof(uint16_t));
         });
     if (copied.ok()) continue;
@@ -122,7 +136,7 @@ void Masters::drop_unchanged(Tensor& tensor, Segment range) {
     bool same = true;
     const absl::Status compared =
         scan_block(tensor, {all, all}, {}, Access::kRead, [&](const Piece& piece) {
-          same = same && std::memcmp(piece.data[kReplaced], piece.data[kWeights],
+          same = same && std::memcmp(piece.data[kReplaced], piece.data[kValues],
                                      piece.elements * sizeof(uint16_t)) == 0;
         });
     if (!compared.ok()) continue;
@@ -142,7 +156,7 @@ absl::Status Masters::settle(Tensor& tensor, Segment range) {
     SPILLWAY_RETURN_IF_ERROR(scan_block(tensor, {all, all}, operand_of(tensor, Access::kWrite),
                                         Access::kRead, [&](const Piece& piece) {
                                           format.forget_changed(
-                                              piece.data[kReplaced], piece.data[kWeights],
+                                              piece.data[kReplaced], piece.data[kValues],
                                               piece.data[kMasters], piece.elements);
                                         }));
     tensor.replaced.erase(all.begin);
@@ -157,7 +171,7 @@ absl::Status Masters::read_stored(Tensor& tensor, Segment range,
   return scan(tensor, range, [&](const Piece& piece) {
     copy.assign(piece.data[kMasters], piece.data[kMasters] + piece.elements * format.bytes());
     if (piece.data[kReplaced] != nullptr)
-      format.forget_changed(piece.data[kReplaced], piece.data[kWeights], copy.data(),
+      format.forget_changed(piece.data[kReplaced], piece.data[kValues], copy.data(),
                             piece.elements);
     take(copy);
   });
@@ -174,6 +188,7 @@ absl::Status Masters::read(Tensor& tensor, Segment range, MastersAsOf moment, fl
 // The weight that goes with a split master is stored as the replaced one.
 absl::Status Masters::write(Tensor& tensor, Segment range, const float* masters) {
   const optim::MasterFormat format = format_of(tensor);
+  SPILLWAY_RETURN_IF_ERROR(make_current(tensor, range));
   tensor.trained = true;
   tensor.note_change();
   const auto store = [&](const Piece& piece) {

@@ -24,6 +24,9 @@ class Masters {
   }
   // Gives weights the room for their masters, unless their dtype cannot be trained.
   absl::Status make_trainable(Tensor& tensor);
+  // Folds the logs of those weights, so that what is stored beside them is current.
+  absl::Status make_current(const Tensor& tensor, Segment range) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   // What is stored beside the weights.
   Operand operand_of(const Tensor& tensor, Access access) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);

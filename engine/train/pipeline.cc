@@ -7,32 +7,6 @@
 #include "core/telemetry/trace.h"
 
 namespace spillway::engine {
-namespace {
-
-// A copy of the piece, which lasts until this thread's next call.
-Piece copy_of(Piece piece, const Operands& operands) {
-  static thread_local std::array<std::vector<std::byte>, tier::kMaxOperands> copies;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    if (!operands[i].buffer) continue;
-    copies[i].assign(piece.data[i], piece.data[i] + operands[i].bytes_of(piece.elements));
-    piece.data[i] = copies[i].data();
-  }
-  return piece;
-}
-
-void run_kernel(const Update& update, const Piece& piece) {
-  optim::UpdateArrays arrays{piece.first,
-                             piece.elements,
-                             update.weight_dtype,
-                             update.gradient_dtype,
-                             piece.data[Update::kWeights],
-                             piece.data[Update::kMaster],
-                             piece.data[Update::kGradient]};
-  std::copy_n(&piece.data[Update::kState], arrays.state.size(), arrays.state.begin());
-  update.rule->update(update.inputs, arrays);
-}
-
-}  // namespace
 
 // How much of an update is left. The pipeline's mutex guards it.
 class Pipeline::Progress final : public PendingUpdate {
@@ -62,8 +36,8 @@ class Pipeline::Progress final : public PendingUpdate {
   Pipeline& pipeline_;
 };
 
-Pipeline::Pipeline(tier::TensorStore& store, Health& health)
-    : store_(store), health_(health), watch_(health, [this] {
+Pipeline::Pipeline(tier::TensorStore& store, Logs& logs, Health& health)
+    : store_(store), logs_(logs), health_(health), watch_(health, [this] {
         const MutexLock lock(mutex_);
         update_done_.notify_all();
         task_done_.notify_all();
@@ -92,7 +66,7 @@ absl::Status Pipeline::start_workers() {
 std::vector<PendingUpdatePtr> Pipeline::submit(std::vector<Update> updates) {
   // A gradient that outlives its update is kept only in case somebody looks at it.
   const auto retire = [&store = store_](const Update* update) {
-    const BufferPtr& gradient = update->operands[Update::kGradient].buffer;
+    const BufferPtr& gradient = update->pass.target.operands[UpdateTarget::kGradient].buffer;
     if (gradient.use_count() > 1) store.expect(tier::whole(gradient), tier::kNever);
     delete update;
   };
@@ -103,12 +77,13 @@ std::vector<PendingUpdatePtr> Pipeline::submit(std::vector<Update> updates) {
     const std::shared_ptr<const Update> update(new Update(std::move(given)), retire);
     const auto progress = std::make_shared<Progress>(*this);
     pending.push_back(progress);
-    for (uint64_t at = 0; at < update->elements; at = queue_.back().segment.end) {
-      const uint64_t first_weight = update->operands[Update::kWeights].offset_elements + at;
+    const UpdateTarget& target = update->pass.target;
+    for (uint64_t at = 0; at < target.elements; at = queue_.back().segment.end) {
+      const uint64_t first_weight = target.operands[UpdateTarget::kWeights].offset_elements + at;
       progress->unfinished.insert(first_weight);
       ++progress->tasks_queued;
       queue_.push_back({update, progress,
-                        tier::segment_at(store_, update->operands, at, update->elements),
+                        tier::segment_at(store_, target.operands, at, target.elements),
                         first_weight});
     }
   }
@@ -166,7 +141,7 @@ std::optional<Pipeline::Task> Pipeline::take(int worker) {
 std::optional<uint64_t> Pipeline::fetch(size_t ahead) {
   if (ahead == queue_.size()) return std::nullopt;
   const Task& task = queue_[ahead];
-  const Operands& operands = task.update->operands;
+  const Operands operands = task.update->operands_for(task.segment);
   const Tick due = std::min(task.update->due, store_.now() + 1);
   return std::max(tier::prefetch_segment(store_, operands, task.segment, due),
                   tier::bytes_of(operands, task.segment) / 16);
@@ -174,17 +149,26 @@ std::optional<uint64_t> Pipeline::fetch(size_t ahead) {
 
 absl::Status Pipeline::run(const Task& task, Stalls& stalls) {
   const Update& update = *task.update;
-  std::optional<TraceSpan> span;  // from when the state has arrived
-  Operands operands = update.operands;
+  Replay pass = update.pass;
   // Weights that are used in tiles are due one after another.
-  operands[Update::kWeights].next_use = std::max(update.due, store_.now() + 1);
+  pass.target.operands[UpdateTarget::kWeights].next_use = std::max(update.due, store_.now() + 1);
+  std::optional<StateLog::Turn> turn;
+  if (update.log) turn.emplace(*update.log, pass, task.segment);
+  const double cpu_seconds = turn ? thread_cpu_seconds() : 0;
+
+  std::optional<TraceSpan> span;  // from when the state has arrived
   const auto visit = [&](const Piece& piece) {
     if (!span) span.emplace("update", update.name, store_.trace().get());
-    run_kernel(update, update.rehearsal ? copy_of(piece, operands) : piece);
+    pass.run(piece);
   };
-  const absl::Status status =
-      tier::visit_segment(store_, operands, task.segment, stalls, visit, {.makes_checksums = true});
-  return status.ok() ? status : annotate(status, "the update of " + update.name + " failed");
+  const absl::Status status = tier::visit_segment(store_, pass.target.operands, task.segment,
+                                                  stalls, visit, {.makes_checksums = true});
+  if (!status.ok()) return annotate(status, "the update of " + update.name + " failed");
+  if (!turn) return status;
+  turn->commit();
+  logs_.note_passes(task.segment.size() * (pass.entries.size() + 1),
+                    thread_cpu_seconds() - cpu_seconds);
+  return status;
 }
 
 // Its tasks that have been fetched go first, and the rest are fetched next.

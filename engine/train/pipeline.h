@@ -7,24 +7,21 @@
 #include <thread>
 
 #include "core/health.h"
-#include "engine/tensors/state.h"
+#include "engine/train/logs.h"
 
 namespace spillway::engine {
 
 // One step of one parameter. It shares the gradient's buffer, so nothing is copied.
 struct Update {
-  // The rule's arrays follow from kState on.
-  enum Array : size_t { kWeights, kMaster, kGradient, kState };
+  // What the pass over a segment would use now.
+  Operands operands_for(Segment segment) const {
+    return log ? log->operands_for(pass, segment) : pass.target.operands;
+  }
 
   std::string name;
-  Operands operands;
-  uint64_t elements = 0;
-  DType weight_dtype = DType::kFloat32;
-  DType gradient_dtype = DType::kFloat32;
-  const optim::UpdateRule* rule = nullptr;
-  optim::UpdateInputs inputs;
-  Tick due = 0;            // when its weights are next needed
-  bool rehearsal = false;  // it moves and computes as much as ever, and changes nothing
+  Replay pass;   // as it is for a segment that has no entries, and is folded at once
+  LogPtr log;    // null if all segments are like that
+  Tick due = 0;  // when its weights are next needed
 };
 
 // An update is cut into tasks of one segment each. A task that cannot pin its segment has changed
@@ -32,7 +29,7 @@ struct Update {
 // once the cause is gone. Safe from several threads.
 class Pipeline {
  public:
-  Pipeline(tier::TensorStore& store, Health& health);
+  Pipeline(tier::TensorStore& store, Logs& logs, Health& health);
   // Finishes the tasks in hand and forgets the rest.
   ~Pipeline();
 
@@ -63,6 +60,7 @@ class Pipeline {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   tier::TensorStore& store_;
+  Logs& logs_;
   Health& health_;
 
   mutable Mutex mutex_{LockLevel::kPipeline};

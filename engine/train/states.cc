@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/status.h"
+#include "engine/train/state_log.h"
 
 namespace spillway::engine {
 
@@ -88,18 +89,25 @@ Operand States::operand_of(const State& state, size_t array, Access access) cons
                             schedule_.next_step());
 }
 
-absl::Status States::await_update(const State& state) const {
-  if (!state.update) return absl::OkStatus();
-  state.update->hurry(Range::kToEnd);
+absl::Status States::make_current(const State& state, Segment elements) const {
+  const std::string name = state.label->get();
+  SPILLWAY_RETURN_IF_ERROR(copies_.await_updates(state.updates, name));
+  if (!state.log) return absl::OkStatus();
+  const uint64_t first = state.log->range.begin;
   Stalls stall;
-  absl::Status status = state.update->wait(Range::kToEnd, stall);
-  copies_.charge_state(state.label->get(), stall);
-  return status;
+  const absl::Status status =
+      state.log->fold({first + elements.begin, first + std::min(elements.end, state.elements)},
+                      schedule_.now() + 1, stall);
+  copies_.charge_state(name, stall);
+  return annotate(status, "the state of " + name);
 }
 
 absl::Status States::read(const State& state, size_t array, uint64_t offset_bytes,
                           std::span<std::byte> bytes) const {
-  SPILLWAY_RETURN_IF_ERROR(await_update(state));
+  const optim::StateArray& layout = state.rule->arrays[array];
+  SPILLWAY_RETURN_IF_ERROR(make_current(
+      state, {offset_bytes / layout.group_bytes * layout.group_elements,
+              divide_up(offset_bytes + bytes.size(), layout.group_bytes) * layout.group_elements}));
   return copies_.scan_state(
       state.label->get(), {Operand{state.arrays[array], 1, Access::kRead, schedule_.next_step()}},
       {offset_bytes, offset_bytes + bytes.size()}, [&](const Piece& piece) {
@@ -109,7 +117,7 @@ absl::Status States::read(const State& state, size_t array, uint64_t offset_byte
 
 absl::Status States::write(State& state, const StateSummary& summary, StateArrays arrays,
                            Segment range) {
-  SPILLWAY_RETURN_IF_ERROR(await_update(state));
+  SPILLWAY_RETURN_IF_ERROR(make_current(state));
   allocate(state, arrays.size());
   SPILLWAY_RETURN_IF_ERROR(store_.reserve());
   reset(state, arrays.size());

@@ -31,8 +31,10 @@ class States {
   void set_seed(State& state, uint64_t seed);
   Operand operand_of(const State& state, size_t array, Access access) const;
 
-  absl::Status await_update(const State& state) const;
-  // These two wait for that first.
+  // Waits for its updates, and folds its log as far as those elements go. Its arrays are then
+  // current there.
+  absl::Status make_current(const State& state, Segment elements = {0, Range::kToEnd}) const;
+  // These two do that first.
   absl::Status read(const State& state, size_t array, uint64_t offset_bytes,
                     std::span<std::byte> bytes) const;
   // The arrays are of the summary's format, and hold those elements. A failure half way is final.

@@ -30,12 +30,13 @@ std::vector<tier::Extent> first_reads_of(const tier::TensorStore& store,
   std::vector<tier::Extent> reads;
   uint64_t left_bytes = store.spilling() ? store.read_ahead_bytes() : 0;
   for (const Update& update : updates) {
-    for (Segment segment; left_bytes > 0 && segment.end < update.elements;) {
-      segment = tier::segment_at(store, update.operands, segment.end, update.elements);
-      for (size_t i = Update::kMaster; i < update.operands.size(); ++i) {
-        if (i == Update::kGradient || !update.operands[i].buffer) continue;
+    const UpdateTarget& target = update.pass.target;
+    for (Segment segment; left_bytes > 0 && segment.end < target.elements;) {
+      segment = tier::segment_at(store, target.operands, segment.end, target.elements);
+      for (const size_t place : UpdateTarget::kBase) {
+        if (!target.operands[place].buffer) continue;
         left_bytes = minus_or_zero(
-            left_bytes, reads.emplace_back(extent_of(update.operands[i], segment)).bytes);
+            left_bytes, reads.emplace_back(extent_of(target.operands[place], segment)).bytes);
       }
     }
   }
@@ -74,6 +75,10 @@ absl::Status Step::take(TensorPtr weights, uint64_t offset_elements, TensorPtr g
   }
   participants_.push_back(
       {std::move(weights), std::move(gradient), std::move(state), range, options});
+  if (const Participant& taken = participants_.back(); with_logs_) {
+    SPILLWAY_RETURN_IF_ERROR(
+        stepper_.logs_.end_conflicts({taken.weights.get(), taken.state.get(), target_of(taken)}));
+  }
   return finite || rehearsal_ || ++non_finite_ > 1 ? absl::OkStatus()
                                                    : announce_skip(participants_.back());
 }
@@ -106,7 +111,19 @@ absl::StatusOr<double> Step::prepare() {
   }
   SPILLWAY_RETURN_IF_ERROR(stepper_.pipeline_.start_workers());
   SPILLWAY_RETURN_IF_ERROR(stepper_.store_.reserve());
+  if (with_logs_) resize_logs();
   return non_finite_;
+}
+
+// Updates that overlap would each need the other's log folded, so such a step makes no new ones.
+void Step::resize_logs() const {
+  const bool independent = count_independent(participants_) == participants_.size();
+  std::vector<Logs::Candidate> candidates;
+  for (const Participant& each : participants_) {
+    if (independent)
+      candidates.push_back({each.weights.get(), each.state.get(), target_of(each), each.options});
+  }
+  stepper_.logs_.resize(candidates, rehearsal_);
 }
 
 void Step::skip() {
@@ -156,14 +173,19 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
   updates.reserve(participants.size());
   for (const Participant& participant : participants) updates.push_back(make_update(participant));
   std::vector<tier::Extent> first_reads = first_reads_of(stepper_.store_, updates);
+  std::vector<Operand> weights_of_each;
+  for (const Update& update : updates)
+    weights_of_each.push_back(update.pass.target.operands[UpdateTarget::kWeights]);
   const std::vector<PendingUpdatePtr> pending = stepper_.pipeline_.submit(std::move(updates));
   for (size_t i = 0; i < pending.size(); ++i) {
-    participants[i].state->update = pending[i];
+    State& state = *participants[i].state;
+    state.updates = {pending[i]};
     for (Tensor* tensor : {participants[i].weights.get(), participants[i].gradient.get()}) {
       const MutexLock lock(tensor->mutex);
       tensor->updates.push_back(pending[i]);
       if (!tensor->is_gradient()) --tensor->leases.host_writers;
     }
+    if (state.log) state.log->drop_old_weights(weights_of_each[i], state.steps);
   }
   return first_reads;
 }
@@ -173,53 +195,75 @@ absl::Status Step::await_earlier_updates(const Participant& participant) const {
     const MutexLock lock(tensor->mutex);
     SPILLWAY_RETURN_IF_ERROR(stepper_.copies_.await_updates(*tensor));
   }
-  return stepper_.states_.await_update(*participant.state);
+  return stepper_.copies_.await_updates(participant.state->updates, participant.weights->name());
 }
 
-Update Step::make_update(const Participant& participant) const {
+UpdateTarget Step::target_of(const Participant& participant) const {
+  using enum UpdateTarget::Place;
   Tensor& weights = *participant.weights;
   Tensor& gradient = *participant.gradient;
-  State& state = *participant.state;
-  Update update{.name = weights.name(),
-                .elements = state.elements,
-                .weight_dtype = weights.dtype,
-                .rule = state.rule,
-                .inputs = {.options = participant.options,
-                           .step = state.steps + 1,
-                           .seed = state.seed,
-                           .has_optional_array = state.valid_arrays == state.rule->arrays.size()},
-                .due = participant.due,
-                .rehearsal = rehearsal_};
-  const Tick next_step = update.due + stepper_.schedule_.cycle();
+  const State& state = *participant.state;
+  UpdateTarget target{
+      .rule = state.rule, .elements = state.elements, .weight_dtype = weights.dtype};
+  const Tick due = participant.due;
+  const Tick next_step = due + stepper_.schedule_.cycle();
   {
     const MutexLock lock(weights.mutex);
     const uint64_t offset = participant.range.begin;
-    weights.trained = true;
-    ++weights.leases.host_writers;
-    stepper_.copies_.drop_replicas(weights);
-    update.operands[Update::kWeights] = {weights.values, size_of(weights.dtype), Access::kWrite,
-                                         update.due, offset};
-    update.operands[Update::kMaster] = {weights.master,
-                                        stepper_.masters_.format_of(weights).bytes(),
-                                        Access::kWrite, next_step, offset};
+    target.operands[kWeights] = {weights.values, size_of(weights.dtype), Access::kWrite, due,
+                                 offset};
+    target.operands[kMaster] = {weights.master, stepper_.masters_.format_of(weights).bytes(),
+                                Access::kWrite, next_step, offset};
   }
   {
     const MutexLock lock(gradient.mutex);
     auto [dtype, values] = stepper_.gradients_.stored(gradient, Access::kRead);
     // It is freed when the update ends. One that cannot stay until then leaves as it is read.
     const bool brief = values.buffer->bytes() <= 2 * stepper_.store_.read_ahead_bytes();
-    values.next_use = brief ? update.due : tier::kNever;
-    update.gradient_dtype = dtype;
-    update.operands[Update::kGradient] = std::move(values);
-    update.inputs.gradient_scale = gradient.gradient.scale;
+    values.next_use = brief ? due : tier::kNever;
+    target.gradient_dtype = dtype;
+    target.operands[kGradient] = std::move(values);
   }
-  const size_t arrays = state.rule->arrays_for(participant.options);
-  for (size_t i = 0; i < arrays; ++i)
-    update.operands[Update::kState + i] =
+  for (size_t i = 0; i < state.rule->arrays_for(participant.options); ++i) {
+    target.operands[kState + i] =
         operand_of(state.rule->arrays[i], state.arrays[i], Access::kWrite, next_step);
+  }
+  return target;
+}
+
+Update Step::make_update(const Participant& participant) const {
+  Tensor& weights = *participant.weights;
+  State& state = *participant.state;
+  optim::UpdateInputs inputs{.options = participant.options,
+                             .step = state.steps + 1,
+                             .seed = state.seed,
+                             .has_optional_array = state.valid_arrays == state.rule->arrays.size()};
+  {
+    const MutexLock lock(weights.mutex);
+    weights.trained = true;
+    ++weights.leases.host_writers;
+    stepper_.copies_.drop_replicas(weights);
+  }
+  {
+    const MutexLock lock(participant.gradient->mutex);
+    inputs.gradient_scale = participant.gradient->gradient.scale;
+  }
+  Update update{.name = weights.name(),
+                .pass = {.target = target_of(participant),
+                         .current = std::make_shared<optim::UpdateInputs>(inputs),
+                         .rehearsal = rehearsal_},
+                .log = state.log && !state.log->retired() ? state.log : nullptr,
+                .due = participant.due};
+  // Another thread may have changed the gradient's dtype since it was taken.
+  if (update.log && !update.log->serves(update.pass.target)) {
+    stepper_.health_
+        .fail(absl::FailedPreconditionError("another thread has changed the gradient of " +
+                                            update.name + " during the step"))
+        .IgnoreError();
+  }
   if (rehearsal_) return update;
   ++state.steps;
-  state.valid_arrays = std::max(state.valid_arrays, arrays);
+  state.valid_arrays = std::max(state.valid_arrays, state.rule->arrays_for(participant.options));
   return update;
 }
 

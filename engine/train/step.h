@@ -16,7 +16,7 @@ class Stepper {
  public:
   Stepper(tier::TensorStore& store, const tier::OptionalDevice& device, const Schedule& schedule,
           const HostCopies& copies, Gradients& gradients, Masters& masters, States& states,
-          Pipeline& pipeline, Health& health)
+          Logs& logs, Pipeline& pipeline, Health& health)
       : store_(store),
         device_(device),
         schedule_(schedule),
@@ -24,6 +24,7 @@ class Stepper {
         gradients_(gradients),
         masters_(masters),
         states_(states),
+        logs_(logs),
         pipeline_(pipeline),
         health_(health) {}
 
@@ -43,6 +44,7 @@ class Stepper {
   Gradients& gradients_;
   Masters& masters_;
   States& states_;
+  Logs& logs_;
   Pipeline& pipeline_;
   Health& health_;
   std::atomic<uint64_t> steps_ = 0;
@@ -76,15 +78,19 @@ class Step {
     Tick due = 0;  // when its weights are next needed
   };
 
-  Step(Stepper& stepper, bool rehearsal) : stepper_(stepper), rehearsal_(rehearsal) {}
+  Step(Stepper& stepper, bool rehearsal)
+      : stepper_(stepper), rehearsal_(rehearsal), with_logs_(stepper.logs_.in_play()) {}
   absl::Status announce_skip(const Participant& cause) const;
   static size_t count_independent(std::span<const Participant> participants);
   absl::Status await_earlier_updates(const Participant& participant) const;
+  UpdateTarget target_of(const Participant& participant) const;
+  void resize_logs() const;
   Update make_update(const Participant& participant) const;
   absl::StatusOr<std::vector<tier::Extent>> launch(std::span<Participant> participants) const;
 
   Stepper& stepper_;
   const bool rehearsal_;
+  const bool with_logs_;
   std::vector<Participant> participants_;
   size_t non_finite_ = 0;
 };

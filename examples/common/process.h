@@ -25,10 +25,11 @@ inline void reset_peak_rss() {
   if (!(file << "5" << std::flush)) throw std::runtime_error("cannot write /proc/self/clear_refs");
 }
 
-// Read from and written to storage, by all threads.
+// To storage, by all threads.
+inline uint64_t written_bytes() { return read_counter("/proc/self/io", "write_bytes:"); }
+// The same, and what they have read from it.
 inline uint64_t disk_bytes() {
-  return read_counter("/proc/self/io", "read_bytes:") +
-         read_counter("/proc/self/io", "write_bytes:");
+  return read_counter("/proc/self/io", "read_bytes:") + written_bytes();
 }
 
 }  // namespace process

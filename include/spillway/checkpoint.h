@@ -11,6 +11,9 @@
 #include "spillway/safetensors.h"
 
 namespace spillway {
+namespace engine {
+class BackgroundSave;
+}
 
 // Elements of a tensor in the engine, with their master weights, or bytes that are elsewhere.
 struct SavedTensor {
@@ -56,12 +59,42 @@ struct CheckpointPart {
 absl::Status save_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 
+// A save that goes on behind the run. Dropping this does not stop it: it is finished before its
+// engine is destroyed, and before the process exits. Safe from several threads.
+class PendingSave {
+ public:
+  // One that has succeeded.
+  PendingSave() = default;
+  explicit PendingSave(std::shared_ptr<engine::BackgroundSave> save) : save_(std::move(save)) {}
+
+  // Whether it has ended, well or not.
+  bool done() const;
+  // Returns once the checkpoint survives a crash, or says why there is none. An error that this has
+  // not given is given once by the engine's next `step`, `synchronize` or save.
+  absl::Status wait() const;
+  // Waits, and leaves any error to be given later.
+  void finish() const;
+
+ private:
+  std::shared_ptr<engine::BackgroundSave> save_;
+};
+
+// Saves the parts as they are after the steps so far, and waits neither for their updates nor for
+// the drive. Whatever is done to them afterwards does not show in the checkpoint. Each `copy` is
+// called before this returns.
+//
+// It waits for the engine's earlier save. It needs spill space for a second copy of what it saves,
+// and without that it says so in a notice and blocks.
+absl::StatusOr<PendingSave> save_checkpoint_async(const std::filesystem::path& path,
+                                                  std::span<const CheckpointPart> parts);
+
 // An open checkpoint. It is unaffected if the folder is replaced or removed. Several threads take
 // turns at it. kDataLoss means that it is damaged, and kUnimplemented that a newer Spillway wrote
 // it.
 class CheckpointReader {
  public:
-  // Checks the manifest, and the size and header of each file.
+  // Checks the manifest, and the size and header of each file. It first waits for a save to `path`
+  // that this process has under way.
   static absl::StatusOr<CheckpointReader> open(const std::filesystem::path& path);
 
   CheckpointReader(CheckpointReader&&) noexcept;
@@ -103,7 +136,7 @@ absl::Status load_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts);
 
 // The last one saved in `folder` that passes `verify`, or none if there is no such one or no
-// folder. A notice names each that is passed over.
+// folder. A notice names each that is passed over. It first waits for this process's saves there.
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder);
 // Removes the checkpoints in `folder` that are older than the last `count` that pass `verify`.
 absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int count);

@@ -86,7 +86,7 @@ struct Config {
   IoBackend io_backend = IoBackend::kAuto;
   // Requests in flight to the drives. Default: 16 for each folder.
   std::optional<int> queue_depth;
-  // Threads that run Adam. Default: the CPUs on offer, less one while tensors spill, at most 16.
+  // Threads that run updates. Default: the CPUs on offer, less one while tensors spill, at most 16.
   std::optional<int> threads;
   // A spill read or write that takes longer is an error.
   std::chrono::milliseconds io_timeout = std::chrono::minutes(2);
@@ -95,6 +95,12 @@ struct Config {
   // written at a step every 30 seconds, and when the store or the process ends. Further stores of a
   // process put ".2" and so on before its extension.
   std::filesystem::path trace;
+
+  // Optimizer state that lives on the drive is rewritten only once in that many steps, and the
+  // gradients in between are kept and replayed. It changes no result. A log is shorter where the
+  // drive has no room for it, and never longer than 8. Default: by the drive's rates, the cores and
+  // the dtypes.
+  std::optional<int> log_length;
 };
 
 }  // namespace spillway

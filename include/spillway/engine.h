@@ -9,8 +9,9 @@
 #include "spillway/store.h"
 
 namespace spillway {
-
-struct CheckpointPart;
+namespace engine {
+class HeldEngines;
+}
 
 // What an update rule keeps for one parameter, such as Adam's moments, and its count of steps.
 enum class StateId : uint64_t { kNone };
@@ -177,9 +178,7 @@ class Engine : public Store {
   absl::StatusOr<Plan> plan(std::span<const std::function<absl::Status()>> steps);
 
  private:
-  friend class CheckpointReader;
-  friend absl::Status save_checkpoint(const std::filesystem::path& path,
-                                      std::span<const CheckpointPart> parts);
+  friend class engine::HeldEngines;
 };
 
 }  // namespace spillway

@@ -245,10 +245,13 @@ class Checkpoint {
 // unless all the others match and are intact. A weight that is not managed yet gets its master
 // once it is.
 void save_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
+PendingSave save_checkpoint_async(const std::filesystem::path& path, const Checkpoint& checkpoint);
 void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
 // For the parts "model", "optimizer" and "random". The last is loaded if it is there.
 void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
                      Optimizer& optimizer);
+PendingSave save_checkpoint_async(const std::filesystem::path& path, torch::nn::Module& model,
+                                  Optimizer& optimizer);
 void load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
                      Optimizer& optimizer);
 

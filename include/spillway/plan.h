@@ -32,12 +32,14 @@ struct Plan {
   TierPlan host;
   TierPlan disk;
 
-  // Of the slowest step that was tried, once the order of use is known.
+  // Of the slowest step that was tried, once the order of use is known. A dry run keeps no log of
+  // optimizer state, so its time is that of a step without one. The bytes are those with the log.
   double step_seconds = 0;
   uint64_t disk_read_bytes = 0;
   uint64_t disk_written_bytes = 0;
   // At that pace, in the decimal units of a drive's rated endurance.
   double terabytes_written_per_day = 0;
+  uint64_t log_length = 1;
 };
 
 // For people to read.

@@ -88,6 +88,15 @@ struct Stats {
   std::string simd;         // the instruction set of the update kernels, such as "AVX2"
   // A write to the spill drive has failed for good. A checkpoint on another drive rescues the run.
   bool disk_refuses_writes = false;
+
+  // The longest log of optimizer state at the last step. It is 1 if there was none.
+  uint64_t log_length = 1;
+  // What the logs hold now, beside the state that they started from.
+  uint64_t log_bytes = 0;
+  // Elements whose update went into a log, and so did not rewrite their state.
+  uint64_t logged_elements = 0;
+  // Elements of earlier updates that were computed again from a log.
+  uint64_t replayed_elements = 0;
 };
 
 }  // namespace spillway

@@ -365,6 +365,12 @@ void save_checkpoint(const std::filesystem::path& path, const Checkpoint& checkp
   libtorch::check(save_checkpoint(path, libtorch::Collection(checkpoint, nullptr).parts()));
 }
 
+PendingSave save_checkpoint_async(const std::filesystem::path& path, const Checkpoint& checkpoint) {
+  const c10::NoGradGuard no_grad;
+  return libtorch::check(
+      save_checkpoint_async(path, libtorch::Collection(checkpoint, nullptr).parts()));
+}
+
 void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint) {
   libtorch::load_from(
       std::make_shared<CheckpointReader>(libtorch::check(CheckpointReader::open(path))),
@@ -375,6 +381,12 @@ void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model
                      Optimizer& optimizer) {
   save_checkpoint(path,
                   Checkpoint().add("model", model).add("optimizer", optimizer).add_random_state());
+}
+
+PendingSave save_checkpoint_async(const std::filesystem::path& path, torch::nn::Module& model,
+                                  Optimizer& optimizer) {
+  return save_checkpoint_async(
+      path, Checkpoint().add("model", model).add("optimizer", optimizer).add_random_state());
 }
 
 void load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,

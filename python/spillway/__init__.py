@@ -12,6 +12,7 @@ and any other failure RuntimeError.
 from spillway import _torch_check  # noqa: F401
 from spillway._build import VERSION as __version__  # noqa: N811
 from spillway._checkpoints import (
+    PendingSave,
     keep_last_checkpoints,
     load_checkpoint,
     newest_checkpoint,
@@ -29,6 +30,7 @@ __all__ = [
     "LoadReport",
     "MemoryReport",
     "Offload",
+    "PendingSave",
     "Plan",
     "Stats",
     "__version__",

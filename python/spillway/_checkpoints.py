@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
@@ -78,15 +79,45 @@ def _add(checkpoint: _C.Checkpoint, name: str, part: Part) -> None:
         add_value(checkpoint, name, PYTHON, state.get())
 
 
+class PendingSave:
+    """A save that may still be under way. It is finished before the process exits."""
+
+    def __init__(self, handle: _C.PendingSave) -> None:
+        self._handle = handle
+
+    def done(self) -> bool:
+        """Whether it has ended, well or not."""
+        return self._handle.done()
+
+    def wait(self) -> None:
+        """Returns once the checkpoint survives a crash, or raises the reason why there is none.
+
+        An error that this has not raised is raised by the next step, `synchronize` or save.
+        """
+        self._handle.wait()
+
+
 def save_checkpoint(
-    path: Path, model: Part | None = None, optimizer: Part | None = None, **parts: Part
-) -> None:
+    path: Path,
+    model: Part | None = None,
+    optimizer: Part | None = None,
+    *,
+    wait: bool = True,
+    **parts: Part,
+) -> PendingSave:
     """Saves the parts, and the generators of torch, NumPy and `random`, into the folder `path`.
 
     A part is a module, a tensor, a generator, a dict, a bytearray, or anything with a `state_dict`.
     Offloaded tensors and Spillway's optimizers stream within the budget. Once it returns, the
     checkpoint survives a crash, and until then one that was at `path` stays whole.
+
+    With `wait=False` it returns at once, and writes the parts as they are now behind the run.
     """
+    if not isinstance(wait, bool):
+        raise TypeError(
+            f"spillway: wait is a {type(wait).__name__}; pass True or False, and give a part "
+            "another name"
+        )
     named = _named(model, optimizer, parts)
     with _between_steps(named):
         checkpoint = _C.Checkpoint()
@@ -94,7 +125,13 @@ def save_checkpoint(
         add_value(checkpoint, RANDOM, PYTHON, random_state().get())
         for name, part in named.items():
             _add(checkpoint, name, part)
-        checkpoint.save(os.fsencode(path))
+        if wait:
+            checkpoint.save(os.fsencode(path))
+            return PendingSave(_C.PendingSave())
+        handle = checkpoint.save_async(os.fsencode(path))
+    # A child of multiprocessing runs no exit handlers, and waits only for Python's threads.
+    threading.Thread(target=handle.finish, name="spillway-save", daemon=False).start()
+    return PendingSave(handle)
 
 
 def load_checkpoint(

@@ -82,6 +82,10 @@ class Stats:
     direct_io: bool
     simd: str
     disk_refuses_writes: bool
+    log_length: int
+    log_bytes: int
+    logged_elements: int
+    replayed_elements: int
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,7 @@ class Plan:
     disk_read_bytes: int
     disk_written_bytes: int
     terabytes_written_per_day: float
+    log_length: int
     _text: str = field(repr=False)
 
     def __str__(self) -> str:

@@ -88,7 +88,7 @@ class Bench(CommandTest):
     def test_it_measures_each_folder_and_link_and_names_the_slowest_stage(self) -> None:
         self.program = [BIN_DIR / "spillway_simulated"]
         (self.folder / "second").mkdir()
-        found = self.json("bench", "--dir", ".", "--dir", "second", "--size", "16MiB")
+        found = self.json("bench", "--dir=.", "--dir=second", "--size=16MiB", "--sustain=64MiB")
         by_name = {each["name"]: each for each in found["measurements"]}
         self.assertEqual(len(by_name), 3 * 3 + 5)
         for name in ("disk read, second", "disk write, all folders", "device to host"):
@@ -97,25 +97,30 @@ class Bench(CommandTest):
             self.assertLess(0, each["median_latency_seconds"])
             self.assertLessEqual(each["median_latency_seconds"], each["slowest_latency_seconds"])
         rates = found["rates"]
+        length = found["bottleneck"]["exact"]["log_length"]
+        self.assertGreater(found["writes"]["sustained_bytes_per_second"], 0)
+        self.assertGreater(found["writes"]["written_bytes"], 16 << 20)
+        reading = (13 + length) / rates["read_bytes_per_second"]
+        writing = (4 + 10 / length) / rates["sustained_write_bytes_per_second"]
         stages = {
-            "disk": rates["disk_bytes_per_second"] / 24,
-            "Adam": rates["exact_parameters_per_second"],
+            "disk": 1 / (reading + writing),
+            "Adam": rates["exact_parameters_per_second"] * 2 / (length + 1),
             "link": rates["link_bytes_per_second"] / 4,
         }
         self.assertEqual(found["bottleneck"]["exact"]["name"], min(stages, key=stages.__getitem__))
 
     def test_it_writes_no_more_than_it_says(self) -> None:
         with subprocess.Popen(
-            [SPILLWAY, "bench", "--dir", self.folder, "--size", "32MiB"],
+            [SPILLWAY, "bench", "--dir", self.folder, "--size", "32MiB", "--sustain", "64MiB"],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         ) as process:
             assert process.stderr is not None
             said = process.stderr.read().decode()
             _, _, usage = os.wait4(process.pid, 0)
-        self.assertIn("Writing up to 224 MiB", said)
+        self.assertIn("Writing up to 288 MiB", said)
         self.assertNotIn("%", said, "there is a progress bar, and no terminal")
-        self.assertTrue(64 << 20 < usage.ru_oublock * 512 <= 224 << 20, usage.ru_oublock)
+        self.assertTrue(64 << 20 < usage.ru_oublock * 512 <= 288 << 20, usage.ru_oublock)
 
     def test_a_terminal_gets_a_bar_and_an_interrupt_leaves_nothing(self) -> None:
         for arguments in (["bench", "--size=256MiB"], ["tune", "--size=16MiB", "-oconfig.json"]):
@@ -142,6 +147,7 @@ class Tune(CommandTest):
             self.assertGreater(len({trial[setting] for trial in found["trials"]}), 1, setting)
         self.assertEqual(json.loads(output.read_text()), found["config"])
         self.assertEqual(found["config"]["spill_dirs"], [str(self.folder)])
+        self.assertGreater(found["writes"]["burst_bytes_per_second"], 0)
         self.assertIn("// mine", (self.folder / "config.json.bak").read_text())
         self.assertEqual(self.json("plan", "--params=1M", "--config", output)["host_budget"], 2**30)
 

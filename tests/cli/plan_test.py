@@ -7,7 +7,8 @@ from typing import Any
 
 from command import FAILED, CommandTest
 
-SEVEN_B = ("plan", "--params", "7B", "--host-budget", "16GiB", "--disk-budget", "1TB")
+WITH_LOG = ("plan", "--params", "7B", "--host-budget", "16GiB", "--disk-budget", "1TB")
+SEVEN_B = (*WITH_LOG, "--set=log_length=1")
 
 
 class Plan(CommandTest):
@@ -94,6 +95,27 @@ class Plan(CommandTest):
             (self.folder / "bench.json").write_text(json.dumps({"rates": rates}))
             shared = self.json(*SEVEN_B, "--rates=bench.json", "--pass-seconds=168")
             self.assertAlmostEqual(shared["step_seconds"], seconds)
+
+    def test_the_log_follows_the_drive_and_its_room(self) -> None:
+        consumer = ("--disk-rate=7GB/s", "--write-rate=2GB/s")
+        without, found = self.json(*SEVEN_B, *consumer), self.json(*WITH_LOG, *consumer)
+        self.assertEqual((without["log_length"], found["log_length"]), (1, 7))
+        self.assertEqual(found["log_bytes"], 7 * 2 * 7e9)
+        self.assertLess(found["disk_written_bytes"], without["disk_written_bytes"] / 2)
+        self.assertGreater(without["step_seconds"], 1.4 * found["step_seconds"])
+        self.assertLess(self.json(*WITH_LOG, "--disk-rate=7GB/s")["log_length"], 7)
+        cramped = self.json(*WITH_LOG[:-1], "145GB", *consumer)
+        self.assertEqual((cramped["fits"], cramped["log_length"]), (True, 3))
+        self.assertIn("--disk-rate", self.refusal(*WITH_LOG, "--write-rate=2GB/s"))
+
+    def test_it_says_how_much_of_the_drives_endurance_a_run_uses(self) -> None:
+        call = (*WITH_LOG, "--steps=5000", "--endurance=1200TB")
+        found = self.json(*call)
+        self.assertAlmostEqual(
+            found["endurance_share"], found["disk_written_bytes"] * 5000 / 1.2e15
+        )
+        self.assertIn("of a rated endurance of 1200 TB", self.call(*call).stdout)
+        self.assertIn("above 0", self.refusal(*WITH_LOG, "--endurance=0"))
 
     def test_flags_override_variables_and_those_the_file(self) -> None:
         (self.folder / "config.json").write_text('{"host_budget": "1GiB"}')

@@ -38,6 +38,7 @@ class Simulation {
       return false;
     }
     for (size_t each = 0; each < plain_.size(); ++each) expect_fault(read(each));
+    expect_fault(saving_.wait());
     return true;
   }
 
@@ -78,6 +79,7 @@ class Simulation {
     config_.io_backend = below(2) ? IoBackend::kAuto : IoBackend::kThreads;
     config_.threads = 1 + below(3);
     config_.queue_depth = 1 + below(16);
+    if (below(4) > 0) config_.log_length = 1 + below(8);
     faults_->seed = seed + (ranks ? ranks->rank() : 0);
     for (auto* rate :
          {&faults_->read_error_rate, &faults_->write_error_rate, &faults_->corrupt_read_rate}) {
@@ -91,11 +93,14 @@ class Simulation {
     return faulty_engine(config_, faults_, ranks);
   }
 
-  // They differ from step to step, and only some need the rule's optional array.
-  RuleOptions any_options(RuleKind rule) {
+  // They differ from step to step, and now and then take up or drop the rule's optional array.
+  RuleOptions vary(RuleOptions& options) {
     const double lr = 1e-3 * static_cast<double>(1 + below(4));
-    if (rule == RuleKind::kAdam) return AdamOptions{.lr = lr, .amsgrad = below(8) == 0};
-    return SgdOptions{.lr = lr, .momentum = below(4) == 0 ? 0 : 0.9, .dampening = 0.25};
+    const bool flips = below(12) == 0;
+    if (const auto* adam = std::get_if<AdamOptions>(&options))
+      return options = AdamOptions{.lr = lr, .amsgrad = adam->amsgrad != flips};
+    const bool has_momentum = (std::get<SgdOptions>(options).momentum > 0) != flips;
+    return options = SgdOptions{.lr = lr, .momentum = has_momentum ? 0.9 : 0, .dampening = 0.25};
   }
 
   void add_parameters() {
@@ -106,9 +111,9 @@ class Simulation {
       const size_t elements = 2 + below(below(2) ? 300 : 14'000 * engine_.ranks());
       plain_.emplace_back(dtype, wide ? DType::kFloat32 : dtype, elements, config_.state);
       const std::string name = "p" + std::to_string(count);
-      rules_.push_back(below(3) == 0 ? RuleKind::kSgd : RuleKind::kAdam);
+      options_.push_back(below(3) == 0 ? RuleOptions(SgdOptions{.momentum = 0.9}) : AdamOptions{});
       Parameter& made = parameters_.emplace_back(
-          must(engine_.add_parameter({name, dtype, elements}, any_options(rules_.back()))));
+          must(engine_.add_parameter({name, dtype, elements}, vary(options_.back()))));
       if (wide) made.gradient = must(engine_.add_fp32_gradient(made.weights, elements));
       part_.tensors.push_back({name, made.weights});
       part_.states.push_back({name, made.state});
@@ -145,14 +150,40 @@ class Simulation {
   }
 
   absl::Status operate(size_t chosen) {
-    const uint64_t kind = below(23);
-    if (kind < 7) return accumulate(chosen);
-    if (kind < 11) return step();
+    const uint64_t kind = below(26);
+    if (kind < 6) return accumulate(chosen);
+    if (kind < 9) return step();
+    if (kind < 11) return train();
     if (kind < 14) return write(chosen);
     if (kind < 16) return write_the_last_steps_weights_back(chosen);
     if (kind < 20) return read(chosen);
     if (kind == 20) return read_masters(chosen);
-    return kind == 21 ? retune() : save_or_load();
+    if (kind == 21) return retune();
+    return kind == 22 ? squeeze_the_disk() : save_or_load();
+  }
+
+  // Logs grow only while nothing else touches their parameters.
+  absl::Status train() {
+    for (uint64_t steps = 2 + below(4); steps > 0; --steps) {
+      for (size_t p = 0; p < plain_.size(); ++p) {
+        SPILLWAY_RETURN_IF_ERROR(accumulate(p));
+        if (engine_.ranks() > 1 || below(2) == 0) continue;
+        const float factor = static_cast<float>(1 + below(99)) / 100;
+        optim::scale({plain_[p].gradient_dtype, gradients_[p].data()}, factor, plain_[p].elements);
+        SPILLWAY_RETURN_IF_ERROR(engine_.scale_gradient(parameters_[p].gradient, factor));
+      }
+      SPILLWAY_RETURN_IF_ERROR(step());
+    }
+    return absl::OkStatus();
+  }
+
+  // Logs and snapshots give way, whether or not the rest then fits.
+  absl::Status squeeze_the_disk() {
+    const Bytes budget(engine_.stats().disk.used_bytes / 16 * (8 + below(8)));
+    if (engine_.ranks() == 1 && engine_.set_budgets({.disk = budget}).ok()) {
+      EXPECT_LE(engine_.stats().disk.used_bytes, budget.count());
+    }
+    return engine_.set_budgets({.disk = Bytes::gib(1)});
   }
 
   absl::Status accumulate(size_t p) {
@@ -170,7 +201,7 @@ class Simulation {
   absl::Status step() {
     std::vector<RuleGroup> groups;
     for (size_t p = 0; p < plain_.size(); ++p)
-      groups.push_back({{&parameters_[p], 1}, any_options(rules_[p])});
+      groups.push_back({{&parameters_[p], 1}, vary(options_[p])});
     SPILLWAY_RETURN_IF_ERROR(engine_.step(groups).status());
     for (size_t p = 0; p < plain_.size(); ++p) {
       if (!gradients_[p].empty()) plain_[p].update(gradients_[p], p, groups[p].options);
@@ -233,10 +264,14 @@ class Simulation {
   }
 
   absl::Status save_or_load() {
-    if (saved_.empty()) {
+    if (saved_.empty() || below(3) == 0) {
+      saved_.clear();
       for (const PlainParameter& each : plain_) saved_.push_back(each.settled());
-      return save_checkpoint(dir_.path() / "saved", {&part_, 1});
+      if (below(3) == 0) return save_checkpoint(dir_.path() / "saved", {&part_, 1});
+      SPILLWAY_ASSIGN_OR_RETURN(saving_, save_checkpoint_async(dir_.path() / "saved", {&part_, 1}));
+      return absl::OkStatus();
     }
+    SPILLWAY_RETURN_IF_ERROR(saving_.wait());
     SPILLWAY_RETURN_IF_ERROR(load_checkpoint(dir_.path() / "saved", {&part_, 1}));
     plain_ = saved_;
     return absl::OkStatus();
@@ -251,8 +286,9 @@ class Simulation {
   Config config_;
   Engine engine_;
   std::vector<Parameter> parameters_;
-  std::vector<RuleKind> rules_;
+  std::vector<RuleOptions> options_;
   CheckpointPart part_;
+  PendingSave saving_;
   std::vector<PlainParameter> plain_, saved_;
   std::vector<ByteVector> gradients_;
 };

@@ -177,11 +177,12 @@ class Moving(CudaTest):
 
 
 class Traffic(CudaTest):
-    def steady_step(self, model: nn.Module, **how: Any) -> dict[str, int]:
+    def steady_step(self, model: nn.Module, steps: int = 1, **how: Any) -> dict[str, int]:
         optimizer = self.warmed_up(model, **how)
         loss_of(model)  # waits for the uploads that the last step began
         with card.counting(self.offload) as done:
-            step(model, optimizer, **how)
+            for _ in range(steps):
+                step(model, optimizer, **how)
             loss_of(model)
         self.assert_steady(done)
         return done
@@ -234,8 +235,9 @@ class Traffic(CudaTest):
     def test_tiles_that_do_not_fit_are_fetched_ahead(self) -> None:
         self.offload = self.roomy(device_budget="2MiB")
         model = layers(2, 2 * WIDTH)
-        done = self.steady_step(model)
-        self.assertGreater(done["up_bytes"], 1.5 * weight_bytes(model))
+        # A tile is late if a copy still holds its room, which varies from step to step.
+        done = self.steady_step(model, steps=8)
+        self.assertGreater(done["up_bytes"], 8 * 1.5 * weight_bytes(model))
         self.assertLess(done["late_bytes"], done["up_bytes"] / 10)
 
     def test_torch_clips_and_unscales_without_the_link(self) -> None:

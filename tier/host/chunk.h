@@ -111,6 +111,7 @@ struct Chunk {
   uint32_t before = 0;
   uint32_t behind = 0;
   uint64_t smallest_tensor_bytes = 0;
+  bool spare = false;  // the run could do without it
 
   ChunkState state = ChunkState::kEmpty;
   bool wished = false;      // in the prefetch queue

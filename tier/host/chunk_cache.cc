@@ -10,6 +10,14 @@
 #include "core/stopwatch.h"
 
 namespace spillway::tier {
+namespace {
+
+// Nobody is using it, or is about to.
+bool is_idle(const Chunk& chunk) {
+  return chunk.pins == 0 && !chunk.claimed && !chunk.filling && !in_flight(chunk.state);
+}
+
+}  // namespace
 
 ChunkCache::ChunkCache(const Settings& settings, std::span<std::byte> arena,
                        std::unique_ptr<io::SpillSpace> disk, std::unique_ptr<io::Queue> queue,
@@ -33,6 +41,7 @@ void ChunkCache::add(std::span<Chunk> chunks) {
   for (Chunk& chunk : chunks) {
     chunk.serial = last_serial_;
     ++ledger_.existing[chunk.role];
+    if (chunk.spare) ++ledger_.spare[chunk.role];
   }
 }
 
@@ -45,6 +54,7 @@ void ChunkCache::remove(std::span<Chunk> chunks) {
   for (Chunk& chunk : chunks) {
     while (in_flight(chunk.state) || chunk.filling) wait(unseen);
     --ledger_.existing[chunk.role];
+    if (chunk.spare) --ledger_.spare[chunk.role];
     residency_.forget(chunk);
   }
   --brief_requests_;
@@ -93,11 +103,7 @@ ChunkCache::Verdict ChunkCache::verdict_on(FrameUse obstacle) {
 
 absl::StatusOr<std::optional<Refusal>> ChunkCache::pin(const PinRequest& request, Stalls& stalls) {
   const MutexLock lock(mutex_);
-  if (std::ranges::any_of(request.needs, [reserved = reserved_serial_](const auto& need) {
-        return need.chunk->serial > reserved;
-      })) {
-    SPILLWAY_RETURN_IF_ERROR(reserve_under(residency_.thresholds()));
-  }
+  if (!is_reserved(request)) SPILLWAY_RETURN_IF_ERROR(reserve_under(residency_.thresholds()));
   for (const auto& [chunk, access] : request.needs) residency_.count_use(*chunk, access);
   auto refusal = admit(request, stalls);
   if (!refusal.ok() || *refusal) return refusal;
@@ -136,11 +142,37 @@ void ChunkCache::check(Chunk& chunk) {
   if (chunk.pins > 1) changed_.notify_all();
 }
 
-bool ChunkCache::share(const Chunk& source, Chunk& target) {
+bool ChunkCache::share(std::span<const Chunk> sources, std::span<Chunk> targets) {
   const MutexLock lock(mutex_);
-  if (!valid_on_disk(source.state) || source.bytes != target.bytes) return false;
-  residency_.share(source, target);
+  if (!std::ranges::equal(sources, targets, [](const Chunk& source, const Chunk& target) {
+        const bool empty = source.state == ChunkState::kEmpty && is_idle(source);
+        return (empty || valid_on_disk(source.state)) && source.bytes == target.bytes &&
+               is_idle(target);
+      })) {
+    return false;
+  }
+  for (size_t i = 0; i < sources.size(); ++i) {
+    residency_.forget(targets[i]);
+    if (sources[i].state != ChunkState::kEmpty) residency_.share(sources[i], targets[i]);
+  }
+  settle();
   return true;
+}
+
+void ChunkCache::discard(std::span<Chunk> chunks, Discard which) {
+  const MutexLock lock(mutex_);
+  for (Chunk& chunk : chunks) {
+    if (is_idle(chunk) && (which == Discard::kAll || chunk.state == ChunkState::kOnDisk))
+      residency_.forget(chunk);
+  }
+  settle();
+}
+
+bool ChunkCache::any_on_disk(std::span<const Chunk> chunks) const {
+  const MutexLock lock(mutex_);
+  return std::ranges::any_of(chunks, [](const Chunk& chunk) {
+    return valid_on_disk(chunk.state) || chunk.state == ChunkState::kWriting;
+  });
 }
 
 void ChunkCache::seal(Chunk& chunk, uint64_t sum) {

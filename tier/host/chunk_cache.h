@@ -52,6 +52,16 @@ struct Demand {
   uint64_t slots = 0;
 };
 
+// What there is to hold, and where.
+struct Census {
+  Ledger ledger;  // without the spare chunks
+  uint64_t frames = 0;
+  Thresholds thresholds;
+  DriveRates drive;
+};
+
+enum class Discard { kAll, kSpilledOnly };
+
 class ChunkCache {
  public:
   ChunkCache(const Settings& settings, std::span<std::byte> arena,
@@ -66,6 +76,14 @@ class ChunkCache {
   void announce(Role role, uint64_t chunks);
   // Makes sure that the tiers can hold every chunk added or announced so far.
   absl::Status reserve();
+  // Whether a pin of these would have to reserve first.
+  bool lacks_reservation(const PinRequest& request) const;
+  // Reserves for that many more chunks too, unless the drives would be left with less than
+  // `free_bytes`. A disk budget overrules that.
+  bool reserve_spare(uint64_t chunks, uint64_t free_bytes);
+  // Gives the spill space back that no chunk needs. See io::SpillSpace::shrink_to.
+  void trim_spill_space(bool thoroughly);
+  Census census() const;
 
   // Keeps chunks off the disk, or undoes one such call. It does not bring them in.
   absl::Status keep(std::span<Chunk> chunks, bool kept);
@@ -100,9 +118,13 @@ class ChunkCache {
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<std::optional<Refusal>> pin(const PinRequest& request, Stalls& stalls);
-  // Gives an empty chunk the backing of another. False, and nothing changes, unless that is on
-  // disk.
-  bool share(const Chunk& source, Chunk& target);
+  // Gives unpinned chunks the backings of others, in place of their own bytes. False, and nothing
+  // changes, unless each of those is on disk or empty.
+  bool share(std::span<const Chunk> sources, std::span<Chunk> targets);
+  // Makes the chunks empty that are idle. It never waits.
+  void discard(std::span<Chunk> chunks, Discard which);
+  // Whether one of them has its bytes on disk, or on their way there.
+  bool any_on_disk(std::span<const Chunk> chunks) const;
   // Notes the checksum of a pinned chunk that nobody is writing any more.
   void seal(Chunk& chunk, uint64_t sum);
   void unpin(const PinRequest& request);
@@ -131,7 +153,8 @@ class ChunkCache {
 
   absl::Status reserve_under(const Thresholds& thresholds, std::optional<uint64_t> frames = {})
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  uint64_t slots_needed(const Thresholds& thresholds, uint64_t frames) const
+  bool is_reserved(const PinRequest& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t slots_needed(const Ledger& ledger, const Thresholds& thresholds, uint64_t frames) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void count_keeper(Chunk& chunk, bool kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status drive_error() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -20,6 +20,42 @@ absl::Status ChunkCache::reserve() {
   return reserve_under(residency_.thresholds());
 }
 
+bool ChunkCache::is_reserved(const PinRequest& request) const {
+  return std::ranges::all_of(request.needs, [reserved = reserved_serial_](const auto& need) {
+    return need.chunk->serial <= reserved;
+  });
+}
+
+bool ChunkCache::lacks_reservation(const PinRequest& request) const {
+  const MutexLock lock(mutex_);
+  return !is_reserved(request);
+}
+
+bool ChunkCache::reserve_spare(uint64_t chunks, uint64_t free_bytes) {
+  const MutexLock lock(mutex_);
+  await_file_calls();
+  const Thresholds thresholds = residency_.thresholds();
+  const uint64_t slots = slots_needed(ledger_, thresholds, frames_.size()) + chunks;
+  const uint64_t more_bytes = minus_or_zero(slots, disk_->reserved_slots()) * settings_.chunk_bytes;
+  if (more_bytes > 0 && !disk_->budget_bytes() && disk_->free_bytes() < more_bytes + free_bytes)
+    return false;
+  return disk_->reserve(slots, std::bind_front(&ChunkCache::run_file_call, this)).ok() &&
+         reserve_under(residency_.thresholds()).ok();
+}
+
+void ChunkCache::trim_spill_space(bool thoroughly) {
+  const MutexLock lock(mutex_);
+  await_file_calls();
+  disk_->shrink_to(slots_needed(ledger_, residency_.thresholds(), frames_.size()), thoroughly,
+                   std::bind_front(&ChunkCache::run_file_call, this));
+}
+
+Census ChunkCache::census() const {
+  const MutexLock lock(mutex_);
+  return {ledger_.without_spare(), frames_.size(), residency_.thresholds(),
+          residency_.drive_rates()};
+}
+
 uint64_t ChunkCache::least_frames(const Thresholds& thresholds) const {
   uint64_t frames = ledger_.host_only(thresholds) + kWorkingChunks;
   for (const Role role : kRoles) {
@@ -29,8 +65,9 @@ uint64_t ChunkCache::least_frames(const Thresholds& thresholds) const {
 }
 
 // A role that has been taken off the disk keeps the slots that it already had.
-uint64_t ChunkCache::slots_needed(const Thresholds& thresholds, uint64_t frames) const {
-  uint64_t slots = ledger_.slots_needed(frames, thresholds);
+uint64_t ChunkCache::slots_needed(const Ledger& ledger, const Thresholds& thresholds,
+                                  uint64_t frames) const {
+  uint64_t slots = ledger.slots_needed(frames, thresholds);
   for (const Role role : kRoles) {
     if (thresholds.lowest_tier[role] != Tier::kDisk) slots += residency_.slots_taken(role);
   }
@@ -53,8 +90,9 @@ absl::Status ChunkCache::reserve_under(const Thresholds& thresholds,
                      format_at_least((fixed + budget - usable) * chunk),
                      " or more with chunk_size at ", format_bytes(chunk)));
   }
-  const uint64_t slots = slots_needed(thresholds, usable);
-  demand_ = {std::max(demand_.frames, fixed + withdrawn_), std::max(demand_.slots, slots)};
+  const uint64_t slots = slots_needed(ledger_, thresholds, usable);
+  demand_ = {std::max(demand_.frames, fixed + withdrawn_),
+             std::max(demand_.slots, slots_needed(ledger_.without_spare(), thresholds, usable))};
   if (slots <= disk_->reserved_slots()) {
     reserved_serial_ = last_serial_;
     return absl::OkStatus();
@@ -117,7 +155,7 @@ absl::Status ChunkCache::spill_to(const std::filesystem::path& folder) {
 absl::Status ChunkCache::set_disk_budget(std::optional<uint64_t> bytes) {
   const MutexLock lock(mutex_);
   await_file_calls();
-  return disk_->set_budget(bytes, slots_needed(residency_.thresholds(), frames_.size()),
+  return disk_->set_budget(bytes, slots_needed(ledger_, residency_.thresholds(), frames_.size()),
                            std::bind_front(&ChunkCache::run_file_call, this));
 }
 

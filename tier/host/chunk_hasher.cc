@@ -11,15 +11,14 @@ ChunkHasher::ChunkHasher(const Pin& pin) : pin_(pin), progress_(pin.extents_.siz
   std::optional<bool> spilling;
   for (size_t i = 0; i < progress_.size(); ++i) {
     const auto& [buffer, offset, bytes, access] = pin.extents_[i];
-    const uint64_t first = divide_up(offset, chunk_bytes);
-    const uint64_t end =
-        offset + bytes == buffer->bytes() ? buffer->chunks_.size() : (offset + bytes) / chunk_bytes;
-    if (access == Access::kRead || first >= end) continue;
+    if (access == Access::kRead) continue;
+    const std::span<Chunk> chunks = buffer->chunks_within(offset, bytes);
+    if (chunks.empty()) continue;
     if (!spilling) spilling = pin.store_->spilling();
     if (!*spilling) return;
     progress_[i].sum.emplace();
-    progress_[i].left = std::span(buffer->chunks_).subspan(first, end - first);
-    progress_[i].offset_bytes = first * chunk_bytes - offset;
+    progress_[i].left = chunks;
+    progress_[i].offset_bytes = round_up(offset, chunk_bytes) - offset;
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "core/sizes.h"
 #include "spillway/config.h"
@@ -36,12 +37,21 @@ struct Ledger {
   PerRole<uint64_t> announced;
   // Those of `existing` that have keepers.
   PerRole<uint64_t> kept;
+  // Those of `existing` that the run could do without.
+  PerRole<uint64_t> spare;
+
+  Ledger without_spare() const {
+    Ledger rest = *this;
+    for (const Role role : kRoles) rest.existing[role] -= std::exchange(rest.spare[role], 0);
+    return rest;
+  }
+  uint64_t most_of(Role role) const { return std::max(existing[role], announced[role]); }
 
   // The chunks whose role has the lowest tier `tier`.
   uint64_t bound_for(Tier tier, const Thresholds& thresholds) const {
     uint64_t total = 0;
     for (const Role role : kRoles) {
-      if (thresholds.lowest_tier[role] == tier) total += std::max(existing[role], announced[role]);
+      if (thresholds.lowest_tier[role] == tier) total += most_of(role);
     }
     return total;
   }

@@ -122,6 +122,7 @@ void Residency::forget(Chunk& chunk) {
   if (valid_on_host(chunk.state)) host_bytes_[chunk.role] -= chunk.bytes;
   if (valid_on_disk(chunk.state)) disk_bytes_[chunk.role] -= chunk.bytes;
   change(chunk, [&] { chunk.state = ChunkState::kEmpty; });
+  chunk.prefetched = chunk.leaving = false;
   if (chunk.frame != kNoFrame) frames_.release(chunk);
   set_backing(chunk, nullptr);
 }
@@ -150,6 +151,11 @@ void Residency::finish(const Transfer& transfer) {
   if (transfer.status.ok()) {
     Traffic& traffic = disk_traffic_[chunk.role];
     (write ? traffic.bytes_in : traffic.bytes_out) += chunk.bytes;
+    const auto seconds = [](std::chrono::steady_clock::time_point time) {
+      return std::chrono::duration<double>(time.time_since_epoch()).count();
+    };
+    meter_.note(write, chunk.bytes, seconds(transfer.started),
+                seconds(std::chrono::steady_clock::now()));
     if (trace_ != nullptr) {
       trace_->span(write                            ? "write"
                    : transfer.lane == Lane::kDemand ? "read on demand"

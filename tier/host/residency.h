@@ -9,6 +9,7 @@
 #include "core/config/settings.h"
 #include "core/telemetry/trace_log.h"
 #include "spillway/stats.h"
+#include "tier/disk/drive_meter.h"
 #include "tier/disk/mover.h"
 #include "tier/host/eviction_order.h"
 #include "tier/host/frame_table.h"
@@ -46,7 +47,7 @@ class Residency {
   // For a kChecking chunk. One that is wrong is read again, and then the mover checks it.
   void finish_check(Chunk& chunk, bool intact);
   void drop(Chunk& chunk);
-  // For a chunk that is going away, with no transfer in flight.
+  // Makes a chunk empty. It has no transfer in flight.
   void forget(Chunk& chunk);
 
   void wish(Chunk& chunk);
@@ -55,6 +56,7 @@ class Residency {
   void finish(const Transfer& transfer);
 
   uint64_t slots_taken(Role role) const { return slots_taken_[role]; }
+  DriveRates drive_rates() const { return meter_.rates(); }
   bool transferring() const { return reading_ + writing_ > 0; }
   // Why a chunk is kFailed.
   const absl::Status& read_error(const Chunk& chunk) const { return read_errors_.at(&chunk); }
@@ -102,6 +104,7 @@ class Residency {
   PerRole<uint64_t> host_hits_;
   PerRole<Traffic> disk_traffic_;
   uint64_t demand_read_bytes_ = 0;
+  DriveMeter meter_;
 };
 
 }  // namespace spillway::tier

@@ -113,7 +113,8 @@ uint64_t bytes_of(const Operands& operands, Segment segment) {
 uint64_t prefetch_segment(TensorStore& store, const Operands& operands, Segment segment, Tick due) {
   uint64_t bytes = 0;
   for (const Operand& operand : operands) {
-    if (operand.buffer && operand.access != Access::kOverwrite) {
+    // A pack is read for the sake of its other tenants.
+    if (operand.buffer && (operand.access != Access::kOverwrite || operand.buffer->packed())) {
       bytes += store.prefetch(extent_of(operand, segment), due);
     }
   }

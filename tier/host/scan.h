@@ -30,7 +30,7 @@ struct Operand {
   size_t group_elements = 1;
 };
 
-inline constexpr size_t kMaxOperands = 6;
+inline constexpr size_t kMaxOperands = kWorkingChunks;
 using Operands = std::array<Operand, kMaxOperands>;
 
 // Elements that are adjacent in every operand. Unless a operand has an offset or the scan starts

@@ -27,6 +27,15 @@ std::span<Chunk> Buffer::chunks_of(uint64_t offset_bytes, uint64_t bytes) {
   return std::span(chunks_).subspan(first, divide_up(offset_bytes + bytes, chunk_bytes) - first);
 }
 
+std::span<Chunk> Buffer::chunks_within(uint64_t offset_bytes, uint64_t bytes) {
+  const uint64_t chunk_bytes = store_.settings_.chunk_bytes;
+  const uint64_t first = divide_up(offset_bytes, chunk_bytes);
+  const uint64_t end = std::min<uint64_t>(
+      chunks_.size(),
+      offset_bytes + bytes == bytes_ ? chunks_.size() : (offset_bytes + bytes) / chunk_bytes);
+  return first < end ? std::span(chunks_).subspan(first, end - first) : std::span<Chunk>();
+}
+
 Reservation::Reservation(TensorStore& store, Role role, uint64_t bytes)
     : store_(store), role_(role), bytes_(bytes) {
   store_.announce(role_, bytes_, 1);
@@ -148,23 +157,35 @@ absl::Status TensorStore::set_host_budget(uint64_t bytes) {
   return limit_->set_budget(bytes);
 }
 
+absl::Status TensorStore::with_room(absl::FunctionRef<absl::Status()> attempt) {
+  absl::Status status = attempt();
+  while (absl::IsResourceExhausted(status) && free_spare_(Tier::kDisk)) status = attempt();
+  return status;
+}
+
+absl::Status TensorStore::reserve() {
+  return with_room([this] { return cache_->reserve(); });
+}
+
 absl::Status TensorStore::set_kept(Buffer& buffer, bool kept) {
-  const MutexLock lock(mutex_);
-  if (kept == buffer.kept_) return absl::OkStatus();
-  const std::span<Chunk> chunks = buffer.chunks_of(0, buffer.bytes_);
-  SPILLWAY_RETURN_IF_ERROR(cache_->keep(chunks, kept));
-  buffer.kept_ = kept;
-  return absl::OkStatus();
+  return with_room([&] {
+    const MutexLock lock(mutex_);
+    if (kept == buffer.kept_) return absl::OkStatus();
+    SPILLWAY_RETURN_IF_ERROR(cache_->keep(buffer.chunks_of(0, buffer.bytes_), kept));
+    buffer.kept_ = kept;
+    return absl::OkStatus();
+  });
 }
 
 TensorStore::Pool& TensorStore::pool_of(const Buffer& buffer) {
-  const std::pair key(buffer.role_, buffer.tiny_);
+  const std::tuple key(buffer.role_, buffer.tiny_, buffer.family_);
   if (const auto pool = pools_.find(key); pool != pools_.end()) return pool->second;
   return pools_.emplace(key, Pool{Packer(settings_.chunk_bytes)}).first->second;
 }
 
-std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name) {
-  std::shared_ptr<Buffer> buffer(new Buffer(*this, role, bytes, std::move(name)));
+BufferPtr TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name, Family family) {
+  BufferPtr buffer(new Buffer(*this, role, bytes, std::move(name), family));
+  const bool spare = family != kEssential;
   const uint64_t chunk_bytes = settings_.chunk_bytes;
   const MutexLock lock(mutex_);
   buffers_.insert(buffer.get());
@@ -174,7 +195,7 @@ std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes, Name
   }
   if (!is_packed(bytes, chunk_bytes)) {
     // Gradients and optimizer state are worked on a piece at a time, wherever their chunks are.
-    const bool leased_whole = role == Role::kParameter || role == Role::kActivation;
+    const bool leased_whole = !spare && (role == Role::kParameter || role == Role::kActivation);
     const uint64_t count = divide_up(bytes, chunk_bytes);
     buffer->chunks_.reserve(count);
     for (uint64_t i = 0; i < count; ++i) {
@@ -183,7 +204,8 @@ std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes, Name
                                  .bytes = static_cast<uint32_t>(round_up(used, io::kAlignment)),
                                  .before = static_cast<uint32_t>(leased_whole ? i : 0),
                                  .behind = static_cast<uint32_t>(leased_whole ? count - 1 - i : 0),
-                                 .smallest_tensor_bytes = bytes});
+                                 .smallest_tensor_bytes = bytes,
+                                 .spare = spare});
     }
     cache_->add(buffer->chunks_);
     return buffer;
@@ -195,8 +217,10 @@ std::shared_ptr<Buffer> TensorStore::make_buffer(Role role, uint64_t bytes, Name
   buffer->place_ = pool.packer.take(bytes);
   Pack& pack = pool.packs[buffer->place_.pack];
   if (pack.next_uses.empty()) {
-    pack.chunk = {
-        .role = role, .bytes = static_cast<uint32_t>(chunk_bytes), .smallest_tensor_bytes = bytes};
+    pack.chunk = {.role = role,
+                  .bytes = static_cast<uint32_t>(chunk_bytes),
+                  .smallest_tensor_bytes = bytes,
+                  .spare = spare};
     cache_->add({&pack.chunk, 1});
   } else {
     cache_->note_tenant(pack.chunk, bytes);
@@ -210,6 +234,11 @@ void TensorStore::destroy(Buffer& buffer) {
   {
     const MutexLock lock(mutex_);
     buffers_.erase(&buffer);
+    if (buffer.lazy_copy_) {
+      Buffer& source = *buffer.lazy_copy_->source;
+      std::erase_if(source.copies_, [](const auto& each) { return each.expired(); });
+      source.owes_copies_ = !source.copies_.empty();
+    }
     if (buffer.role_ == Role::kActivation)
       activations_.add(buffer.bytes_, -1, settings_.chunk_bytes);
     if (buffer.kept_) cache_->keep(buffer.chunks_of(0, buffer.bytes_), false).IgnoreError();
@@ -239,12 +268,15 @@ void TensorStore::announce(Role role, uint64_t bytes, int count) {
 }
 
 absl::Status TensorStore::reserve_for_activations() {
-  const MutexLock lock(mutex_);
-  // Smaller ones may be the first to need packs.
-  if (most_activation_chunks_ > 0) cache_->announce(Role::kActivation, most_activation_chunks_ + 2);
-  absl::Status status = cache_->reserve();
-  if (!status.ok()) cache_->announce(Role::kActivation, 0);
-  return status;
+  return with_room([this] {
+    const MutexLock lock(mutex_);
+    // Smaller ones may be the first to need packs.
+    if (most_activation_chunks_ > 0)
+      cache_->announce(Role::kActivation, most_activation_chunks_ + 2);
+    absl::Status status = cache_->reserve();
+    if (!status.ok()) cache_->announce(Role::kActivation, 0);
+    return status;
+  });
 }
 
 absl::Status TensorStore::check_fits(std::span<const uint64_t> buffer_bytes) const {
@@ -319,6 +351,16 @@ PinRequest TensorStore::request_for(std::span<const Extent> extents, Tenure tenu
 
 absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure tenure,
                                      Stalls& stalls) {
+  for (const Extent& extent : extents) {
+    if (extent.buffer->lazy_copy_) SPILLWAY_RETURN_IF_ERROR(complete_copy(extent, stalls));
+    if (extent.access != Access::kRead && extent.buffer->owes_copies_)
+      SPILLWAY_RETURN_IF_ERROR(pay_copies(extent, stalls));
+  }
+  return pin_as_is(extents, tenure, stalls);
+}
+
+absl::StatusOr<Pin> TensorStore::pin_as_is(std::span<const Extent> extents, Tenure tenure,
+                                           Stalls& stalls) {
   Pin pin;
   pin.request_ = request_for(extents, tenure);
   limit_->watch();
@@ -329,8 +371,13 @@ absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure ten
   }
   std::optional<Refusal> refusal;
   do {
-    SPILLWAY_ASSIGN_OR_RETURN(refusal, cache_->pin(pin.request_, stalls));
-  } while (refusal && limit_->make_room_for(refusal->total_chunks()));
+    absl::StatusOr<std::optional<Refusal>> outcome = cache_->pin(pin.request_, stalls);
+    if (absl::IsResourceExhausted(outcome.status()) && cache_->lacks_reservation(pin.request_)) {
+      SPILLWAY_RETURN_IF_ERROR(reserve());
+      outcome = cache_->pin(pin.request_, stalls);
+    }
+    SPILLWAY_ASSIGN_OR_RETURN(refusal, std::move(outcome));
+  } while (refusal && (limit_->make_room_for(refusal->total_chunks()) || free_spare_(Tier::kHost)));
   if (refusal) {
     std::vector<uint64_t> range_bytes;
     for (const Extent& extent : extents) range_bytes.push_back(extent.bytes);
@@ -352,11 +399,6 @@ absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure ten
     buffer.untouched_ = false;
   }
   return pin;
-}
-
-bool TensorStore::share_backing(Buffer& source, uint64_t offset_bytes, Buffer& target) {
-  return source.pack_ == nullptr && target.chunks_.size() == 1 &&
-         cache_->share(source.chunks_of(offset_bytes, 1).front(), target.chunks_.front());
 }
 
 void TensorStore::expect(const Extent& extent, Tick next_use) {

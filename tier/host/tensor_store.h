@@ -19,6 +19,13 @@ namespace spillway::tier {
 
 class TensorStore;
 
+// Small buffers share chunks only within a family, whose members are written at the same times. All
+// families but the first are of spare buffers, which a run could do without.
+using Family = uint32_t;
+inline constexpr Family kEssential = 0;
+inline constexpr Family kCopies = 1;
+inline constexpr Family kFirstLogFamily = 2;
+
 // A chunk that small buffers share. It is next used when the first of them is.
 struct Pack {
   Chunk chunk;
@@ -33,21 +40,39 @@ class Buffer {
   Buffer& operator=(const Buffer&) = delete;
 
   uint64_t bytes() const { return bytes_; }
+  // Whether it shares a chunk with other small buffers.
+  bool packed() const { return pack_ != nullptr; }
 
  private:
   friend class TensorStore;
   friend class Pin;
   friend class ChunkHasher;
-  Buffer(TensorStore& store, Role role, uint64_t bytes, NamePtr name)
-      : store_(store), role_(role), bytes_(bytes), name_(std::move(name)) {}
+  // What a copy has yet to get from its source.
+  struct LazyCopy {
+    const std::shared_ptr<Buffer> source;
+    const uint64_t offset_bytes;  // in the source, at the start of a chunk
+    std::vector<bool> missing;    // for each chunk, guarded by the mutex
+    // It is held while a chunk is copied.
+    Mutex mutex{LockLevel::kLazyCopy};
+  };
+
+  Buffer(TensorStore& store, Role role, uint64_t bytes, NamePtr name, Family family)
+      : store_(store), role_(role), bytes_(bytes), name_(std::move(name)), family_(family) {}
+  // The chunks that those bytes touch, and those of its own that they cover.
   std::span<Chunk> chunks_of(uint64_t offset_bytes, uint64_t bytes);
+  std::span<Chunk> chunks_within(uint64_t offset_bytes, uint64_t bytes);
 
   TensorStore& store_;
   const Role role_;
   const uint64_t bytes_;
   const NamePtr name_;
+  const Family family_;
   std::vector<Chunk> chunks_;
   bool kept_ = false;  // guarded by the store's mutex
+
+  std::unique_ptr<LazyCopy> lazy_copy_;        // null unless it is a copy
+  std::vector<std::weak_ptr<Buffer>> copies_;  // guarded by the store's mutex
+  std::atomic<bool> owes_copies_ = false;      // some of those may lack chunks
 
   // Instead of chunks of its own:
   Pack* pack_ = nullptr;
@@ -135,20 +160,47 @@ class TensorStore {
   // Held pins are covered from then on. Whoever copies from a brief one covers it first.
   PinnedRanges& pinned_ranges() { return pinned_ranges_; }
 
-  std::shared_ptr<Buffer> make_buffer(Role role, uint64_t bytes, NamePtr name);
+  BufferPtr make_buffer(Role role, uint64_t bytes, NamePtr name, Family family = kEssential);
   // Makes sure that the tiers can hold every buffer. The first pin of a new buffer implies it.
-  absl::Status reserve() { return cache_->reserve(); }
+  absl::Status reserve();
   // The same, for good, for any activations that are no more and no larger than those so far.
   absl::Status reserve_for_activations();
+  // As its namesake in ChunkCache. Call it before a spare buffer is first pinned.
+  bool reserve_spare(uint64_t chunks, uint64_t free_bytes) {
+    return cache_->reserve_spare(chunks, free_bytes);
+  }
+  // Before the store refuses anything for lack of room in a tier, it calls this for as long as it
+  // says that it has freed spare buffers there. Set it before the first of those is made.
+  void on_lack_of_room(std::function<bool(Tier)> free_spare) {
+    free_spare_ = std::move(free_spare);
+  }
+  void trim_spill_space(bool thoroughly) { cache_->trim_spill_space(thoroughly); }
   // The error that a held pin of buffers of these sizes would get with nothing else pinned.
   absl::Status check_fits(std::span<const uint64_t> buffer_bytes) const;
 
   // All or nothing. Adds the time that it waited to `stalls`.
   absl::StatusOr<Pin> pin(std::span<const Extent> extents, Tenure tenure, Stalls& stalls);
 
-  // Gives a new buffer of one chunk the bytes that start a chunk of another, if those are on disk.
-  // Nothing is moved: the two share their backing until one of them changes.
-  bool share_backing(Buffer& source, uint64_t offset_bytes, Buffer& target);
+  // Gives `target` the bytes of `source` if both are whole chunks, and those are on disk. Nothing
+  // is moved: the two share their backings until one of them changes.
+  bool share_backing(const Extent& source, const Extent& target);
+  // Says that those bytes will not be read before they are written, so their chunks may be freed.
+  void discard(const Extent& extent, Discard which = Discard::kAll);
+  bool any_on_disk(const Extent& extent) const {
+    return cache_->any_on_disk(extent.buffer->chunks_of(extent.offset_bytes, extent.bytes));
+  }
+
+  // A spare buffer that can take those bytes, and their place in it.
+  Extent prepare_copy(const Extent& source);
+  // From now on it has the bytes that its source has now, which nobody may be writing. A chunk on
+  // disk is shared. One in memory is copied only once the source's is written, or its own is
+  // pinned.
+  void start_copy(const BufferPtr& copy);
+  // Copies whatever it still lacks of those bytes.
+  absl::Status complete_copy(const Extent& copy, Stalls& stalls);
+  // Reads bytes within one chunk. If a copy still lacks them, it reads its source instead.
+  absl::Status read_chunk(const Extent& extent, Stalls& stalls,
+                          absl::FunctionRef<void(std::span<const std::byte>)> take);
 
   // Hints. They never block, and wrong ones cost only time.
   void set_now(Tick now) { cache_->set_now(now_ = now); }
@@ -164,18 +216,19 @@ class TensorStore {
   bool spilling() const { return cache_->spilling(); }
   Thresholds thresholds() const { return cache_->thresholds(); }
   absl::Status set_thresholds(const Thresholds& thresholds) {
-    return cache_->set_thresholds(thresholds);
+    return with_room([&] { return cache_->set_thresholds(thresholds); });
   }
   // One thread at a time calls these two, and `attach`.
   absl::Status set_host_budget(uint64_t bytes);
   absl::Status set_disk_budget(std::optional<uint64_t> bytes) {
-    return cache_->set_disk_budget(bytes);
+    return with_room([&] { return cache_->set_disk_budget(bytes); });
   }
   // Whether a buffer stays off the disk once it is in memory.
   absl::Status set_kept(Buffer& buffer, bool kept);
   bool cannot_write() const { return cache_->cannot_write(); }
   absl::Status spill_to(const std::filesystem::path& folder) { return cache_->spill_to(folder); }
 
+  Census census() const { return cache_->census(); }
   Stats stats() const;
   // Of the host and the disk.
   MemoryReport memory_report() const;
@@ -201,6 +254,13 @@ class TensorStore {
   void announce(Role role, uint64_t bytes, int count);
   absl::Status explain_refusal(const Refusal& refusal, std::span<const uint64_t> range_bytes) const;
   PinRequest request_for(std::span<const Extent> extents, Tenure tenure) const;
+  absl::Status with_room(absl::FunctionRef<absl::Status()> attempt);
+  // It pays no heed to copies.
+  absl::StatusOr<Pin> pin_as_is(std::span<const Extent> extents, Tenure tenure, Stalls& stalls);
+  // Completes the copies of those bytes, which are about to change.
+  absl::Status pay_copies(const Extent& source, Stalls& stalls);
+  Extent source_of_chunk(const Buffer& copy, size_t index) const;
+  bool share_chunk(Buffer& copy, size_t index);
 
   const Settings settings_;
   std::shared_ptr<TraceLog> trace_;
@@ -210,11 +270,12 @@ class TensorStore {
   std::unique_ptr<ChunkCache> cache_;
   std::unique_ptr<HostLimit> limit_;
   Stats constants_;
+  std::function<bool(Tier)> free_spare_ = [](Tier /*tier*/) { return false; };
   std::atomic<Tick> now_ = 0;
   std::atomic<uint64_t> read_ahead_bytes_ = 0;
 
   mutable Mutex mutex_{LockLevel::kTensorStore};
-  absl::node_hash_map<std::pair<Role, bool>, Pool> pools_ ABSL_GUARDED_BY(mutex_);
+  absl::node_hash_map<std::tuple<Role, bool, Family>, Pool> pools_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<const Buffer*> buffers_ ABSL_GUARDED_BY(mutex_);
   PerRole<Tally> announced_ ABSL_GUARDED_BY(mutex_);
   Tally activations_ ABSL_GUARDED_BY(mutex_);

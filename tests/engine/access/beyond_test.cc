@@ -187,6 +187,7 @@ TEST_F(Beyond, AnElasticBudgetGivesWayUnderLoadAndGrowsAgain) {
 
 TEST_F(Beyond, ADryRunMovesTheBytesOfAStepAndChangesNone) {
   constexpr size_t kElements = 200'000;
+  config.log_length = 1;
   const auto train = [&](bool planned) {
     Engine engine = must(Engine::create(config));
     const Parameter parameter = must(engine.add_parameter({"fc", DType::kFloat32, kElements}));

@@ -148,6 +148,7 @@ TEST_F(Ranks, EachStoresAndMovesItsShare) {
   const auto with_budget = [&](int count) {
     Config each = config_of(StateFormat::kExact, Bytes::kib(1080 / count));
     each.chunk_size = Bytes::kib(4);
+    each.log_length = 3;  // or each would choose one by the drive's speed of the moment
     return each;
   };
   const auto whole = stored_and_moved(must(Engine::create(with_budget(1))));

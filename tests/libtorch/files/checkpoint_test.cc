@@ -220,6 +220,7 @@ TEST_F(HostCheckpoints, TwoHundredKillsChangeNoBit) {
       c10::make_scope_exit([was = at::get_num_threads()] { at::set_num_threads(was); });
   at::set_num_threads(1);
   const std::filesystem::path folder = path.parent_path();
+  config.log_length = 3;
   // It says when it has saved once, and goes on until it is killed.
   const auto train_on = [&](int ready) {
     Session session(config, make_model<Dropping>);
@@ -227,8 +228,15 @@ TEST_F(HostCheckpoints, TwoHundredKillsChangeNoBit) {
       load_checkpoint(*newest, session.checkpoint());
     for (bool told = false;; told = told || write(ready, "!", 1) == 1) {
       session.train(1);
-      // Every other one is saved over the one before.
-      save_checkpoint(folder / std::to_string(session.place.size() / 2), session.checkpoint());
+      // Every other one is saved over the one before, and some behind the next step.
+      const std::filesystem::path next = folder / std::to_string(session.place.size() / 2);
+      if (session.place.size() % 3 == 0) {
+        const PendingSave saving = save_checkpoint_async(next, session.checkpoint());
+        session.train(1);
+        testing::must(saving.wait());
+      } else {
+        save_checkpoint(next, session.checkpoint());
+      }
       testing::must(keep_last_checkpoints(folder, 1));
     }
   };

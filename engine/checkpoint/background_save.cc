@@ -1,0 +1,121 @@
+#include "engine/checkpoint/background_save.h"
+
+#include <cstdlib>
+#include <utility>
+
+#include "core/notice.h"
+#include "core/status.h"
+#include "core/telemetry/stall_log.h"
+
+namespace spillway::engine {
+namespace {
+
+struct AllSaves {
+  Mutex mutex;
+  std::vector<std::weak_ptr<BackgroundSave>> started ABSL_GUARDED_BY(mutex);
+};
+
+// It is never destroyed, since an engine may outlive any static object.
+AllSaves& all_saves() {
+  static auto* const instance = new AllSaves;
+  return *instance;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<BackgroundSave>> BackgroundSave::start(
+    std::filesystem::path target, std::function<Outcome()> write) {
+  [[maybe_unused]] static const int at_exit =
+      std::atexit([] { finish_all([](const std::filesystem::path& /*target*/) { return true; }); });
+  const auto save = std::make_shared<BackgroundSave>();
+  save->target_ = std::move(target);
+  const auto work = std::make_shared<std::function<Outcome()>>(std::move(write));
+  SPILLWAY_ASSIGN_OR_RETURN(std::thread thread, try_start_thread("spillway-save", [save, work] {
+                              StallLog::ignore_this_thread();
+                              Outcome outcome = std::exchange(*work, nullptr)();
+                              // The process may be ending, with nobody left to ask.
+                              if (!outcome.status.ok())
+                                notice(std::string(outcome.status.message()));
+                              const MutexLock lock(save->mutex_);
+                              save->outcome_ = std::move(outcome);
+                              save->ended_.notify_all();
+                            }));
+  thread.detach();
+  AllSaves& all = all_saves();
+  const MutexLock lock(all.mutex);
+  std::erase_if(all.started, [](const auto& each) { return each.expired(); });
+  all.started.push_back(save);
+  return save;
+}
+
+void BackgroundSave::finish_all(absl::FunctionRef<bool(const std::filesystem::path&)> matches) {
+  std::vector<std::weak_ptr<BackgroundSave>> started;
+  {
+    AllSaves& all = all_saves();
+    const MutexLock lock(all.mutex);
+    started = all.started;
+  }
+  for (const auto& each : started) {
+    if (const auto save = each.lock(); save && matches(save->target_)) save->finish();
+  }
+}
+
+bool BackgroundSave::done() const {
+  if (fork_watch_.in_child()) return true;
+  const MutexLock lock(mutex_);
+  return outcome_.has_value();
+}
+
+void BackgroundSave::finish() const {
+  if (fork_watch_.in_child()) return;
+  const MutexLock lock(mutex_);
+  while (!outcome_) ended_.wait(mutex_);
+}
+
+absl::Status BackgroundSave::wait() {
+  if (fork_watch_.in_child())
+    return absl::FailedPreconditionError("only the process that began a save can wait for it");
+  finish();
+  const MutexLock lock(mutex_);
+  outcome_->told = true;
+  return outcome_->status;
+}
+
+absl::Status BackgroundSave::take_error() {
+  const MutexLock lock(mutex_);
+  if (!outcome_ || std::exchange(outcome_->told, true)) return absl::OkStatus();
+  // A full drive must not pass for a budget that is too small.
+  return outcome_->status.ok() ? absl::OkStatus()
+                               : absl::AbortedError("an earlier save has failed: " +
+                                                    std::string(outcome_->status.message()));
+}
+
+void LatestSave::set(std::shared_ptr<BackgroundSave> save) {
+  const MutexLock lock(mutex_);
+  save_ = std::move(save);
+  known_to_be_done_ = false;
+}
+
+bool LatestSave::finish() {
+  std::shared_ptr<BackgroundSave> save;
+  {
+    const MutexLock lock(mutex_);
+    if (known_to_be_done_) return false;
+    save = save_;
+  }
+  save->finish();
+  const MutexLock lock(mutex_);
+  known_to_be_done_ = save == save_;
+  return true;
+}
+
+absl::Status LatestSave::take_error() {
+  std::shared_ptr<BackgroundSave> save;
+  {
+    const MutexLock lock(mutex_);
+    save = save_;
+  }
+  return save ? save->take_error() : absl::OkStatus();
+}
+
+}  // namespace spillway::engine
