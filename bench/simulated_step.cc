@@ -34,10 +34,10 @@ constexpr uint64_t kGradientBytes = 2 * kParameters;
 // Every step moves every weight by exactly this.
 constexpr float kLearningRate = 1.0F / 128;
 
-// The least that a step can take. The budget holds the gradients and as much state as they leave
-// room for, and the rest of the state is read and written. Clipping holds the update back until
-// backward has ended, and backward cannot begin before the update ends. Only the state that is
-// evicted for the next gradients can be written during backward.
+// The least that a step without a log of optimizer state can take. The budget holds the gradients
+// and as much state as they leave room for, and the rest of the state is read and written. Clipping
+// holds the update back until backward has ended, and backward cannot begin before the update ends.
+// Only the state that is evicted for the next gradients can be written during backward.
 struct Floor {
   static constexpr double kStepBytes = 2.0 * (kStateBytes + kGradientBytes - kHostBytes);
   static constexpr double kUpdateBytes = kStepBytes - kGradientBytes;
@@ -55,7 +55,8 @@ struct Floor {
 class Trainer {
  public:
   Trainer(const std::vector<std::filesystem::path>& folders, double drive_bytes_per_second)
-      : engine_(must(Engine::create({.host_budget = Bytes(kHostBytes), .spill_dirs = folders}))) {
+      : engine_(must(Engine::create(
+            {.host_budget = Bytes(kHostBytes), .spill_dirs = folders, .log_length = 1}))) {
     testing::replace_simulated_gpu(
         {.memory_bytes = kCardBytes,
          .link_bytes_per_second = kLinkOverDrive * drive_bytes_per_second,

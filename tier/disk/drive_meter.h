@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace spillway::tier {
 
@@ -21,10 +22,12 @@ struct DriveRates {
 // ones by least squares. Not thread-safe.
 class DriveMeter {
  public:
-  // Call it in the order in which the transfers end. The times are in seconds.
-  void note(bool write, uint64_t bytes, double began, double ended) {
-    window_.seconds += ended - std::min(ended, std::max(began, last_end_));
-    last_end_ = ended;
+  // Call it in the order in which the transfers end, with how many others are under way. The times
+  // are in seconds.
+  void note(bool write, uint64_t bytes, double began, double ended, uint64_t others) {
+    const double start = std::max(began, std::exchange(last_end_, ended));
+    if (others < kBusyTransfers) return;
+    window_.seconds += std::max(0.0, ended - start);
     window_.bytes += static_cast<double>(bytes);
     if (write) window_.written_bytes += static_cast<double>(bytes);
     if (++window_.transfers < kWindowTransfers) return;
@@ -50,6 +53,8 @@ class DriveMeter {
   }
 
  private:
+  // With fewer, the time of a transfer shows the latency and not the rate.
+  static constexpr uint64_t kBusyTransfers = 3;
   static constexpr int kWindowTransfers = 64;
   static constexpr double kRememberedWindows = 2048;
   static constexpr double kLeastVariance = 0.002;

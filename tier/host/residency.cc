@@ -155,7 +155,7 @@ void Residency::finish(const Transfer& transfer) {
       return std::chrono::duration<double>(time.time_since_epoch()).count();
     };
     meter_.note(write, chunk.bytes, seconds(transfer.started),
-                seconds(std::chrono::steady_clock::now()));
+                seconds(std::chrono::steady_clock::now()), reading_ + writing_);
     if (trace_ != nullptr) {
       trace_->span(write                            ? "write"
                    : transfer.lane == Lane::kDemand ? "read on demand"

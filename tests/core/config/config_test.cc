@@ -102,7 +102,8 @@ TEST_F(ConfigTest, EverySettingComesBackFromJsonAndGoesBackToItsDefault) {
                 7,
                 9,
                 std::chrono::milliseconds(1500),
-                "/t.json", 3};
+                "/t.json",
+                3};
   const Config loaded = must(load(to_json(config)));
   for (const Setting& setting : all_settings()) {
     EXPECT_FALSE(setting.get(config).empty()) << setting.name;

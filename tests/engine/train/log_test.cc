@@ -293,7 +293,7 @@ TEST(DriveMeter, TellsReadsFromWritesOnceTheirMixHasVaried) {
     for (int i = 0; i < transfers; ++i) {
       const bool write = i % one_write_in == 0;
       const double began = std::exchange(now, now + (write ? 1e6 / 2e9 : 1e6 / 7e9));
-      meter.note(write, 1'000'000, began, now);
+      meter.note(write, 1'000'000, began, now, /*others=*/8);
     }
     now += 1;
   };

@@ -159,6 +159,10 @@ void SimulatedGpu::destroy_stream(Stream* stream) {
 
 void SimulatedGpu::enqueue(Stream* stream, Operation operation) {
   const std::lock_guard lock(mutex_);
+  if (stream == nullptr) {
+    if (default_stream_ == nullptr) default_stream_ = &streams_.emplace_back();
+    stream = default_stream_;
+  }
   operation.enqueued = Clock::now();
   // Waking the stream's thread for this would cost far more than a real event does.
   if (operation.reaches && stream->idle) {

@@ -135,6 +135,7 @@ class SimulatedGpu {
   Counts counts_;
   std::array<uint64_t, 3> queued_copies_{};  // by direction
   std::list<Stream> streams_;
+  Stream* default_stream_ = nullptr;  // the one that a null handle names
   std::string violations_;
 };
 
