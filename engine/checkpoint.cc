@@ -162,6 +162,13 @@ absl::Status keep_last_checkpoints(const std::filesystem::path& folder, int coun
     return absl::InvalidArgumentError(
         absl::StrCat("the number of checkpoints to keep is ", count, "; keep at least one"));
   }
+  // A checkpoint that is about to be replaced must not be removed in its new form.
+  const std::filesystem::path place = checkpoint::resolve(folder).value_or("");
+  engine::BackgroundSave::finish_all([&](const std::filesystem::path& target) {
+    std::error_code ignored;
+    return target.parent_path() == place &&
+           std::filesystem::exists(checkpoint::published_at(target), ignored);
+  });
   const auto listed = checkpoint::list_checkpoints(expand_home(folder));
   if (std::ssize(listed) <= count) return absl::OkStatus();
   for (const auto& [path, manifest] : listed) {

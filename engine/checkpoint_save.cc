@@ -25,7 +25,7 @@ void trim_spill_space(const std::set<Components*>& engines) {
 absl::Status save_once(const HeldEngines& engines, const std::filesystem::path& path, Scope scope) {
   const auto parts = engines.resolve(/*synchronizes=*/true);
   std::optional<Save> save(std::in_place, parts, scope);
-  if (!save->reserve()) save.emplace(parts, Scope::kNothing);
+  if (!save->reserve(engines.group.ranks)) save.emplace(parts, Scope::kNothing);
   absl::Status status = save->begin(path, engines.group);
   if (status.ok()) status = save->write(engines.group);
   const bool has_copied = save->has_copies();
@@ -65,7 +65,8 @@ absl::StatusOr<std::shared_ptr<engine::BackgroundSave>> save_later(
   if (engines.all().empty() || (engines.group.ranks == 1 && engines.need_rescue())) return nullptr;
   auto save = std::make_unique<Save>(engines.resolve(/*synchronizes=*/false), Scope::kEverything);
   const std::string what = "save without waiting";
-  SPILLWAY_ASSIGN_OR_RETURN(bool cramped, engines.on_any_rank(what, !save->reserve()));
+  SPILLWAY_ASSIGN_OR_RETURN(bool cramped,
+                            engines.on_any_rank(what, !save->reserve(engines.group.ranks)));
   std::filesystem::path target;
   if (!cramped) {
     SPILLWAY_RETURN_IF_ERROR(save->begin(path, engines.group));

@@ -50,9 +50,14 @@ absl::StatusOr<std::shared_ptr<Components>> Components::create(
 }
 
 Components::Components(std::unique_ptr<tier::TensorStore> made) : store(std::move(made)) {
-  store->on_lack_of_room([this](Tier tier) {
-    return latest_save.finish() || (tier == Tier::kDisk && logs.give_way());
-  });
+  store->on_lack_of_room(std::bind_front(&Components::free_spare, this));
+}
+
+// Logs take memory only if their role is kept off the disk.
+bool Components::free_spare(Tier tier) {
+  return latest_save.finish() ||
+         ((tier == Tier::kDisk || store->thresholds().lowest_tier.optimizer_state == Tier::kHost) &&
+          logs.give_way());
 }
 
 // The threads of the group and of the device call into the other components until they have ended.
@@ -74,6 +79,7 @@ absl::Status Components::synchronize() {
 }
 
 absl::Status Components::rescue(const std::filesystem::path& folder) {
+  if (needs_rescue()) logs.pause();
   return pipeline.resume([&] {
     // What was asked of the drive before it mended may still fail.
     if (!health.status().ok()) store->await_transfers();

@@ -29,6 +29,8 @@ class Components {
   // go to `folder` from now on.
   absl::Status rescue(const std::filesystem::path& folder);
 
+  // Waits for a save or ends the logs, if that may make room in the tier, and says whether it has.
+  bool free_spare(Tier tier);
   // Ends the logs, and gives the drives back the spill space that the run does not need. Says
   // whether there was any.
   bool give_back_spare_space();

@@ -1,5 +1,6 @@
 // The functions of spillway/engine.h that scale gradients, step and plan.
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -103,15 +104,23 @@ absl::StatusOr<bool> run_step(Components& components, std::span<const RuleGroup>
   engine::Turns::Rehearsal* const rehearsal = components.turns.rehearsal();
   engine::Step step = components.stepper.begin(rehearsal != nullptr);
   engine::Barrier until_committed;
-  SPILLWAY_ASSIGN_OR_RETURN(
-      const double non_finite,
-      components.group->add_up(what, take_all(components, groups, gradients, step),
-                               &until_committed));
+  const absl::StatusOr<double> taken = components.group->add_up(
+      what, take_all(components, groups, gradients, step), &until_committed);
+  // Another rank has told of a failed save, which is about to end on this one too.
+  if (absl::IsAborted(taken.status())) {
+    components.latest_save.finish();
+    components.latest_save.take_error().IgnoreError();
+  }
+  SPILLWAY_ASSIGN_OR_RETURN(const double non_finite, taken);
   if (rehearsal != nullptr && !rehearsal->stats_before_update) {
     components.store->await_transfers();
     rehearsal->stats_before_update = components.store->stats();
   }
 
+  // A caller who repeated the step after an exception from here on would take it twice.
+  const absl::Cleanup all_or_nothing = [exceptions = std::uncaught_exceptions()] {
+    if (std::uncaught_exceptions() > exceptions) stop_process("a step failed half way");
+  };
   components.store->limit().end_step();
   components.schedule.end_phase(all.empty() ? TensorId::kNone : all[0].weights);
   std::vector<tier::Extent> first_reads;

@@ -112,7 +112,11 @@ Bytes Store::release_device_memory(Bytes coming) {
 
 absl::Status Store::release_host_memory(Bytes coming) {
   if (components_->health.forked()) return absl::OkStatus();
-  return components_->with_report(components_->store->limit().make_way(coming.count()));
+  absl::Status status;
+  do {
+    status = components_->store->limit().make_way(coming.count());
+  } while (absl::IsResourceExhausted(status) && components_->free_spare(Tier::kHost));
+  return components_->with_report(status);
 }
 
 absl::Status Store::write(TensorId tensor, std::span<const std::byte> bytes,

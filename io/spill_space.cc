@@ -134,11 +134,12 @@ uint64_t SpillSpace::free_bytes() const {
   return bytes;
 }
 
-absl::StatusOr<FileRef> SpillSpace::move_to(const std::filesystem::path& folder, RunSlowCall run) {
+absl::StatusOr<FileRef> SpillSpace::move_to(const std::filesystem::path& folder, uint64_t slots,
+                                            RunSlowCall run) {
   absl::StatusOr<std::unique_ptr<SpillSpace>> opened;
   run([&] { opened = open({folder}, slot_bytes_, budget_bytes_); });
   SPILLWAY_ASSIGN_OR_RETURN(const auto other, std::move(opened));
-  SPILLWAY_RETURN_IF_ERROR(other->reserve(reserved_slots(), run));
+  SPILLWAY_RETURN_IF_ERROR(other->reserve(slots, run));
   std::ranges::move(files_, std::back_inserter(retired_));
   files_ = std::move(other->files_);
   stripes_ = other->stripes_;

@@ -52,11 +52,13 @@ class SpillSpace {
   // Of the drives, each counted once.
   uint64_t free_bytes() const;
 
-  // Makes a file there with as many slots, and retires the others. Their slots can still be read.
-  absl::StatusOr<FileRef> move_to(const std::filesystem::path& folder, RunSlowCall run = &run_here);
+  // Makes a file there with that many slots, and retires the others. Their slots can still be read.
+  absl::StatusOr<FileRef> move_to(const std::filesystem::path& folder, uint64_t slots,
+                                  RunSlowCall run = &run_here);
   bool is_retired(size_t file) const { return file < retired_.size(); }
 
-  // A free slot. The caller keeps fewer than reserved_slots() taken.
+  bool has_free_slot() const { return stripes_.slots_taken() < reserved_slots(); }
+  // There must be a free slot.
   // Successive slots are spread over the files in proportion to their drives' speed.
   Slot take();
   void give_back(Slot slot);

@@ -31,7 +31,7 @@ absl::Status ArrayStreams::stream(const ArraySource& source, checkpoint::Sink si
       SPILLWAY_RETURN_IF_ERROR(update->wait(Range::kToEnd, stalls));
   }
   for (const LogPtr& log : source.logs) {
-    SPILLWAY_RETURN_IF_ERROR(give_way(source.engine.pipeline));
+    give_way(source.engine.pipeline);
     SPILLWAY_RETURN_IF_ERROR(log->fold(source.logged, store.now() + 1, stalls));
     // The masters are written last of all.
     if (const Operand master = log->base(UpdateTarget::kMaster);
@@ -44,7 +44,7 @@ absl::Status ArrayStreams::stream(const ArraySource& source, checkpoint::Sink si
   tier::Segments segments(store, operands, {source.extent.offset_bytes, end});
   while (const std::optional<Segment> segment = segments.next()) {
     read_ahead(segment->begin);
-    SPILLWAY_RETURN_IF_ERROR(give_way(source.engine.pipeline));
+    give_way(source.engine.pipeline);
     const tier::Extent chunk = extent_of(operands[0], *segment);
     SPILLWAY_RETURN_IF_ERROR(store.read_chunk(chunk, stalls, [&](std::span<const std::byte> bytes) {
       for (size_t at = 0; at < bytes.size(); at += kPieceBytes)
@@ -69,12 +69,13 @@ std::optional<uint64_t> ArrayStreams::fetch(size_t index, uint64_t depth_bytes) 
 }
 
 // It works for a fifth of the time at least, so that it ends even if updates never pause.
-absl::Status ArrayStreams::give_way(Pipeline& pipeline) {
-  if (!running_ || idle_seconds_ > 0.8 * running_->seconds()) return absl::OkStatus();
-  Stalls idle;
-  absl::Status status = pipeline.wait_for_all(idle);
+void ArrayStreams::give_way(Pipeline& pipeline) {
+  constexpr double kIdleForEachBusySecond = 4;
+  if (!running_) return;
+  const double busy_seconds = running_->seconds() - idle_seconds_;
+  const Stopwatch idle;
+  pipeline.wait_while_busy(kIdleForEachBusySecond * busy_seconds - idle_seconds_);
   idle_seconds_ += idle.seconds();
-  return status;
 }
 
 }  // namespace spillway::engine

@@ -37,7 +37,7 @@ class ArrayStreams {
   absl::Status produce(size_t index, checkpoint::Sink sink);
   absl::Status stream(const ArraySource& source, checkpoint::Sink sink, Stalls& stalls);
   std::optional<uint64_t> fetch(size_t index, uint64_t depth_bytes) const;
-  absl::Status give_way(Pipeline& pipeline);
+  void give_way(Pipeline& pipeline);
 
   std::deque<std::optional<ArraySource>> sources_;
   size_t awaited_ = 0;

@@ -11,14 +11,14 @@ class Save {
   // An error in place of the parts is kept for `begin`, which shares it with the other ranks.
   Save(const absl::StatusOr<std::vector<Part>>& parts, Snapshot::Scope scope);
 
-  // Whether the tiers have room for the snapshot, and leave their drives room for the checkpoint.
-  // It is true after an error.
-  bool reserve() const { return !status_.ok() || snapshot_.reserve(bytes_); }
+  // Whether the tiers have room for the snapshot, and leave their drives room for a rank's part of
+  // the checkpoint. It is true after an error.
+  bool reserve(int ranks) const { return !status_.ok() || snapshot_.reserve(bytes_ / ranks); }
   bool has_copies() const { return snapshot_.has_copies(); }
   // Takes the snapshot and makes the hidden folder. With Scope::kEverything, the parts are not
   // needed afterwards. kAborted means that another thread is writing one of the tensors.
   absl::Status begin(const std::filesystem::path& path, const checkpoint::RankGroup& group);
-  // Whether the checkpoint's drive has room for what this rank will write.
+  // Whether the checkpoint's drive has room for all of it.
   bool has_room_beside(const std::filesystem::path& target) const;
   absl::Status write(const checkpoint::RankGroup& group);
 

@@ -220,6 +220,13 @@ void Logs::resize(std::span<const Candidate> candidates, bool rehearsal) {
   }
 }
 
+void Logs::pause() {
+  const MutexLock lock(mutex_);
+  for (const auto& each : all_) {
+    if (const LogPtr log = each.lock()) log->retire();
+  }
+}
+
 absl::StatusOr<bool> Logs::end_all() {
   const MutexLock lock(mutex_);
   bool any = false;

@@ -29,6 +29,8 @@ class Logs {
   // them, and makes none.
   void resize(std::span<const Candidate> candidates, bool rehearsal);
 
+  // No log gets another entry until the next step.
+  void pause();
   // Folds and ends all logs, and says whether there were any.
   absl::StatusOr<bool> end_all();
   // The same for a tier that is short of room. Later logs are shorter, until `forget_limit`.

@@ -189,6 +189,16 @@ absl::Status Pipeline::wait_for_all(Stalls& stalls) {
       update_done_, stalls);
 }
 
+void Pipeline::wait_while_busy(double seconds) {
+  const auto deadline =
+      std::chrono::steady_clock::now() +
+      std::chrono::duration_cast<std::chrono::nanoseconds>(std::chrono::duration<double>(seconds));
+  const MutexLock lock(mutex_);
+  while ((!queue_.empty() || tasks_in_hand_ > 0) && health_.status().ok() &&
+         update_done_.wait_until(mutex_, deadline)) {
+  }
+}
+
 absl::Status Pipeline::wait_until(absl::FunctionRef<bool()> done, CondVar& signal, Stalls& stalls) {
   if (!done()) {
     const Stopwatch waited;

@@ -38,6 +38,8 @@ class Pipeline {
   // The updates must touch different elements, and start in this order.
   std::vector<PendingUpdatePtr> submit(std::vector<Update> updates);
   absl::Status wait_for_all(Stalls& stalls);
+  // The same, with no error and for no longer than that.
+  void wait_while_busy(double seconds);
   // Runs `mend` while no task is in hand. If that succeeds, it resumes the engine and the updates.
   absl::Status resume(absl::FunctionRef<absl::Status()> mend);
 

@@ -42,6 +42,9 @@ struct Replay {
   // These come first, and start from the base's weights.
   LogEntries entries;
   InputsPtr current;  // null if there is no new update
+  // What the log had when the update was made. A snapshot of that time has no room for more
+  // entries.
+  int log_length = 1;
   // Before anything changes, the weights are copied to the base and the gradient to a new entry.
   bool copies_weights = false;
   bool copies_gradient = false;

@@ -99,6 +99,11 @@ bool StateLog::retired() const {
   return retired_;
 }
 
+int StateLog::length() const {
+  const MutexLock lock(mutex_);
+  return length_;
+}
+
 Segment StateLog::segment_of(size_t piece) const {
   return {piece * piece_elements_, std::min(range.size(), (piece + 1) * piece_elements_)};
 }
@@ -119,7 +124,8 @@ bool StateLog::should_append(const Replay& update, size_t piece) const {
   const Segment segment = segment_of(piece);
   const uint64_t step = update.current->step;
   const uint64_t stripe = stripes_.first + segment.begin / stripes_.elements;
-  if (std::ssize(pieces_[piece].entries) + 1 >= length_ || (step + stripe) % length_ == 0 ||
+  const int length = std::min(length_, update.log_length);
+  if (std::ssize(pieces_[piece].entries) + 1 >= length || (step + stripe) % length == 0 ||
       step < pieces_[piece].rests_until) {
     return false;
   }

@@ -51,6 +51,7 @@ class StateLog {
   // Makes the length 1, and lets go of the arrays too if there are no entries. Says whether it has.
   bool retire();
   bool retired() const;
+  int length() const;
 
   // What the update of a segment would use now.
   Operands operands_for(const Replay& update, Segment segment) const;

@@ -254,6 +254,7 @@ Update Step::make_update(const Participant& participant) const {
                          .rehearsal = rehearsal_},
                 .log = state.log && !state.log->retired() ? state.log : nullptr,
                 .due = participant.due};
+  if (update.log) update.pass.log_length = update.log->length();
   // Another thread may have changed the gradient's dtype since it was taken.
   if (update.log && !update.log->serves(update.pass.target)) {
     stepper_.health_

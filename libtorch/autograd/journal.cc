@@ -94,6 +94,10 @@ void Journal::before_assignment(const at::Tensor& tensor) {
       made_.contains(tensor.storage().unsafeGetStorageImpl())) {
     return;
   }
+  const ManagedStorage* const managed = stored(tensor);
+  if (managed != nullptr && managed->is_gradient_of_weights()) return;
+  // The memory of a tensor that is gone would count in a plan for nothing.
+  absl::erase_if(data_, [](const auto& entry) { return entry.second.first.expired(); });
   data_.try_emplace(tensor.unsafeGetTensorImpl(), WeakTensor(tensor.getIntrusivePtr()),
                     tensor.tensor_data());
 }

@@ -60,7 +60,8 @@ TEST_F(AllocationTest, AFailureNeverGivesAWrongWeightOrAHang) {
   const std::filesystem::path errors = dir.path() / "stderr";
   int finished = 0;
   int stopped = 0;
-  for (int64_t failing = 0; failing < allocations; failing += 1 + failing / 24) {
+  const auto density = static_cast<int64_t>(number_from_environment("SPILLWAY_SEEDS", 24));
+  for (int64_t failing = 0; failing < allocations; failing += 1 + failing / density) {
     const pid_t child = fork();
     if (child == 0) {
       set_limit(RLIMIT_CORE, 0);

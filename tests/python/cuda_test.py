@@ -183,7 +183,7 @@ class Traffic(CudaTest):
         with card.counting(self.offload) as done:
             for _ in range(steps):
                 step(model, optimizer, **how)
-            loss_of(model)
+                loss_of(model)
         self.assert_steady(done)
         return done
 

@@ -24,14 +24,10 @@ class SpillBackings {
   SpillBackings(io::SpillSpace& space, uint64_t slot_bytes)
       : space_(space), slot_bytes_(slot_bytes) {}
 
-  bool has_free_slot() const { return taken_ < space_.reserved_slots(); }
-
   BackingPtr take(uint32_t bytes) {
     const io::Slot slot = space_.take();
-    ++taken_;
     return {new Backing{slot.file, slot.index * slot_bytes_, bytes}, [this, slot](Backing* gone) {
               space_.give_back(slot);
-              --taken_;
               delete gone;
             }};
   }
@@ -39,7 +35,6 @@ class SpillBackings {
  private:
   io::SpillSpace& space_;
   const uint64_t slot_bytes_;
-  uint64_t taken_ = 0;
 };
 
 }  // namespace spillway::tier

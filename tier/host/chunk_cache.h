@@ -87,7 +87,9 @@ class ChunkCache {
 
   // Keeps chunks off the disk, or undoes one such call. It does not bring them in.
   absl::Status keep(std::span<Chunk> chunks, bool kept);
-  // Whether the drive has refused a write. After `spill_to`, writes go to a new file there.
+  // Whether the drive has refused a write. After `spill_to`, writes go to a new file there. Of
+  // the spare chunks it has room only for those in memory, so no others may be written until
+  // `reserve`.
   bool cannot_write() const;
   absl::Status spill_to(const std::filesystem::path& folder);
   absl::Status set_disk_budget(std::optional<uint64_t> bytes);

@@ -46,6 +46,7 @@ bool ChunkCache::reserve_spare(uint64_t chunks, uint64_t free_bytes) {
 void ChunkCache::trim_spill_space(bool thoroughly) {
   const MutexLock lock(mutex_);
   await_file_calls();
+  if (mover_.stalled()) return;  // it would wait for the requests that the drive has not answered
   disk_->shrink_to(slots_needed(ledger_, residency_.thresholds(), frames_.size()), thoroughly,
                    std::bind_front(&ChunkCache::run_file_call, this));
 }
@@ -143,9 +144,15 @@ bool ChunkCache::cannot_write() const {
 absl::Status ChunkCache::spill_to(const std::filesystem::path& folder) {
   const MutexLock lock(mutex_);
   await_file_calls();
+  const Ledger essential = ledger_.without_spare();
+  uint64_t spare = 0;
+  for (const Role role : kRoles) spare += ledger_.spare[role];
+  const uint64_t slots =
+      std::min(disk_->reserved_slots(), slots_needed(essential, residency_.thresholds(), 0) +
+                                            std::min(spare, frames_.size()));
   SPILLWAY_ASSIGN_OR_RETURN(
       const io::FileRef file,
-      disk_->move_to(folder, std::bind_front(&ChunkCache::run_file_call, this)));
+      disk_->move_to(folder, slots, std::bind_front(&ChunkCache::run_file_call, this)));
   mover_.add_file(file);
   residency_.forget_write_error();
   settle();

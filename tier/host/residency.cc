@@ -71,7 +71,8 @@ bool Residency::make_room(uint64_t count) {
 }
 
 bool Residency::lacks_slot(const Chunk& victim) const {
-  return needs_write(victim.state) && !victim.backing && !backings_.has_free_slot();
+  const bool has_own = victim.backing && !disk_.is_retired(victim.backing->file);
+  return needs_write(victim.state) && !has_own && !disk_.has_free_slot();
 }
 
 void Residency::set_backing(Chunk& chunk, BackingPtr backing) {

@@ -159,7 +159,9 @@ absl::Status TensorStore::set_host_budget(uint64_t bytes) {
 
 absl::Status TensorStore::with_room(absl::FunctionRef<absl::Status()> attempt) {
   absl::Status status = attempt();
-  while (absl::IsResourceExhausted(status) && free_spare_(Tier::kDisk)) status = attempt();
+  // Even if there is nothing to free, another thread may just have freed it.
+  for (bool freed = true; absl::IsResourceExhausted(status) && freed; status = attempt())
+    freed = free_spare_(Tier::kDisk);
   return status;
 }
 

@@ -12,8 +12,10 @@ namespace spillway::tier {
 bool TensorStore::share_backing(const Extent& source, const Extent& target) {
   const std::span<Chunk> from = source.buffer->chunks_within(source.offset_bytes, source.bytes);
   const std::span<Chunk> to = target.buffer->chunks_within(target.offset_bytes, target.bytes);
-  const uint64_t count = divide_up(source.bytes, settings_.chunk_bytes);
-  return from.size() == count && to.size() == count && !target.buffer->owes_copies_ &&
+  const uint64_t chunk_bytes = settings_.chunk_bytes;
+  const uint64_t count = divide_up(source.bytes, chunk_bytes);
+  return source.offset_bytes % chunk_bytes == 0 && target.offset_bytes % chunk_bytes == 0 &&
+         from.size() == count && to.size() == count && !target.buffer->owes_copies_ &&
          cache_->share(from, to);
 }
 

@@ -53,6 +53,40 @@ TEST_F(BackgroundSaveTest, ItWaitsNeitherForTheUpdateNorForTheDrive) {
   }
 }
 
+TEST_F(BackgroundSaveTest, TheLogMayGrowWhileItsUpdateIsStillUnderWay) {
+  Config own = config_of(StateFormat::kExact, Bytes::kib(400));
+  own.log_length = 6;
+  own.thresholds.host = {0.5, 0.6};
+  own.disk_budget = Bytes::kib(1500);
+  SmallRun run(faulty_engine(own, faults), kElements);
+  run.train(6);
+  run.accumulate();
+  must(run.engine.synchronize());
+  faults->hold = true;
+  must(run.engine.step(run.parameters, run.options));
+  const uint64_t length = run.engine.stats().log_length;
+  ASSERT_GT(length, 1);
+  must(run.engine.set_budgets({.disk = Bytes::mib(16)}));
+  const PendingSave saving = begin_save(run);
+  std::jthread next([&] { must(run.engine.step(run.parameters, run.options)); });
+  EXPECT_TRUE(eventually([&] { return run.engine.stats().log_length > length; }));
+  faults->hold = false;
+  must(saving.wait());
+  expect_checkpoint_of_step(7);
+}
+
+TEST_F(BackgroundSaveTest, PruningNeverTakesTheCheckpointThatItReplaces) {
+  SmallRun run(config, kElements);
+  must(run.save(path));
+  must(run.save(folder / "newer"));
+  run.train(2);
+  const PendingSave saving = begin_save(run);
+  must(keep_last_checkpoints(folder, 1));
+  must(saving.wait());
+  EXPECT_THAT(checkpoint::names_in(folder), ::testing::ElementsAre("last"));
+  expect_checkpoint_of_step(2);
+}
+
 TEST_F(BackgroundSaveTest, WhatFitsInMemoryTwiceNeverSpills) {
   SmallRun run(config_of(StateFormat::kExact, Bytes::mib(4)), kElements);
   run.train(2);

@@ -1,5 +1,7 @@
 // A log of optimizer state saves writes, changes no bit, and gives way when room is short.
 
+#include <sys/resource.h>
+
 #include "checkpoint/durable.h"
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 
@@ -195,6 +197,23 @@ TEST_F(LogTest, TwoOptimizersMayShareWeightsOrEachHaveAPart) {
   });
 }
 
+TEST_F(LogTest, APartMayStartAnywhereAndEndWithItsWeights) {
+  for (const uint64_t first : {1, 1000, 2047, 2048}) {
+    expect_same([first](SmallRun& run) {
+      const TensorId weights = run.parameters[0].weights;
+      const uint64_t count = kElements - first;
+      run.parameters[0] = {weights, must(run.engine.add_gradient(weights, count)),
+                           must(run.engine.add_state(weights, count)), first};
+      for (size_t p = 0; p < run.parameters.size(); ++p) {
+        ByteVector values = run.values(SmallRun::kDTypes[p], 5);
+        if (p == 0) values.resize(2 * count);
+        must(write_all(run.engine, run.parameters[p].gradient, values));
+      }
+      for (int step = 0; step < 9; ++step) must(run.engine.step(run.parameters, {}));
+    });
+  }
+}
+
 TEST_F(LogTest, TheArraysOfAnUpdateMayChange) {
   expect_same([](SmallRun& run) {
     run.train(4);
@@ -256,6 +275,17 @@ TEST_F(LogTest, ARunIsRescuedWithItsEntries) {
   EXPECT_FALSE(run.engine.synchronize().ok());
   SmallRun plain(with_log(1), kElements);
   plain.train(7);
+  {
+    // The other drive has room for the spill space and what is in memory, but not for the logs.
+    rlimit usual{};
+    getrlimit(RLIMIT_FSIZE, &usual);
+    const rlimit small{plain.engine.stats().disk.used_bytes + (128 << 10), usual.rlim_max};
+    ASSERT_LT(small.rlim_cur, run.engine.stats().disk.used_bytes);
+    setrlimit(RLIMIT_FSIZE, &small);
+    const absl::Status rescued = run.save(path);
+    setrlimit(RLIMIT_FSIZE, &usual);
+    must(rescued);
+  }
   EXPECT_TRUE(files_of(run) == files_of(plain));
   for (SmallRun* each : {&run, &plain}) each->train(5);
   EXPECT_TRUE(run.masters() == plain.masters());

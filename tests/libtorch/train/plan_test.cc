@@ -52,6 +52,7 @@ TEST_F(Planning, ItsMemoryAndTrafficAreThoseOfTheRun) {
   config.spill_activations = true;
   // An update this short may end before zero_grad is called, so chance would decide if they spill.
   config.thresholds.lowest_tier.gradient = Tier::kHost;
+  config.log_length = 1;  // so that each of the few steps below is a steady one
   const Offload on(config);
   const auto model = on.build([] { return std::make_shared<Deep>(24, 256); });
   model->rows = 1000;

@@ -357,6 +357,7 @@ TEST_F(DeviceStore, WeightsThatDoNotFitAreFetchedAheadAndAShareOfThemStays) {
 }
 
 TEST_F(DeviceStore, AnUpdatedChunkGoesUpWithoutBeingReadBack) {
+  config.log_length = 1;
   config.host_budget = Bytes::mib(1);
   Engine engine = open(40);
   const auto layers = add_layers(engine, 32);
