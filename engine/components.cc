@@ -57,7 +57,16 @@ Components::Components(std::unique_ptr<tier::TensorStore> made) : store(std::mov
 bool Components::free_spare(Tier tier) {
   return latest_save.finish() ||
          ((tier == Tier::kDisk || store->thresholds().lowest_tier.optimizer_state == Tier::kHost) &&
-          logs.give_way());
+          end_logs());
+}
+
+// An update that is under way may still hold buffers of a log that has ended.
+bool Components::end_logs() {
+  if (!logs.give_way()) return false;
+  Stalls stall;
+  pipeline.wait_for_all(stall).IgnoreError();
+  copies.charge_state("(logs)", stall);
+  return true;
 }
 
 // The threads of the group and of the device call into the other components until they have ended.
@@ -95,7 +104,7 @@ absl::Status Components::rescue(const std::filesystem::path& folder) {
 
 bool Components::give_back_spare_space() {
   const uint64_t before = store->stats().disk.used_bytes;
-  logs.give_way();
+  end_logs();
   store->trim_spill_space(/*thoroughly=*/true);
   return store->stats().disk.used_bytes < before;
 }

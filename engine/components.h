@@ -70,6 +70,8 @@ class Components {
 
  private:
   explicit Components(std::unique_ptr<tier::TensorStore> made);
+  // Says whether there were any. Their room is free once it returns.
+  bool end_logs();
 };
 
 // The elements that so many bytes are, from that offset on.

@@ -22,13 +22,15 @@ absl::StatusOr<typename Map::mapped_type> look_up(const Map& map, typename Map::
 TensorId Registry::add(TensorAccessPtr tensor) {
   const TensorId id = tensor->tensor->id;
   const MutexLock lock(mutex_);
-  tensors_.emplace(id, std::move(tensor));
+  tensors_[id] = std::move(tensor);
   return id;
 }
 
 StateId Registry::add(StateAccessPtr state) {
   const MutexLock lock(mutex_);
-  return states_.emplace(static_cast<StateId>(++last_state_id_), std::move(state)).first->first;
+  const auto id = static_cast<StateId>(++last_state_id_);
+  states_[id] = std::move(state);
+  return id;
 }
 
 absl::StatusOr<TensorAccessPtr> Registry::find(TensorId id) const {

@@ -27,7 +27,7 @@ absl::StatusOr<std::shared_ptr<BackgroundSave>> BackgroundSave::start(
     std::filesystem::path target, std::function<Outcome()> write) {
   [[maybe_unused]] static const int at_exit =
       std::atexit([] { finish_all([](const std::filesystem::path& /*target*/) { return true; }); });
-  const auto save = std::make_shared<BackgroundSave>();
+  auto save = std::make_shared<BackgroundSave>();
   save->target_ = std::move(target);
   const auto work = std::make_shared<std::function<Outcome()>>(std::move(write));
   SPILLWAY_ASSIGN_OR_RETURN(std::thread thread, try_start_thread("spillway-save", [save, work] {

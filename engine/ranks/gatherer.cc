@@ -26,7 +26,7 @@ GatheredCopy::~GatheredCopy() {
 absl::Status GatheredCopy::await(Tier tier) {
   if (!requested_) return absl::OkStatus();
   Stalls stall;
-  const absl::Status status = gatherer_.exchange_.await(*this, stall);
+  absl::Status status = gatherer_.exchange_.await(*this, stall);
   gatherer_.copies_.charge(source.shard->tensor(), stall);
   if (!status.ok() || !replica_ || tier == Tier::kDevice) return status;
   std::call_once(brought_down_, [this] {

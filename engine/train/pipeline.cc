@@ -161,8 +161,8 @@ absl::Status Pipeline::run(const Task& task, Stalls& stalls) {
     if (!span) span.emplace("update", update.name, store_.trace().get());
     pass.run(piece);
   };
-  const absl::Status status = tier::visit_segment(store_, pass.target.operands, task.segment,
-                                                  stalls, visit, {.makes_checksums = true});
+  absl::Status status = tier::visit_segment(store_, pass.target.operands, task.segment, stalls,
+                                            visit, {.makes_checksums = true});
   if (!status.ok()) return annotate(status, "the update of " + update.name + " failed");
   if (!turn) return status;
   turn->commit();

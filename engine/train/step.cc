@@ -174,6 +174,7 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
   for (const Participant& participant : participants) updates.push_back(make_update(participant));
   std::vector<tier::Extent> first_reads = first_reads_of(stepper_.store_, updates);
   std::vector<Operand> weights_of_each;
+  weights_of_each.reserve(updates.size());
   for (const Update& update : updates)
     weights_of_each.push_back(update.pass.target.operands[UpdateTarget::kWeights]);
   const std::vector<PendingUpdatePtr> pending = stepper_.pipeline_.submit(std::move(updates));

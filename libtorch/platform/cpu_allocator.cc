@@ -56,7 +56,9 @@ void* allocate_large(size_t bytes) {
 
 void watch_small(size_t bytes) {
   const auto make_way = watcher.load();
-  if (make_way == nullptr || (unwatched_bytes += bytes + kTensorBytes) < kWatchedBytes) return;
+  if (make_way == nullptr) return;
+  unwatched_bytes += bytes + kTensorBytes;
+  if (unwatched_bytes < kWatchedBytes) return;
   // After a refusal, only scalars and the like pass before the next look.
   unwatched_bytes = kWatchedBytes - Bytes::kib(4).count();
   try {

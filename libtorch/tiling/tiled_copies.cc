@@ -87,6 +87,7 @@ Results join_in_tiles(const Invocation& call) {
       })) {
     return std::nullopt;
   }
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the parts are replaced below.
   const Tensor lead = *large;
   std::vector<Tensor> stand_ins;
   stand_ins.reserve(parts.size());

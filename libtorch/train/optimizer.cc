@@ -20,7 +20,8 @@ Optimizer::Optimizer(const std::vector<torch::optim::OptimizerParamGroup>& group
       trainer_(std::make_unique<libtorch::Trainer>(libtorch::runtime_of(offload), *this)) {}
 
 Optimizer::Optimizer(Optimizer&& other) noexcept
-    : torch::optim::Optimizer(std::move(other)), trainer_(std::move(other.trainer_)) {
+    : torch::optim::Optimizer(std::move(static_cast<torch::optim::Optimizer&>(other))),
+      trainer_(std::move(other.trainer_)) {
   if (trainer_) trainer_->move_to(*this);
 }
 

@@ -89,7 +89,7 @@ class Pieces {
 
   at::Tensor at(int64_t first, int64_t count) const {
     const at::Tensor part = view_of(flat_, {count, 1, flat_.storage_offset() + first});
-    const at::Tensor piece = at::detail::empty_cpu({count}, type_);
+    at::Tensor piece = at::detail::empty_cpu({count}, type_);
     if (stored(part) == nullptr) return piece.copy_(part);
     copy_in_any_order(piece, part);
     return piece;

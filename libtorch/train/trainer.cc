@@ -216,6 +216,7 @@ Trainer::Arguments Trainer::arguments_for(std::span<const TensorGroup> groups) {
           Parameter{.weights = weights.id(),
                     .state = found->second.state ? found->second.state->id() : StateId::kNone,
                     .offset_elements = static_cast<uint64_t>(parameter.storage_offset())});
+      // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the parameter's may change.
       const at::Tensor gradient = parameter.grad();
       if (!gradient.defined()) continue;
 

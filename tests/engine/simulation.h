@@ -200,6 +200,7 @@ class Simulation {
 
   absl::Status step() {
     std::vector<RuleGroup> groups;
+    groups.reserve(plain_.size());
     for (size_t p = 0; p < plain_.size(); ++p)
       groups.push_back({{&parameters_[p], 1}, vary(options_[p])});
     SPILLWAY_RETURN_IF_ERROR(engine_.step(groups).status());

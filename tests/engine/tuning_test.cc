@@ -218,6 +218,7 @@ TEST_F(TuningTest, AForecastHasTheEnginesOwnDiskSpaceAndNearlyItsTraffic) {
                                                  {12, StateFormat::kExact, 1},
                                                  {2, StateFormat::kCompact, 3}}) {
     Config sized = config_of(state, Bytes::mib(mebibytes));
+    sized.log_length = 1;
     const engine::Forecast forecast = engine::forecast(
         must(Settings::resolve(sized)), {{{DType::kBFloat16, kEach, kLayers}}, uint64_t(passes)});
     engine = must(Engine::create(sized));

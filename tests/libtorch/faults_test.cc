@@ -118,6 +118,7 @@ TEST_F(Mishaps, BudgetsAndTiersChangeBetweenStepsAndNoBitDoes) {
 TEST_F(HostMishaps, DescriptorsThreadsMemoryAndSpillSpaceStayFlat) {
   config = config_with(Bytes::kib(240));
   config.spill_activations = true;
+  config.log_length = 3;  // or its room would follow the drive's speed of the moment
   offload = Offload(config);
   Stack model;
   AdamW optimizer(model.parameters(), {}, offload);

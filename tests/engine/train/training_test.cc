@@ -432,12 +432,16 @@ double disk_traffic(Route& route, Engine engine) {
 TEST_P(TrainingTest, DiskTrafficStaysAtItsFloorWhenGradientsFitInMemory) {
   // The reference workload's proportions: the budget is 2.66 bytes for each parameter.
   config.host_budget = Bytes::mib(4);
-  EXPECT_LE(disk_traffic(*route, open(config)), 27);
+  for (const int length : {8, 4, 1}) {
+    config.log_length = length;
+    EXPECT_LE(disk_traffic(*route, open(config)), 27) << length;
+  }
   config.state = StateFormat::kCompact;
   EXPECT_LE(disk_traffic(*route, open(config)), 13.5);
 }
 
 TEST_P(TrainingTest, EachSpareByteOfBudgetSavesAReadAndAWriteUntilThereAreNone) {
+  config.log_length = 1;
   for (const int bytes_per_parameter : {6, 8, 10, 12}) {
     config.host_budget = Bytes::kib(uint64_t{1536} * bytes_per_parameter);
     // Weights, gradients and state are 14 bytes. Whatever the timing, the watermarks keep 5% of the

@@ -99,6 +99,7 @@ TEST_F(HostLimit, TwoThousandStepsOfRandomLengthsAreNeverRefusedAndLeakNothing) 
   config.host_budget = Bytes::kib(352);
   config.chunk_size = Bytes::kib(16);
   config.spill_activations = true;
+  config.log_length = 3;  // or its room would follow the drive's speed of the moment
   Deep model(4, 48);
   const auto step_of = [&](Optimizer& optimizer, int64_t rows) {
     model.rows = rows;

@@ -294,7 +294,9 @@ TEST_F(Tiling, TheSameTilesGiveTheSameBitsUnderAnyBudget) {
 }
 
 TEST_F(HostTiling, AStepMovesEachByteNoMoreOftenThanItHasTo) {
-  const Offload roomier(config_in(dir, Bytes::mib(4)));
+  config = config_in(dir, Bytes::mib(4));
+  config.log_length = 1;  // a log trades writes for reads, by the drive's speed of the moment
+  const Offload roomier(config);
   nn::Linear layer(4000, 1000);
   AdamW optimizer(layer->parameters(), {}, roomier);
   Stats before;
