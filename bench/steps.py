@@ -236,8 +236,9 @@ class Race:
         What exceeds the budget then has to be read, and its share of the state written. Backward
         reads the weights that exceed it, and writes as much as its gradients push out. In a further
         micro-batch weights and gradients share the budget, and what exceeds it moves twice. Each
-        such byte takes the cores a checksum, and whatever the drive itself takes from them. A log of
-        the length that the run had changes the update's share of that, as in engine/train/log_length.cc.
+        such byte takes the cores a checksum, and whatever the drive itself takes from them. A log
+        of the length that the run had changes the update's share of that, as in
+        engine/train/log_length.cc.
         """
         if side.peer or not self.rates:
             return None

@@ -25,6 +25,8 @@ endif()
 if(SPILLWAY_SANITIZE)
   add_compile_options(-fsanitize=${SPILLWAY_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
+  # With a sanitizer, g++ sees such values in the standard library's own regular expressions.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${SPILLWAY_SANITIZE})
 endif()
 

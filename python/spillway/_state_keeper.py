@@ -70,7 +70,7 @@ class StateKeeper:
         self._find_states()
 
     def extras(self) -> dict[int, dict[str, object]]:
-        """What the user keeps besides the rule's state, by the parameter's place among all groups."""
+        """What the user keeps besides the rule's state, by each parameter's overall place."""
         found = {id(parameter): entry.extras() for parameter, entry in self._entries()}
         places = enumerate(self._parameters())
         return {place: found[id(each)] for place, each in places if found.get(id(each))}

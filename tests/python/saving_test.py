@@ -316,7 +316,7 @@ class Parts(OffloadTest):
             spillway.save_checkpoint(self.folder / "last", values={"a": RunsCode()})
         torch.save({"a": RunsCode()}, self.folder / "made.pt")
         forged = {"values-python": bytearray((self.folder / "made.pt").read_bytes())}
-        spillway.save_checkpoint(self.folder / "last", None, None, **forged)
+        spillway.save_checkpoint(self.folder / "last", None, None, wait=True, **forged)
         with self.assertRaises(pickle.UnpicklingError):
             spillway.load_checkpoint(self.folder / "last", values={})
 

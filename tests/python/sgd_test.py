@@ -14,8 +14,8 @@ MOMENTUM: dict[str, Any] = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
 
 class Sgd(OffloadTest):
     def test_each_form_matches_torch(self) -> None:
-        cases = [{"lr": 0.1}, MOMENTUM | {"dampening": 0.3}, MOMENTUM | {"nesterov": True}]
-        for options in cases:
+        options: dict[str, Any]
+        for options in ({"lr": 0.1}, MOMENTUM | {"dampening": 0.3}, MOMENTUM | {"nesterov": True}):
             with self.subTest(options=options):
                 model, plain = twins()
                 ours = spillway.SGD(model.parameters(), offload=self.offload, **options)
@@ -83,7 +83,7 @@ class Sgd(OffloadTest):
             optimizer = spillway.SGD([weight], lr=2**-13, offload=self.offload)
             for _ in range(64):
                 optimizer.zero_grad()
-                weight.sum().backward()
+                weight.sum().backward()  # type: ignore[no-untyped-call]
                 optimizer.step()
             self.assertEqual(values_in(weight), {1 - 2**-7})
 

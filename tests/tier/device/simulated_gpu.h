@@ -131,7 +131,7 @@ class SimulatedGpu {
   std::map<const std::byte*, uint64_t> allocations_;
   std::map<const std::byte*, uint64_t> pinned_;
   uint64_t next_offset_ = 0;
-  uint64_t used_bytes_ = 0;
+  std::atomic<uint64_t> used_bytes_ = 0;
   Counts counts_;
   std::array<uint64_t, 3> queued_copies_{};  // by direction
   std::list<Stream> streams_;
