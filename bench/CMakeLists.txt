@@ -4,8 +4,7 @@ find_package(CLI11 2 CONFIG REQUIRED)
 spillway_program(kernels_bench SOURCES kernels_bench.cc
                  LINK spillway_optim benchmark::benchmark_main)
 spillway_program(tiers_bench SOURCES tiers_bench.cc LINK spillway benchmark::benchmark_main)
-spillway_objects(drive_probe SOURCES drive_probe.cc LINK spillway)
-spillway_program(drive_rate SOURCES drive_rate.cc LINK drive_probe CLI11::CLI11)
+spillway_program(drive_rate SOURCES drive_probe.cc drive_rate.cc LINK spillway CLI11::CLI11)
 spillway_program(modelled_step SOURCES modelled_step.cc LINK spillway_engine CLI11::CLI11)
 spillway_objects(link_cases SOURCES link_bench.cc LINK spillway benchmark::benchmark)
 spillway_program(link_bench SOURCES link_real.cc LINK link_cases)
@@ -13,7 +12,7 @@ spillway_program(link_bench SOURCES link_real.cc LINK link_cases)
 # The simulated card is built with the tests.
 if(SPILLWAY_TESTS)
   spillway_program(simulated_step SOURCES simulated_step.cc timeline.cc
-                   LINK drive_probe spillway_simulated_device CLI11::CLI11 nlohmann_json::nlohmann_json)
+                   LINK spillway_engine spillway_simulated_device CLI11::CLI11 nlohmann_json::nlohmann_json)
   spillway_program(link_bench_simulated SOURCES link_simulated.cc
                    LINK link_cases spillway_simulated_device)
   add_test(NAME link_bench_runs COMMAND link_bench_simulated --benchmark_min_time=0.01)

@@ -66,7 +66,7 @@ def peers(setup: Setup) -> Iterator[Target]:
     in_ram.print("The same, with all in RAM.")
     faster = min(ZERO_INFINITY, key=race.seconds)
     least_rss = min(race.median(side, RSS) for side in ZERO_INFINITY)
-    yield speed("Speed ÷ the faster ZeRO-Infinity's", race, exact, faster, 2)
+    yield speed("Speed ÷ the fastest ZeRO-Infinity's", race, exact, faster, 2)
     yield speed("The same with compact state", race, compact, faster, 2.5)
     yield speed("Speed ÷ training in RAM, when all fits", in_ram, roomy, IN_RAM, 0.97)
     for what, side, limit in (
@@ -80,7 +80,7 @@ def peers(setup: Setup) -> Iterator[Target]:
         yield Target(f"Those written, at {side.budget_mib} MiB", written, at_most=limit)
     yield Target("Disk bytes when all fits", in_ram.median(roomy, DISK_BYTES), at_most=0)
     for side, limit in ((exact, 0.4), (tight, 0.25)):
-        what = f"RSS ÷ the smaller ZeRO-Infinity's, at {side.budget_mib} MiB"
+        what = f"RSS ÷ the smallest ZeRO-Infinity's, at {side.budget_mib} MiB"
         yield Target(what, race.median(side, RSS) / least_rss, at_most=limit)
 
 

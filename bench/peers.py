@@ -81,7 +81,7 @@ class Spillway:
 class ZeroInfinity:
     """DeepSpeed's ZeRO stage 3, with the parameters and the optimizer's state on disk."""
 
-    def __init__(self, model: Model, spill_dir: str, *, pipelined: bool) -> None:
+    def __init__(self, model: Model, spill_dir: str, mode: str) -> None:
         become_the_only_rank()
         import deepspeed  # noqa: PLC0415 - it reads the environment as it is imported
 
@@ -89,7 +89,7 @@ class ZeroInfinity:
         self.engine = deepspeed.initialize(
             model=model,
             model_parameters=model.parameters(),
-            config=deepspeed_config(spill_dir, largest, pipelined=pipelined),
+            config=deepspeed_config(spill_dir, largest, mode),
         )[0]
 
     def step(self, batch: Tensor) -> float:
@@ -115,12 +115,12 @@ def become_the_only_rank() -> None:
     )
 
 
-def deepspeed_config(spill_dir: str, largest_elements: int, *, pipelined: bool) -> dict[str, Any]:
+def deepspeed_config(spill_dir: str, largest_elements: int, mode: str) -> dict[str, Any]:
     optimizer_offload: dict[str, Any] = {"device": "nvme", "nvme_path": spill_dir}
-    if pipelined:
+    if mode == "zero-infinity-pipelined":
         # Pipelining fails for want of buffers unless there are more than eight.
         optimizer_offload.update(pipeline_read=True, pipeline_write=True, buffer_count=12)
-    return {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": MAX_GRADIENT_NORM,
         "bf16": {"enabled": True},
@@ -146,6 +146,11 @@ def deepspeed_config(spill_dir: str, largest_elements: int, *, pipelined: bool) 
         },
         "aio": {"block_size": 2**20, "queue_depth": 16, "intra_op_parallelism": 1},
     }
+    if mode == "reflow":
+        config["zero_optimization"]["reflow"] = {}
+        # The timer needs an accelerator's events.
+        config["timers"] = {"throughput": {"enabled": False}}
+    return config
 
 
 def proc_fields(name: str) -> dict[str, str]:
@@ -198,7 +203,8 @@ def measure(trainer: Trainer, batch: Tensor, steps: int, parameters: int) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "side", choices=["in-memory", "zero-infinity", "zero-infinity-pipelined", "spillway"]
+        "side",
+        choices=["in-memory", "zero-infinity", "zero-infinity-pipelined", "reflow", "spillway"],
     )
     for name in ("--layers", "--width", "--tokens", "--steps"):
         parser.add_argument(name, type=int, required=True)
@@ -227,7 +233,7 @@ def main() -> None:
         elif args.side == "spillway":
             trainer = Spillway(model, spill_dir, args.budget_mib)
         else:
-            trainer = ZeroInfinity(model, spill_dir, pipelined=args.side.endswith("-pipelined"))
+            trainer = ZeroInfinity(model, spill_dir, args.side)
         figures = measure(trainer, batch, args.steps, parameters)
     print(json.dumps({"side": args.side, "parameters": parameters, "wide_matmul": wide, **figures}))
 

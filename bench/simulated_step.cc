@@ -1,17 +1,20 @@
-// The real engine, drive and Adam against a SIMULATED GPU, at 1/32 of the size of a 7B model in
-// bf16 on a 24 GiB card with 32 GiB of RAM. It sweeps the device's compute time and prints a table.
+// The real engine and Adam between a MODELLED drive and a SIMULATED GPU, at a fraction of the size
+// of a 7B model in bf16 on a 24 GiB card with 32 GiB of RAM. It sweeps the device's compute time,
+// with and without the update under backward.
 
 #include <absl/strings/str_format.h>
-#include <spillway/engine.h>
 
 #include <CLI/CLI.hpp>
 #include <iostream>
+#include <random>
 
-#include "bench/drive_probe.h"
+#include "bench/modelled_drive.h"
 #include "bench/must.h"
 #include "bench/timeline.h"
+#include "core/checksum.h"
 #include "core/float16.h"
-#include "core/stopwatch.h"
+#include "engine/components.h"
+#include "engine/plan/forecast.h"
 #include "tests/tier/device/simulated_device.h"
 
 namespace spillway::bench {
@@ -20,7 +23,7 @@ namespace {
 using testing::SimulatedGpu;
 using Clock = Timeline::Clock;
 
-constexpr uint64_t kScale = 32;
+constexpr uint64_t kScale = 128;
 constexpr uint64_t kCardBytes = Bytes::gib(24).count() / kScale;
 constexpr uint64_t kActivationBytes = Bytes::gib(6).count() / kScale;
 constexpr uint64_t kHostBytes = Bytes::gib(28).count() / kScale;  // the rest is the system's
@@ -29,52 +32,62 @@ constexpr int kLayers = 32;
 constexpr uint64_t kAttentionElements = (uint64_t{64} << 20) / kScale;
 constexpr uint64_t kMlpElements = 2 * kAttentionElements;  // the embedding and the head too
 constexpr uint64_t kParameters = kLayers * (kAttentionElements + kMlpElements) + 2 * kMlpElements;
-constexpr uint64_t kStateBytes = 12 * kParameters;
-constexpr uint64_t kGradientBytes = 2 * kParameters;
-// Every step moves every weight by exactly this.
-constexpr float kLearningRate = 1.0F / 128;
+// By then the store knows the order of use and the drive's rates, and the logs have their length.
+constexpr int kWarmUpSteps = 12;
 
-// The least that a step without a log of optimizer state can take. The budget holds the gradients
-// and as much state as they leave room for, and the rest of the state is read and written. Clipping
-// holds the update back until backward has ended, and backward cannot begin before the update ends.
-// Only the state that is evicted for the next gradients can be written during backward.
-struct Floor {
-  static constexpr double kStepBytes = 2.0 * (kStateBytes + kGradientBytes - kHostBytes);
-  static constexpr double kUpdateBytes = kStepBytes - kGradientBytes;
+// The gradient norms of a fine-tune of GPT-2 with 256 tokens a step. They are repeated as needed.
+constexpr std::array kNorms = {5.0, 5.5};
 
-  double drive_seconds() const { return kStepBytes / drive_bytes_per_second; }
-  double seconds(double compute_seconds) const {
-    const double update = kUpdateBytes / drive_bytes_per_second;
-    return std::max(drive_seconds(),
-                    std::max(update, compute_seconds / 3) + compute_seconds * 2 / 3);
+// The drive's time for a step's least traffic. The whole budget holds the weights, the gradients
+// and as much state as they leave room for, and the log has its best length.
+double least_drive_seconds(const tier::DriveRates& drive) {
+  const engine::LogLoad load{2.0 * kParameters, 2.0 * kParameters, 10.0 * kParameters};
+  const double spilled = 1 - (kHostBytes - 4.0 * kParameters) / load.state_bytes;
+  double least = HUGE_VAL;
+  for (int length = 1; length <= engine::kMaxLogLength; ++length) {
+    const auto [read, written] = load.traffic(length);
+    least = std::min(least, spilled * drive.seconds_for(read, written));
   }
+  return least;
+}
 
-  double drive_bytes_per_second;
+struct Figures {
+  double seconds = 0;
+  double read_bytes = 0;  // for each parameter
+  double written_bytes = 0;
+  double ahead_share = 0;
+  uint64_t wrong_guesses = 0;
 };
 
 class Trainer {
  public:
-  Trainer(const std::vector<std::filesystem::path>& folders, double drive_bytes_per_second)
-      : engine_(must(Engine::create(
-            {.host_budget = Bytes(kHostBytes), .spill_dirs = folders, .log_length = 1}))) {
+  Trainer(const Config& config, tier::DriveRates drive)
+      : engine_(must(engine::Components::create(config, nullptr, {[drive](auto real) {
+                                                  return std::make_unique<ModelledDrive>(
+                                                      std::move(real), drive);
+                                                }}))) {
     testing::replace_simulated_gpu(
         {.memory_bytes = kCardBytes,
-         .link_bytes_per_second = kLinkOverDrive * drive_bytes_per_second,
+         .link_bytes_per_second = kLinkOverDrive * drive.read_bytes_per_second,
          .latency = std::chrono::microseconds(10),
          .jitter = {},
          .poison = false});
     gpu_ = testing::simulated_gpu();
     stream_ = {gpu_->create_stream()};
-    gradient_ = gpu_->allocate(kActivationBytes);
-    std::fill_n(reinterpret_cast<uint16_t*>(gpu_->view(gradient_, 2 * kMlpElements)), kMlpElements,
-                float_to_bf16(-1));
+    gradients_ = gpu_->allocate(kActivationBytes);
     must(engine_.use_device());
+    std::mt19937 random;
+    std::ranges::generate(noise_, [&] { return std::normal_distribution<float>()(random); });
     add("0.embedding", kMlpElements);
     for (int layer = 1; layer <= kLayers; ++layer) {
       add(std::to_string(layer) + ".attention", kAttentionElements);
       add(std::to_string(layer) + ".mlp", kMlpElements);
     }
     add(std::to_string(kLayers + 1) + ".head", kMlpElements);
+    // Each gradient is another part of these values, which have a norm of 1 over the model.
+    auto* const values = reinterpret_cast<uint16_t*>(gpu_->view(gradients_, 2 * noise_.size()));
+    for (size_t i = 0; i < noise_.size(); ++i)
+      values[i] = float_to_bf16(noise_[i] / std::sqrt(static_cast<float>(kParameters)));
   }
   ~Trainer() { gpu_->finish(testing::simulated(stream_)); }
 
@@ -83,35 +96,61 @@ class Trainer {
     for (size_t i = 0; i < parameters_.size(); ++i) compute(i, compute_seconds / 3, timeline);
     for (size_t i = parameters_.size(); i-- > 0;) {
       compute(i, compute_seconds * 2 / 3, timeline);
-      must(engine_.accumulate(parameters_[i].gradient, {gradient_, 2 * specs_[i].elements},
-                              stream_));
+      must(engine_.accumulate(
+          parameters_[i].gradient,
+          {gradients_ + 2 * (offsets_() % kMlpElements), 2 * specs_[i].elements}, stream_));
     }
-    must(engine_.clip_grad_norm(parameters_, 1));
-    must(engine_.step(parameters_, {.lr = kLearningRate, .eps = 0, .weight_decay = 0}));
+    // The scale is that of a gradient with the fine-tune's norm, clipped to 1.
+    surprise_ = surprises ? surprise_ * 8 : 1;
+    must(engine_.clip_grad_norm(parameters_, 1 / (kNorms[steps_ % kNorms.size()] * surprise_)));
+    must(engine_.step(parameters_, {.lr = 2e-5 * std::cos(++steps_ / 1000.0)}));
     for (const Parameter& parameter : parameters_) must(engine_.clear(parameter.gradient));
-    ++steps_;
-    if (stale_) throw std::runtime_error("a kernel saw weights that were not those of its step");
   }
 
-  void synchronize() { must(engine_.synchronize()); }
-  Stats stats() const { return engine_.stats(); }
+  // The first step is not timed, since the one before it may have had another compute time.
+  Figures measure(double compute_seconds, int steps) {
+    step(compute_seconds);
+    const Stats before = engine_.stats();
+    const Stopwatch watch;
+    for (int i = 0; i < steps; ++i) step(compute_seconds);
+    const double seconds = watch.seconds() / steps;
+    const Stats after = engine_.stats();
+    const auto each = [&](uint64_t Stats::* count) {
+      return static_cast<double>(after.*count - before.*count) / steps / kParameters;
+    };
+    return {seconds, each(&Stats::disk_read_bytes), each(&Stats::disk_written_bytes),
+            each(&Stats::ahead_elements), after.wrong_guesses - before.wrong_guesses};
+  }
+
+  // Of some weights from each kernel so far.
+  uint64_t checksum_of_seen() {
+    gpu_->finish(testing::simulated(stream_));
+    return seen_;
+  }
+
+  // While this is set, the scale falls further at each step than any guess allows.
+  bool surprises = false;
 
  private:
   void add(const std::string& name, uint64_t elements) {
     parameters_.push_back(must(
         engine_.add_parameter(specs_.emplace_back(TensorSpec{name, DType::kBFloat16, elements}))));
+    const Lease lease = must(engine_.lease(parameters_.back().weights, Access::kOverwrite));
+    const size_t first = offsets_() % kMlpElements;
+    for (size_t i = 0; i < elements; ++i)
+      lease.as<uint16_t>()[i] = float_to_bf16(0.02F * noise_[first + i]);
   }
 
   void compute(size_t index, double pass_seconds, Timeline* timeline) {
+    constexpr size_t kSeenBytes = 4096;
     const TensorSpec& spec = specs_[index];
     const SimulatedGpu::Seconds duration(pass_seconds * static_cast<double>(spec.elements) /
                                          kParameters);
     const Lease lease = must(engine_.lease(parameters_[index].weights, Access::kRead, stream_));
-    const auto* last =
-        reinterpret_cast<const uint16_t*>(gpu_->view(&lease.as<uint16_t>().back(), 2));
-    const uint16_t expected = float_to_bf16(kLearningRate * static_cast<float>(steps_));
+    const size_t first = offsets_() % (lease.bytes().size() - kSeenBytes);
+    const std::byte* const some = gpu_->view(&lease.bytes()[first], kSeenBytes);
     gpu_->launch(testing::simulated(stream_), duration, [=, this, &spec](Clock::time_point start) {
-      if (*last != expected) stale_ = true;
+      seen_ += checksum({some, kSeenBytes});
       if (timeline == nullptr) return;
       timeline->add("compute", spec.name, start,
                     start + std::chrono::duration_cast<Clock::duration>(duration));
@@ -121,69 +160,41 @@ class Trainer {
   Engine engine_;
   std::shared_ptr<SimulatedGpu> gpu_;
   DeviceStream stream_;
-  std::byte* gradient_ = nullptr;
+  std::vector<float> noise_ = std::vector<float>(2 * kMlpElements);
+  std::mt19937 offsets_;
+  std::byte* gradients_ = nullptr;
   std::vector<TensorSpec> specs_;
   std::vector<Parameter> parameters_;
   int steps_ = 0;
-  std::atomic<bool> stale_ = false;
+  double surprise_ = 1;
+  std::atomic<uint64_t> seen_ = 0;
 };
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
 
 struct Point {
-  double compute_over_drive;
-  std::vector<double> rates_alone;
-  std::vector<double> rates;
-  std::vector<double> seconds;
-  std::vector<double> over_floor;
-  std::vector<double> over_floor_alone;
-  std::vector<double> busy;
-  std::vector<double> bytes_per_parameter;
+  double compute_over_drive = 1;
+  int steps = 0;
+  bool surprises = false;
 };
 
-// The drive's speed drifts, so it is measured again before each run.
-void measure(Point& point, Trainer& trainer, DriveProbe& probe) {
-  constexpr int kSteps = 3;
-  trainer.synchronize();
-  const Floor alone{probe.bytes_per_second()};
-  const Floor floor{probe.bytes_per_second(kParameters / Floor::kUpdateBytes)};
-  const double compute_seconds = point.compute_over_drive * floor.drive_seconds();
-  trainer.step(0);  // leaves an update in flight, as each timed step does
-  const Stats before = trainer.stats();
-  const Stopwatch watch;
-  for (int i = 0; i < kSteps; ++i) trainer.step(compute_seconds);
-  const double seconds = watch.seconds() / kSteps;
-  const Stats after = trainer.stats();
-  const uint64_t moved = after.disk_read_bytes + after.disk_written_bytes - before.disk_read_bytes -
-                         before.disk_written_bytes;
-  point.rates.push_back(floor.drive_bytes_per_second);
-  point.seconds.push_back(seconds);
-  point.over_floor.push_back(seconds / floor.seconds(compute_seconds));
-  point.rates_alone.push_back(alone.drive_bytes_per_second);
-  point.over_floor_alone.push_back(seconds / alone.seconds(compute_seconds));
-  point.busy.push_back(compute_seconds / seconds);
-  point.bytes_per_parameter.push_back(static_cast<double>(moved) / kSteps / kParameters);
-}
+struct Options {
+  Config config{.host_budget = Bytes(kHostBytes)};
+  tier::DriveRates drive;
+  std::vector<Point> points;
+  std::string trace;
+};
 
-void print(const std::vector<Point>& points) {
-  absl::PrintF(
-      "SIMULATED GPU. %.0fM parameters. The least disk traffic is %.1f bytes a parameter.\n\n",
-      kParameters / 1e6, Floor::kStepBytes / kParameters);
-  std::cout << "| Compute ÷ drive time | s/step | Device busy | Disk bytes/parameter "
-               "| Drive beside Adam, GB/s | Step ÷ floor | Range "
-               "| Drive alone, GB/s | Step ÷ floor at that rate "
-               "|\n|---|---|---|---|---|---|---|---|---|\n";
-  for (const Point& point : points) {
-    const auto [least, most] = std::ranges::minmax(point.over_floor);
-    absl::PrintF("| %g | %.2f | %.0f%% | %.1f | %.1f | %.2f | %.2f to %.2f | %.1f | %.2f |\n",
-                 point.compute_over_drive, median(point.seconds), 100 * median(point.busy),
-                 median(point.bytes_per_parameter), median(point.rates) / 1e9,
-                 median(point.over_floor), least, most, median(point.rates_alone) / 1e9,
-                 median(point.over_floor_alone));
-  }
+double planned_seconds(const Options& options, double compute_seconds) {
+  Config config = options.config;
+  config.device_budget = Bytes(kCardBytes - kActivationBytes);
+  const engine::Workload workload{{{DType::kBFloat16, kAttentionElements, kLayers},
+                                   {DType::kBFloat16, kMlpElements, kLayers + 2}}};
+  const engine::Rates rates{
+      .disk_bytes_per_second = options.drive.read_bytes_per_second,
+      .link_bytes_per_second = kLinkOverDrive * options.drive.read_bytes_per_second,
+      .pass_seconds = compute_seconds,
+      .drive = options.drive};
+  return engine::step_seconds(engine::forecast(must(Settings::resolve(config)), workload, rates),
+                              workload, rates);
 }
 
 void trace_one_step(Trainer& trainer, double compute_seconds, const std::string& path) {
@@ -194,24 +205,58 @@ void trace_one_step(Trainer& trainer, double compute_seconds, const std::string&
   trainer.step(compute_seconds, &timeline);
   timeline.keep(start, Clock::now());
   set_trace_sink(nullptr);
-  absl::PrintF("\nOne step at 4. The device computed another layer for %.0f%% of Adam's time.\n\n",
-               100 * timeline.overlap());
+  std::cout << "\nOne step whose compute time equals the drive's.\n\n";
   timeline.print(std::cout);
   if (!path.empty()) timeline.save(path);
 }
 
-void run(const std::vector<std::filesystem::path>& folders, int rounds, const std::string& trace) {
-  DriveProbe probe(folders, kStateBytes, kHostBytes);
-  const Floor first{probe.bytes_per_second()};
-  Trainer trainer(folders, first.drive_bytes_per_second);
-  for (int i = 0; i < 2; ++i) trainer.step(0);
-  std::vector<Point> points = {{0.25}, {0.5}, {1}, {2}, {4}};
-  for (int round = 1; round <= rounds; ++round) {
-    std::cerr << "==> Round " << round << " of " << rounds << '\n';
-    for (Point& point : points) measure(point, trainer, probe);
+// Without surprises, Spillway has its default. With them it would soon stop guessing, so it is made
+// to go on. Returns the checksum of what the kernels saw.
+uint64_t sweep(const Options& options, std::span<const Point> points, bool ahead) {
+  Config config = options.config;
+  if (!ahead || points[0].surprises) config.update_ahead = ahead;
+  const double drive_seconds = least_drive_seconds(options.drive);
+  Trainer trainer(config, options.drive);
+  for (int i = 0; i < kWarmUpSteps; ++i) trainer.step(0);
+  for (const auto& [ratio, steps, surprises] : points) {
+    trainer.surprises = surprises;
+    const double compute_seconds = ratio * drive_seconds;
+    const Figures run = trainer.measure(compute_seconds, steps);
+    Options planned = options;
+    planned.config = config;
+    absl::PrintF("| %s | %g | %.2f | %.2f | %.0f%% | %.1f | %.1f | %.0f%% | %d of %d | %s |\n",
+                 !ahead      ? "Off"
+                 : surprises ? "On, all wrong"
+                             : "On",
+                 ratio, run.seconds, run.seconds / std::max(compute_seconds, drive_seconds),
+                 100 * compute_seconds / run.seconds, run.read_bytes, run.written_bytes,
+                 100 * run.ahead_share, run.wrong_guesses, steps,
+                 surprises ? ""
+                           : absl::StrFormat(
+                                 "%.2f", planned_seconds(planned, compute_seconds) / run.seconds));
+    std::fflush(stdout);
   }
-  print(points);
-  trace_one_step(trainer, 4 * first.drive_seconds(), trace);
+  const uint64_t seen = trainer.checksum_of_seen();
+  if (ahead && !points[0].surprises) trace_one_step(trainer, drive_seconds, options.trace);
+  return seen;
+}
+
+void run(const Options& options, bool only_ahead) {
+  absl::PrintF(
+      "MODELLED DRIVE, SIMULATED GPU. %.0fM parameters. The drive's time is %.2f s a step.\n\n"
+      "| Ahead | Compute ÷ drive time | s/step | Step ÷ the longer | GPU busy | Bytes read "
+      "| Bytes written | Done ahead | Wrong guesses | Planned ÷ taken |\n"
+      "|---|---|---|---|---|---|---|---|---|---|\n",
+      kParameters / 1e6, least_drive_seconds(options.drive));
+  if (only_ahead) {
+    sweep(options, options.points, true);
+    return;
+  }
+  const uint64_t expected = sweep(options, options.points, false);
+  const Point wrong{1, 7, true};
+  sweep(options, {&wrong, 1}, true);
+  if (sweep(options, options.points, true) != expected)
+    throw std::runtime_error("working ahead has changed the weights that the kernels saw");
 }
 
 }  // namespace
@@ -219,17 +264,26 @@ void run(const std::vector<std::filesystem::path>& folders, int rounds, const st
 
 int main(int argc, char** argv) {
   CLI::App app(
-      "Times training steps against a simulated GPU, beside the least that they can take.");
-  std::vector<std::filesystem::path> folders;
-  int rounds = 5;
-  std::string trace;
-  app.add_option("--spill-dir", folders, "A folder on each drive to spill to");
-  // Beyond this, bf16 weights no longer show each step exactly.
-  app.add_option("--rounds", rounds, "Sweeps")->check(CLI::Range(1, 12))->capture_default_str();
-  app.add_option("--trace", trace, "Writes one step here, for Perfetto");
+      "Times training steps on a modelled drive and GPU, beside the least that they take.");
+  spillway::bench::Options options;
+  std::vector<double> ratios = {0.25, 0.5, 1, 2, 4};
+  double read_megabytes = 1400;
+  double written_megabytes = 400;
+  bool only_ahead = false;
+  app.add_option("--spill-dir", options.config.spill_dirs, "A folder on each drive to spill to");
+  app.add_option("--trace", options.trace, "Writes one step here, for Perfetto");
+  app.add_flag("--only-ahead", only_ahead, "Leaves out the runs that it is compared with");
+  app.option_defaults()->always_capture_default();
+  app.add_option("--ratios", ratios, "Of the compute time to the drive's")
+      ->check(CLI::PositiveNumber);
+  app.add_option("--read-rate", read_megabytes, "In MB/s")->check(CLI::PositiveNumber);
+  app.add_option("--write-rate", written_megabytes, "In MB/s")->check(CLI::PositiveNumber);
   CLI11_PARSE(app, argc, argv);
+  options.drive = {read_megabytes * 1e6, written_megabytes * 1e6};
+  // A wrong guess costs most where the two times are equal, so that point has the most steps.
+  for (const double ratio : ratios) options.points.push_back({ratio, ratio == 1 ? 28 : 7});
   try {
-    spillway::bench::run(folders, rounds, trace);
+    spillway::bench::run(options, only_ahead);
     return 0;
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

@@ -55,7 +55,7 @@ class Side:
 
 # Its weights have no fp32 master, so it loses small updates and soon goes its own way.
 IN_RAM = Side("PyTorch, all in RAM, pure bf16", peer="in-memory", variables=NO_PAGE_FAULTS)
-# The first is the leanest, and the second spends memory on speed.
+# The first is the leanest, and the others spend memory on speed.
 ZERO_INFINITY = (
     Side("DeepSpeed ZeRO-Infinity", peer="zero-infinity"),
     Side(
@@ -63,6 +63,7 @@ ZERO_INFINITY = (
         peer="zero-infinity-pipelined",
         variables=NO_PAGE_FAULTS | SHORT_SPINS,
     ),
+    Side("DeepSpeed ZeRO-Infinity, Reflow", peer="reflow", variables=NO_PAGE_FAULTS | SHORT_SPINS),
 )
 
 

@@ -45,28 +45,12 @@ void Timeline::keep(Time start, Time finish) {
   finish_ = finish;
 }
 
-double Timeline::overlap() const {
-  const std::lock_guard lock(mutex_);
-  double updating = 0;
-  double overlapped = 0;
-  for (const Span& update : spans_) {
-    if (update.activity != "update") continue;
-    updating += Seconds(update.finish - update.start).count();
-    for (const Span& other : spans_) {
-      if (other.activity != "compute" || std::stoi(other.tensor) == std::stoi(update.tensor))
-        continue;
-      overlapped += shared_seconds(update.start, update.finish, other.start, other.finish);
-    }
-  }
-  return overlapped / updating;
-}
-
 void Timeline::print(std::ostream& out) const {
   constexpr int kCells = 88;
   const std::lock_guard lock(mutex_);
   const auto cell = (finish_ - start_) / kCells;
-  for (const char* activity : {"update", "upload", "compute", "download"}) {
-    out << std::left << std::setw(9) << activity << '|';
+  for (const char* activity : {"update", "upload", "compute", "download", "update ahead"}) {
+    out << std::left << std::setw(13) << activity << '|';
     for (int i = 0; i < kCells; ++i) {
       std::map<int, double> by_layer;
       for (const Span& span : spans_) {

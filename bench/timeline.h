@@ -24,8 +24,6 @@ class Timeline final : public TraceSink {
 
   // Drops what began outside of that time.
   void keep(Clock::time_point start, Clock::time_point finish);
-  // The share of the updates' time in which the device computed another layer.
-  double overlap() const;
   // One row for each activity. A cell is the last digit of the layer that took most of its time.
   void print(std::ostream& out) const;
   // In the trace event format, which Perfetto opens.

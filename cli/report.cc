@@ -47,6 +47,12 @@ std::string describe(const Json& summary) {
                                      100 * summary["waiting_share"].get<double>());
   if (summary["log_length"] > 1)
     text += "Optimizer state is rewritten once in " + summary["log_length"].dump() + " steps.\n";
+  if (summary["guessed_steps"] > 0) {
+    text += absl::StrFormat(
+        "%.0f%% of the update was done during backward. %s of %s guesses were wrong.\n",
+        100 * summary["ahead_share"].get<double>(), summary["wrong_guesses"].dump(),
+        summary["guessed_steps"].dump());
+  }
   Rows rows = {{"Tensor", "Waited", "Times", "Mostly for"}};
   for (const Json& stall : summary["stalls"]) {
     if (rows.size() > 5) break;

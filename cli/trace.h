@@ -29,6 +29,9 @@ struct Trace {
   uint64_t dropped_events = 0;
   uint64_t prefetch_depth_bytes = 0;
   uint64_t log_length = 1;
+  double ahead_share = 0;  // of the updated elements
+  uint64_t guessed_steps = 0;
+  uint64_t wrong_guesses = 0;
   bool compact = false;
 };
 

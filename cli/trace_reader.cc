@@ -59,6 +59,10 @@ absl::StatusOr<Trace> Trace::read(const std::filesystem::path& path) {
     trace.dropped_events = run.at("dropped_events");
     trace.prefetch_depth_bytes = run.at("prefetch_depth");
     trace.log_length = run.value("log_length", 1U);
+    trace.ahead_share =
+        run.value("ahead_elements", 0.0) / std::max(1.0, run.value("updated_elements", 0.0));
+    trace.guessed_steps = run.value("guessed_steps", 0U);
+    trace.wrong_guesses = run.value("wrong_guesses", 0U);
     trace.compact = run.at("state") == "compact";
     take_events(document.at("traceEvents"), trace);
   } catch (const Json::exception&) {

@@ -35,6 +35,7 @@ enum class LockLevel {
   kReplicas,
   // The logs of engine/train/ give way whenever a tier is short of room.
   kLogs,
+  kLookahead,
   // A final error may be found under any of the locks above, and wakes the two below this one.
   kHealthWatchers,
   kPipeline,

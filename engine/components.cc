@@ -62,7 +62,8 @@ bool Components::free_spare(Tier tier) {
 
 // An update that is under way may still hold buffers of a log that has ended.
 bool Components::end_logs() {
-  if (!logs.give_way()) return false;
+  const bool had_patches = lookahead.give_way();
+  if (!logs.give_way() && !had_patches) return false;
   Stalls stall;
   pipeline.wait_for_all(stall).IgnoreError();
   copies.charge_state("(logs)", stall);
@@ -83,12 +84,16 @@ absl::Status Components::synchronize() {
   Stalls stall;
   if (tier::DeviceTier* const tier = device.get()) tier->await_transfers(stall);
   absl::Status status = pipeline.wait_for_all(stall);
+  lookahead.finish();
   stalls.add("(synchronize)", Role::kParameter, stall);
   return status;
 }
 
 absl::Status Components::rescue(const std::filesystem::path& folder) {
-  if (needs_rescue()) logs.pause();
+  if (needs_rescue()) {
+    logs.pause();
+    lookahead.give_way();
+  }
   return pipeline.resume([&] {
     // What was asked of the drive before it mended may still fail.
     if (!health.status().ok()) store->await_transfers();

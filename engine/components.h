@@ -53,13 +53,14 @@ class Components {
   TierBudgets budgets{*store, device, schedule};
   HostCopies copies{*store, device, schedule, health, stalls};
 
-  Gradients gradients{*store, schedule, copies};
-  Masters masters{*store, schedule, copies};
-  States states{*store, schedule, copies, health};
   Logs logs{*store, copies};
   Pipeline pipeline{*store, logs, health};
-  Stepper stepper{*store,  device, schedule, copies,   gradients,
-                  masters, states, logs,     pipeline, health};
+  Lookahead lookahead{*store, device, schedule, logs};
+  Gradients gradients{*store, schedule, copies, lookahead};
+  Masters masters{*store, schedule, copies};
+  States states{*store, schedule, copies, health};
+  Stepper stepper{*store, device, schedule, copies,    gradients, masters,
+                  states, logs,   pipeline, lookahead, health};
   Turns turns{health};
 
   LocalTensors tensors{*store, device, schedule, copies, gradients, masters, states, health};

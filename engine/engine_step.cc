@@ -83,9 +83,12 @@ absl::StatusOr<double> take_all(Components& components, std::span<const RuleGrou
 void end_step(Components& components) {
   components.schedule.adapt_depth(components.stalls.total().disk_seconds);
   if (!components.trace_file) return;
+  Stats stats;
+  components.stepper.report(stats);
   components.store->trace()->end_step(
-      components.stepper.steps() + components.stepper.skipped_steps(),
-      components.store->read_ahead_bytes(), components.logs.length());
+      stats.steps + stats.skipped_steps,
+      {components.store->read_ahead_bytes(), stats.log_length, stats.updated_elements,
+       stats.ahead_elements, stats.guessed_steps, stats.wrong_guesses});
   components.trace_file->refresh();
 }
 

@@ -150,11 +150,9 @@ Stats Store::stats() const {
   Stats stats = components_->store->stats();
   components_->stalls.report(stats);
   components_->group->report(stats);
-  components_->logs.report(stats);
+  components_->stepper.report(stats);
   if (const tier::DeviceTier* const device = components_->device.get()) device->report(stats);
   stats.prefetch_depth_bytes = prefetch_depth().count();
-  stats.steps = components_->stepper.steps();
-  stats.skipped_steps = components_->stepper.skipped_steps();
   stats.simd = optim::simd_target();
   return stats;
 }

@@ -108,13 +108,13 @@ HWY_INLINE Bits round_code(Floats code, Bits random) {
   return hn::Add(bits_of(hn::Add(code, hn::Set(kD, reference::kFixedPoint))), random);
 }
 
-// A bf16 weight and the signed byte below it.
-struct ShortMaster {
+// A ShortMaster, a pair of vectors at a time.
+struct PairedShortMaster {
   static constexpr DType kDType = DType::kBFloat16;
   uint16_t* weight;
   uint8_t* remainder;
 
-  ShortMaster(void* weights, void* masters)
+  PairedShortMaster(void* weights, void* masters)
       : weight(static_cast<uint16_t*>(weights)), remainder(static_cast<uint8_t*>(masters)) {}
 
   HWY_INLINE void prefetch(size_t i) const {
@@ -144,7 +144,7 @@ struct ShortMaster {
 // These two load a half of the pair that starts at `i`.
 template <class Order, class Master>
 HWY_INLINE Floats load_master(const Master& master, size_t i, size_t half) {
-  if constexpr (std::is_same_v<Master, ShortMaster>) {
+  if constexpr (std::is_same_v<Master, PairedShortMaster>) {
     return master.template load<Order>(i, half);
   } else {
     return master.load(kD, i + half * hn::Lanes(kD));
@@ -198,9 +198,9 @@ HWY_NOINLINE bool update_moments(const AdamCoefficients c, const CompactArrays a
         const Floats m_code = hn::ConvertTo(kD, hn::ShiftRight<24>(m_bits));
         const Floats magnitude = hn::Max(hn::Abs(m_code), expand(m_code));
         const Floats old_m = times(kD, scales.m, hn::CopySignToAbs(magnitude, m_code));
-        // This code is below 2 only while its scale is zero.
         const auto root_bits = hn::BitCast(kInts, Order::extend(root_codes, half));
-        const Floats old_root = times(kD, scales.root, expand(hn::ConvertTo(kD, root_bits)));
+        const Floats root_code = hn::ConvertTo(kD, root_bits);
+        const Floats old_root = times(kD, scales.root, hn::Max(root_code, expand(root_code)));
 
         const Floats m = hn::Add(times(kD, c.beta1, old_m), times(kD, c.one_minus_beta1, g));
         const Floats v = hn::Add(hn::Mul(times(kD, c.beta2, old_root), old_root),
@@ -296,7 +296,7 @@ HWY_NOINLINE void update_weights(const AdamCoefficients c, const CompactArrays a
       const auto larger = hn::Max(bits_of(hn::Abs(w0)), bits_of(hn::Abs(w1)));
       const bool rare = !hn::AllTrue(kD, hn::Le(float_of(larger), hn::Set(kD, kLargest)));
       if (HWY_UNLIKELY(rare)) w0 = canonical(kD, w0), w1 = canonical(kD, w1);
-      if constexpr (std::is_same_v<Master, ShortMaster>) {
+      if constexpr (std::is_same_v<Master, PairedShortMaster>) {
         if (HWY_UNLIKELY(rare)) w0 = saturate(kD, w0, kLargest), w1 = saturate(kD, w1, kLargest);
         master.template store<Order>(hn::Add(bits_of(w0), OfMaster::of_elements(random, lane, 0)),
                                      hn::Add(bits_of(w1), OfMaster::of_elements(random, lane, 1)),
@@ -334,9 +334,10 @@ bool try_update(const AdamCoefficients& c, const CompactArrays& a) {
 }
 
 bool compact_kernel(const AdamCoefficients& c, const CompactArrays& a) {
-  return try_update<ShortMaster, Bf16, EvenAndOdd>(c, a) || try_update<ShortMaster, Bf16>(c, a) ||
-         try_update<ShortMaster, Fp32>(c, a) || try_update<Fp16Master, Fp16>(c, a) ||
-         try_update<Fp16Master, Fp32>(c, a) || try_update<Fp32Master, Fp32>(c, a);
+  return try_update<PairedShortMaster, Bf16, EvenAndOdd>(c, a) ||
+         try_update<PairedShortMaster, Bf16>(c, a) || try_update<PairedShortMaster, Fp32>(c, a) ||
+         try_update<Fp16Master, Fp16>(c, a) || try_update<Fp16Master, Fp32>(c, a) ||
+         try_update<Fp32Master, Fp32>(c, a);
 }
 
 #endif

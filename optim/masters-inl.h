@@ -89,6 +89,24 @@ struct Bf16Master {
   }
 };
 
+// A bf16 weight with one more byte, which each rule rounds at random in its own way.
+struct ShortMaster {
+  static constexpr DType kDType = DType::kBFloat16;
+  uint16_t* weight;
+  int8_t* remainder;
+
+  ShortMaster(void* weights, void* masters)
+      : weight(static_cast<uint16_t*>(weights)), remainder(static_cast<int8_t*>(masters)) {}
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
+    const hn::RebindToSigned<D> di;
+    const auto top = hn::BitCast(di, Bf16::load(d, weight + i));
+    const auto bottom = hn::PromoteTo(di, hn::LoadU(hn::Rebind<int8_t, D>(), remainder + i));
+    return hn::BitCast(d, hn::Add(top, hn::ShiftLeft<8>(bottom)));
+  }
+};
+
 struct Fp16Master {
   static constexpr DType kDType = DType::kFloat16;
   uint16_t* weight;

@@ -17,38 +17,23 @@ HWY_BEFORE_NAMESPACE();
 namespace spillway::optim::HWY_NAMESPACE {
 namespace {
 
-// A bf16 weight with one more byte, which is rounded at random.
-struct ShortMaster {
-  static constexpr DType kDType = DType::kBFloat16;
-  uint16_t* weight;
-  int8_t* remainder;
-
-  ShortMaster(void* weights, void* masters)
-      : weight(static_cast<uint16_t*>(weights)), remainder(static_cast<int8_t*>(masters)) {}
-
-  template <class D>
-  HWY_INLINE hn::Vec<D> load(D d, size_t i) const {
-    const hn::RebindToSigned<D> di;
-    const auto top = hn::BitCast(di, Bf16::load(d, weight + i));
-    const auto bottom = hn::PromoteTo(di, hn::LoadU(hn::Rebind<int8_t, D>(), remainder + i));
-    return hn::BitCast(d, hn::Add(top, hn::ShiftLeft<8>(bottom)));
-  }
-  template <class D>
-  HWY_INLINE void store(D d, hn::Vec<D> value, size_t i, uint32_t noise, uint32_t index) const {
-    const hn::RebindToUnsigned<D> du;
-    const hn::Rebind<uint16_t, D> du16;
-    const hn::Rebind<uint8_t, D> du8;
-    const auto [first, second] = reference::kIndexMultipliers;
-    auto random = hn::Add(hn::Mul(hn::Iota(du, index), hn::Set(du, first)), hn::Set(du, noise));
-    random = hn::Mul(hn::Xor(random, hn::ShiftRight<15>(random)), hn::Set(du, second));
-    const auto bits = hn::Add(hn::BitCast(du, saturate(d, value, reference::kLargestShortMaster)),
-                              hn::ShiftRight<24>(random));
-    const auto top = hn::ShiftRight<16>(hn::Add(bits, hn::Set(du, 0x8000)));
-    hn::StoreU(hn::TruncateTo(du16, top), du16, weight + i);
-    hn::StoreU(hn::TruncateTo(du8, hn::ShiftRight<8>(bits)), du8,
-               reinterpret_cast<uint8_t*>(remainder) + i);
-  }
-};
+// A compact master's last byte is rounded by the element's index.
+template <class D>
+HWY_INLINE void store_short(D d, const ShortMaster& master, hn::Vec<D> value, size_t i,
+                            uint32_t noise, uint32_t index) {
+  const hn::RebindToUnsigned<D> du;
+  const hn::Rebind<uint16_t, D> du16;
+  const hn::Rebind<uint8_t, D> du8;
+  const auto [first, second] = reference::kIndexMultipliers;
+  auto random = hn::Add(hn::Mul(hn::Iota(du, index), hn::Set(du, first)), hn::Set(du, noise));
+  random = hn::Mul(hn::Xor(random, hn::ShiftRight<15>(random)), hn::Set(du, second));
+  const auto bits = hn::Add(hn::BitCast(du, saturate(d, value, reference::kLargestShortMaster)),
+                            hn::ShiftRight<24>(random));
+  const auto top = hn::ShiftRight<16>(hn::Add(bits, hn::Set(du, 0x8000)));
+  hn::StoreU(hn::TruncateTo(du16, top), du16, master.weight + i);
+  hn::StoreU(hn::TruncateTo(du8, hn::ShiftRight<8>(bits)), du8,
+             reinterpret_cast<uint8_t*>(master.remainder) + i);
+}
 
 // The operations of optim/sgd_reference.h.
 template <class Master, class Gradient>
@@ -73,7 +58,7 @@ struct SgdKernel {
     }
     w = canonical(d, hn::Sub(w, times(d, c.lr, g)));
     if constexpr (std::is_same_v<Master, ShortMaster>) {
-      master.store(d, w, i, c.noise, static_cast<uint32_t>(first + i));
+      store_short(d, master, w, i, c.noise, static_cast<uint32_t>(first + i));
     } else if constexpr (std::is_same_v<Master, Bf16Master>) {
       master.store(d, saturate(d, w, kLargestSplitMaster), i);
     } else {

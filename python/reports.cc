@@ -74,7 +74,8 @@ py::object to_python(const Stats& s) {
                 s.stalls_by_tensor, s.steps, s.skipped_steps, s.chunk_bytes, s.prefetch_depth_bytes,
                 s.pinned_bytes, s.device_name, s.io_backend, s.direct_io, s.simd,
                 s.disk_refuses_writes, s.log_length, s.log_bytes, s.logged_elements,
-                s.replayed_elements);
+                s.replayed_elements, s.updated_elements, s.ahead_elements, s.guessed_steps,
+                s.wrong_guesses);
 }
 
 py::object to_python(const MemoryReport& r) {

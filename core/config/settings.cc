@@ -66,7 +66,7 @@ absl::StatusOr<Settings> Settings::resolve(const Config& config, const Seat& sea
   }
   settings.chunk_bytes = settings.chunk_bytes_under(settings.host_budget_bytes);
   if (seat.ranks > 1) share_with_ranks(seat, settings);
-  const int cpus = std::max(1, available_cpus() / seat.ranks_here);
+  const int cpus = settings.cpus = std::max(1, available_cpus() / seat.ranks_here);
   const int folders = std::clamp(static_cast<int>(config.spill_dirs.size()), 1, kMaxCount / 16);
   settings.queue_depth = config.queue_depth.value_or(16 * folders);
   settings.threads = config.threads.value_or(std::min(cpus, 16));

@@ -49,6 +49,7 @@ struct Settings {
   uint64_t lane_bytes = 0;
   uint64_t exchange_bytes = 0;
   int queue_depth = 0;
+  int cpus = 0;  // this rank's share of those on offer
   int threads = 0;
   int threads_while_spilling = 0;
   // How long a lease waits for other threads to end theirs before it is refused.

@@ -140,15 +140,17 @@ absl::Status TraceFile::write() {
   TraceLog::Contents contents = log_->contents();
   std::ranges::sort(contents.events, {}, &TraceLog::Event::begin);
   const Config& config = settings_.config;
+  const TraceLog::Run& run = contents.run;
   std::ofstream out(path_);
   out.imbue(std::locale::classic());
   out << absl::StreamFormat(
       R"({"otherData":{"spillway_trace":1,"dropped_events":%d,"state":"%s","threads":%d,)"
-      R"("queue_depth":%d,"prefetch_depth":%d,"log_length":%d},"traceEvents":[%c)"
+      R"("queue_depth":%d,"prefetch_depth":%d,"log_length":%d,"updated_elements":%d,)"
+      R"("ahead_elements":%d,"guessed_steps":%d,"wrong_guesses":%d},"traceEvents":[%c)"
       R"({"ph":"M","pid":1,"name":"process_name","args":{"name":"Spillway"}})",
       contents.dropped, config.state == StateFormat::kExact ? "exact" : "compact",
-      settings_.threads, settings_.queue_depth, contents.prefetch_depth_bytes, contents.log_length,
-      '\n');
+      settings_.threads, settings_.queue_depth, run.prefetch_depth_bytes, run.log_length,
+      run.updated_elements, run.ahead_elements, run.guessed_steps, run.wrong_guesses, '\n');
   EventWriter writer(out, log_->start());
   for (const TraceLog::Event& event : contents.events) writer.add(event);
   out << "\n]}\n" << std::flush;

@@ -34,12 +34,11 @@ bool TraceLog::sample_is_due() {
   return true;
 }
 
-void TraceLog::end_step(uint64_t number, uint64_t prefetch_depth_bytes, uint64_t log_length) {
+void TraceLog::end_step(uint64_t number, const Run& run) {
   const Clock::time_point now = Clock::now();
   const MutexLock lock(mutex_);
   add({"step", "step " + std::to_string(number), std::exchange(step_began_, now), now});
-  contents_.prefetch_depth_bytes = prefetch_depth_bytes;
-  contents_.log_length = log_length;
+  contents_.run = run;
 }
 
 TraceLog::Contents TraceLog::contents() const {

@@ -31,14 +31,22 @@ class TraceLog {
   void sample(const char* tier, const PerRole<uint64_t>& bytes, uint64_t budget_bytes);
   // True at most once in a few milliseconds.
   bool sample_is_due();
+  // What a trace says of the run as a whole. The counts are those of the statistics.
+  struct Run {
+    uint64_t prefetch_depth_bytes = 0;
+    uint64_t log_length = 1;
+    uint64_t updated_elements = 0;
+    uint64_t ahead_elements = 0;
+    uint64_t guessed_steps = 0;
+    uint64_t wrong_guesses = 0;
+  };
   // Ends the span of one step and begins that of the next.
-  void end_step(uint64_t number, uint64_t prefetch_depth_bytes, uint64_t log_length);
+  void end_step(uint64_t number, const Run& run);
 
   struct Contents {
     std::deque<Event> events;
     uint64_t dropped = 0;
-    uint64_t prefetch_depth_bytes = 0;
-    uint64_t log_length = 1;
+    Run run;
   };
   Contents contents() const;
   Clock::time_point start() const { return start_; }

@@ -54,7 +54,7 @@ class Leases::OnHost final : public OpenLease {
     if (part.access == Access::kRead) return;
     --tensor.leases.host_writers;
     ++tensor.changes;
-    if (pin_ && tensor.is_gradient()) Gradients::note_written(tensor);
+    if (pin_ && tensor.is_gradient()) home_.tensors_.note_gradient_written(tensor, part.range);
     home_.masters_.drop_unchanged(tensor, part.range);
   }
 

@@ -65,12 +65,18 @@ absl::Status LocalTensors::make_current(Tensor& tensor, Tier tier, Access access
 }
 
 absl::Status LocalTensors::catch_up(Tensor& tensor, Access access, uint64_t end_elements) const {
-  // An update only reads its gradient, so others may read along.
-  if (!tensor.is_gradient() || access != Access::kRead) {
+  if (!tensor.is_gradient()) {
     const bool part = access == Access::kRead && end_elements < tensor.elements;
-    SPILLWAY_RETURN_IF_ERROR(copies_.await_updates(tensor, part ? end_elements : Range::kToEnd));
+    return copies_.await_updates(tensor, part ? end_elements : Range::kToEnd);
   }
-  return tensor.is_gradient() ? gradients_.reveal(tensor) : absl::OkStatus();
+  // An update only reads its gradient, so others may read along.
+  if (access != Access::kRead) SPILLWAY_RETURN_IF_ERROR(gradients_.await_readers(tensor));
+  return gradients_.reveal(tensor);
+}
+
+void LocalTensors::note_gradient_written(Tensor& tensor, Segment range) const {
+  Gradients::note_written(tensor);
+  gradients_.note_added(tensor, range.size(), schedule_.latest_next_use());
 }
 
 // It goes a chunk at a time, since the room for replaced weights may not hold more.
@@ -92,6 +98,7 @@ absl::Status LocalTensors::store_values(Tensor& tensor, Segment range,
     }));
     masters_.drop_unchanged(tensor, part);
   }
+  if (tensor.is_gradient()) note_gradient_written(tensor, range);
   return absl::OkStatus();
 }
 

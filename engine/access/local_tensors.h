@@ -35,6 +35,9 @@ class LocalTensors {
   // not wait for the update of the others.
   absl::Status make_current(Tensor& tensor, Tier tier, Access access, uint64_t end_elements) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  // Call it once a caller has written those elements of a gradient.
+  void note_gradient_written(Tensor& tensor, Segment range) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   // A download that replaces the host's values of that region by those at `values`.
   tier::Download download_into(const TensorPtr& tensor, Segment range,
                                const std::byte* values) const;

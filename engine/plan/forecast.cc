@@ -1,6 +1,7 @@
 #include "engine/plan/forecast.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/block_cyclic.h"
 #include "engine/train/log_length.h"
@@ -117,6 +118,18 @@ void add_log(const Settings& settings, const Workload& workload, const Rates& ra
   forecast.log_length = length;
   forecast.log_bytes = static_cast<uint64_t>(load.room_bytes(length));
   forecast.kernel_passes = 1 + share * (LogLoad::passes(length) - 1);
+
+  // It is taken that gradients are clipped, which every bit of an fp32 weight would show.
+  if (config.update_ahead == false ||
+      std::ranges::count(workload.trained, DType::kFloat32, &Workload::Tensors::dtype) > 0) {
+    return;
+  }
+  const tier::DriveRates drive = rates.drive.known() ? rates.drive : tier::DriveRates{1, 1};
+  const auto [read, written] = load.traffic(length);
+  const double folds =
+      drive.seconds_for(state + weights + (length - 1) * gradients, state) / length;
+  forecast.ahead_share = length > 1 ? 1 - folds / drive.seconds_for(read, written) : 0;
+  forecast.always_ahead = config.update_ahead.has_value();
 }
 
 }  // namespace
@@ -167,9 +180,9 @@ Forecast forecast(const Settings& settings, const Workload& workload, const Rate
   return made;
 }
 
-// Clipping holds the update back until backward has ended, so only the first forward pass can hide
-// it. On CPUs that pass loses about two of them while the update runs, and shares them with the
-// drive, which is taken to cost one unless that was measured.
+// The last backward pass hides what is worked out ahead, and only the first forward pass can hide
+// the rest of the update. On CPUs that pass loses about two of them while the update runs, and
+// shares them with the drive, which is taken to cost one unless that was measured.
 double step_seconds(const Forecast& forecast, const Workload& workload, const Rates& rates) {
   constexpr double kForwardShare = 1.0 / 3;
   constexpr double kLeastShare = 0.05;
@@ -203,7 +216,19 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
   const double rest = std::max({side_by_side(passes, later),
                                 seconds(forecast.link_bytes, rates.link_bytes_per_second),
                                 seconds(forecast.network_bytes, rates.network_bytes_per_second)});
-  return rest - forward + std::max(update, side_by_side(forward + lost * update, drive));
+  // With that share of the update done ahead.
+  const auto step = [&](double share) {
+    const double left = 1 - share;
+    return std::max(rest, side_by_side(passes + lost * share * update, later + share * drive)) -
+           forward +
+           std::max(left * update, side_by_side(forward + lost * left * update, left * drive));
+  };
+  if (forecast.ahead_share == 0 || drive == 0 || (on_cpus && !forecast.always_ahead))
+    return step(0);
+  constexpr double kRightGuesses = 0.9;
+  const double idle = (rest - later) / static_cast<double>(workload.micro_batches) - forward;
+  const double share = std::clamp(idle / std::max(drive, update), 0.0, forecast.ahead_share);
+  return std::lerp(step(0), step(share), kRightGuesses);
 }
 
 }  // namespace spillway::engine

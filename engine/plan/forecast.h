@@ -44,6 +44,10 @@ struct Forecast {
   // Those of the two that the first micro-batch does not wait for.
   uint64_t later_read_bytes = 0;
   uint64_t later_written_bytes = 0;
+  // The share of the update's traffic that may be done under backward. It is that of the pieces
+  // which do not fold.
+  double ahead_share = 0;
+  bool always_ahead = false;   // even if the passes need all the CPUs
   double kernel_passes = 1;    // over each parameter
   uint64_t link_bytes = 0;     // in the busier direction
   uint64_t network_bytes = 0;  // sent, and as many received

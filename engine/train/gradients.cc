@@ -88,7 +88,7 @@ Operand Gradients::begin_sum(Tensor& tensor) {
 
 absl::Status Gradients::accumulate(Tensor& tensor, Segment range, tier::ValueSource& values,
                                    Recording recording) {
-  SPILLWAY_RETURN_IF_ERROR(copies_.await_updates(tensor));
+  SPILLWAY_RETURN_IF_ERROR(await_readers(tensor));
   SPILLWAY_RETURN_IF_ERROR(apply_scale(tensor));
   tensor.gradient.present = true;
 
@@ -101,20 +101,34 @@ absl::Status Gradients::accumulate(Tensor& tensor, Segment range, tier::ValueSou
                     : recording == Recording::kNone
                         ? schedule_.latest_next_use()
                         : schedule_.describe_last_use(tensor.use_key, use);
-  return rewrite(tensor,
-                 {.operands = {target, narrow},
-                  .stored_dtype = dtype,
-                  .own_dtype = tensor.dtype,
-                  .range = narrow.buffer ? Segment{0, tensor.elements} : range,
-                  .added = range,
-                  .replaces = replaces},
-                 values);
+  const Change change{.operands = {target, narrow},
+                      .stored_dtype = dtype,
+                      .own_dtype = tensor.dtype,
+                      .range = narrow.buffer ? Segment{0, tensor.elements} : range,
+                      .added = range,
+                      .replaces = replaces};
+  SPILLWAY_RETURN_IF_ERROR(rewrite(tensor, change, values));
+  note_added(tensor, range.size(), target.next_use);
+  return absl::OkStatus();
+}
+
+absl::Status Gradients::await_readers(Tensor& tensor) {
+  lookahead_.withdraw(tensor);
+  return copies_.await_updates(tensor);
+}
+
+void Gradients::note_added(Tensor& tensor, uint64_t elements, Tick next_use) {
+  tensor.gradient.added_elements += elements;
+  const BufferPtr& sum = tensor.gradient.sum;
+  if (tensor.leases.host_writers + tensor.leases.device_writers > 0) return;
+  lookahead_.offer(tensor, {sum ? sum : tensor.values, sum ? sizeof(float) : size_of(tensor.dtype),
+                            Access::kRead, next_use});
 }
 
 absl::Status Gradients::apply_scale(Tensor& tensor) {
   SPILLWAY_RETURN_IF_ERROR(tensor.gradient.damage);
   if (tensor.gradient.scale == 1) return absl::OkStatus();
-  SPILLWAY_RETURN_IF_ERROR(copies_.await_updates(tensor));
+  SPILLWAY_RETURN_IF_ERROR(await_readers(tensor));
   const auto [dtype, target] = stored(tensor, Access::kWrite);
   tier::HostValues none(nullptr, 0);
   return rewrite(tensor,
@@ -223,7 +237,9 @@ void Gradients::reset(Tensor& tensor, bool present) {
 }
 
 void Gradients::note_written(Tensor& tensor) {
-  tensor.gradient = {.present = true, .written_elements = tensor.elements};
+  tensor.gradient = {.present = true,
+                     .written_elements = tensor.elements,
+                     .added_elements = tensor.gradient.added_elements};
 }
 
 }  // namespace spillway::engine

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/schedule/host_copies.h"
+#include "engine/train/lookahead.h"
 #include "tier/host/value_source.h"
 
 namespace spillway::engine {
@@ -19,8 +20,9 @@ class Gradients {
     Operand operand;
   };
 
-  Gradients(tier::TensorStore& store, Schedule& schedule, const HostCopies& copies)
-      : store_(store), schedule_(schedule), copies_(copies) {}
+  Gradients(tier::TensorStore& store, Schedule& schedule, const HostCopies& copies,
+            Lookahead& lookahead)
+      : store_(store), schedule_(schedule), copies_(copies), lookahead_(lookahead) {}
 
   // Waits until the host has all of it. False if it has no values in this step, and an error if it
   // is leased.
@@ -39,8 +41,13 @@ class Gradients {
 
   // Lets go of the buffers. An update that reads them keeps them until it is done.
   static void reset(Tensor& tensor, bool present) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  // Waits until no update reads the stored values, which may then change.
+  absl::Status await_readers(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   // Call it after someone else has written `tensor.values`.
   static void note_written(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  // Call it once that many elements have been handed in, and nobody is writing any.
+  void note_added(Tensor& tensor, uint64_t elements, Tick next_use)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
 
  private:
   struct Change;
@@ -52,6 +59,7 @@ class Gradients {
   tier::TensorStore& store_;
   Schedule& schedule_;
   const HostCopies& copies_;
+  Lookahead& lookahead_;
 };
 
 }  // namespace spillway::engine

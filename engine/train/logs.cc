@@ -125,7 +125,7 @@ std::vector<Logs::Wish> Logs::wishes_of(std::span<const Candidate> candidates) {
 
 // Unless its length was asked for, a log leaves the drive room for two checkpoints, which is what
 // saving over one takes.
-bool Logs::reserve(std::span<const Wish> wishes, int longest) const {
+bool Logs::reserve(std::span<const Wish> wishes, int longest, uint64_t more_chunks) const {
   const Settings& settings = store_.settings();
   std::array<tier::Tally, kMaxLogLength> tallies;
   std::array<uint64_t, kMaxLogLength> chunks{};
@@ -135,10 +135,26 @@ bool Logs::reserve(std::span<const Wish> wishes, int longest) const {
     for (size_t i = buffers.size(); i < buffers_for(std::min(length, longest)); ++i)
       chunks[i] = tallies[i].add(buffer_bytes(candidate->target, i), 1, settings.chunk_bytes);
   }
-  const uint64_t total = std::reduce(chunks.begin(), chunks.end());
+  const uint64_t total = std::reduce(chunks.begin(), chunks.end(), more_chunks);
   return total == 0 ||
          store_.reserve_spare(
              total, settings.config.log_length ? 0 : 2 * static_cast<uint64_t>(checkpoint_bytes));
+}
+
+// It serves all optimizers, so it is made smaller only for the sake of the host budget.
+uint64_t Logs::reserve_patches(std::span<const Wish> wishes, int longest) {
+  const Settings& settings = store_.settings();
+  if (longest == 1 || settings.config.update_ahead == false) return 0;
+  uint64_t weight_bytes = 0;
+  for (const Wish& wish : wishes)
+    weight_bytes += wish.length > 1 ? static_cast<uint64_t>(wish.load.weight_bytes) : 0;
+  const auto chunks_for = [&](uint64_t bytes) {
+    return PatchStore::chunks_for(bytes, store_.usual_bytes(), settings.chunk_bytes);
+  };
+  if (patches_ && patches_->chunks() > chunks_for(UINT64_MAX)) patches_ = nullptr;
+  const uint64_t chunks = chunks_for(weight_bytes);
+  const bool grows = !patches_ || patches_->chunks() * 2 < chunks;
+  return grows && reserve(wishes, longest, chunks) ? chunks : 0;
 }
 
 LogPtr Logs::make_log(const Candidate& candidate) {
@@ -178,6 +194,8 @@ void Logs::resize(std::span<const Candidate> candidates, bool rehearsal) {
     for (const Wish& wish : wishes) longest = std::max(longest, wish.length);
     while (!reserve(wishes, longest)) --longest;
     length_ = longest;
+    if (longest == 1 && all_.empty()) patches_ = nullptr;
+    const uint64_t patch_chunks = reserve_patches(wishes, longest);
 
     DiskTraffic change;
     double state_bytes = 0;
@@ -199,8 +217,11 @@ void Logs::resize(std::span<const Candidate> candidates, bool rehearsal) {
       rehearsed_change_ = {change.read_bytes / state_bytes, change.written_bytes / state_bytes};
       return;
     }
+    const auto patches =
+        patch_chunks > 0 ? std::make_shared<PatchStore>(store_, patch_chunks) : nullptr;
     // Another thread may have taken the room meanwhile.
-    if (grown && !store_.reserve_spare(0, 0)) return;
+    if ((grown || patches) && !store_.reserve_spare(0, 0)) return;
+    if (patches) patches_ = patches;
 
     for (const auto& [candidate, load, length, buffers] : wishes) {
       LogPtr& log = candidate->state->log;
@@ -220,6 +241,11 @@ void Logs::resize(std::span<const Candidate> candidates, bool rehearsal) {
   }
 }
 
+std::shared_ptr<PatchStore> Logs::patches() const {
+  const MutexLock lock(mutex_);
+  return patches_;
+}
+
 void Logs::pause() {
   const MutexLock lock(mutex_);
   for (const auto& each : all_) {
@@ -229,6 +255,7 @@ void Logs::pause() {
 
 absl::StatusOr<bool> Logs::end_all() {
   const MutexLock lock(mutex_);
+  patches_ = nullptr;
   bool any = false;
   Stalls stall;
   for (const auto& each : all_) {
@@ -263,6 +290,7 @@ void Logs::report(Stats& stats) const {
   stats.log_bytes = counters_.bytes;
   stats.logged_elements = counters_.logged_elements;
   stats.replayed_elements = counters_.replayed_elements;
+  stats.ahead_elements = counters_.patched_elements;
 }
 
 }  // namespace spillway::engine

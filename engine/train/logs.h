@@ -3,6 +3,7 @@
 
 #include "engine/schedule/host_copies.h"
 #include "engine/train/log_length.h"
+#include "engine/train/patch_store.h"
 #include "engine/train/state_log.h"
 
 namespace spillway::engine {
@@ -29,6 +30,9 @@ class Logs {
   // them, and makes none.
   void resize(std::span<const Candidate> candidates, bool rehearsal);
 
+  // The room for what is worked out ahead, which comes and goes with the logs. It may be null.
+  std::shared_ptr<PatchStore> patches() const;
+
   // No log gets another entry until the next step.
   void pause();
   // Folds and ends all logs, and says whether there were any.
@@ -51,7 +55,10 @@ class Logs {
   std::vector<Wish> wishes_of(std::span<const Candidate> candidates)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void follow_rates(const tier::DriveRates& drive) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool reserve(std::span<const Wish> wishes, int longest) const;
+  bool reserve(std::span<const Wish> wishes, int longest, uint64_t more_chunks = 0) const;
+  // Returns how many chunks a new room for patches should have, or zero for no new one.
+  uint64_t reserve_patches(std::span<const Wish> wishes, int longest)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   LogPtr make_log(const Candidate& candidate) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   tier::TensorStore& store_;
@@ -65,6 +72,7 @@ class Logs {
   // It is held while the logs are folded.
   mutable Mutex mutex_{LockLevel::kLogs};
   std::vector<std::weak_ptr<StateLog>> all_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<PatchStore> patches_ ABSL_GUARDED_BY(mutex_);
   uint64_t next_stripe_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t packed_elements_ ABSL_GUARDED_BY(mutex_) = 0;
   // The rates that lengths are chosen by. They follow the measured ones only in large steps.

@@ -1,6 +1,7 @@
 #include "engine/train/pipeline.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/status.h"
 #include "core/stopwatch.h"
@@ -72,8 +73,13 @@ std::vector<PendingUpdatePtr> Pipeline::submit(std::vector<Update> updates) {
   };
 
   std::vector<PendingUpdatePtr> pending;
+  // Patches share chunks, each of which is due when its first one is.
+  for (const Update& update : updates | std::views::reverse) {
+    for (const StoredPatch& patch : update.patches) patch.expect(update.due);
+  }
   const MutexLock lock(mutex_);
   for (Update& given : updates) {
+    std::vector<StoredPatch> patches = std::exchange(given.patches, {});
     const std::shared_ptr<const Update> update(new Update(std::move(given)), retire);
     const auto progress = std::make_shared<Progress>(*this);
     pending.push_back(progress);
@@ -81,10 +87,10 @@ std::vector<PendingUpdatePtr> Pipeline::submit(std::vector<Update> updates) {
     for (uint64_t at = 0; at < target.elements; at = queue_.back().segment.end) {
       const uint64_t first_weight = target.operands[UpdateTarget::kWeights].offset_elements + at;
       progress->unfinished.insert(first_weight);
-      ++progress->tasks_queued;
-      queue_.push_back({update, progress,
-                        tier::segment_at(store_, target.operands, at, target.elements),
-                        first_weight});
+      const size_t index = progress->tasks_queued++;
+      queue_.push_back(
+          {update, progress, tier::segment_at(store_, target.operands, at, target.elements),
+           first_weight, index < patches.size() ? std::move(patches[index]) : StoredPatch()});
     }
   }
   spilling_ = store_.spilling();
@@ -100,9 +106,10 @@ int Pipeline::active_workers() const {
 }
 
 void Pipeline::work(int worker) {
+  std::vector<std::byte> patch;
   while (std::optional<Task> task = take(worker)) {
     Stalls unseen;  // nobody is held up by these until they wait for the update
-    const absl::Status status = run(*task, unseen);
+    const absl::Status status = run(*task, patch, unseen);
     // The gradient is freed before anyone hears that the update is done.
     status.ok() ? task->update.reset() : health_.suspend(status);
 
@@ -141,15 +148,18 @@ std::optional<Pipeline::Task> Pipeline::take(int worker) {
 std::optional<uint64_t> Pipeline::fetch(size_t ahead) {
   if (ahead == queue_.size()) return std::nullopt;
   const Task& task = queue_[ahead];
-  const Operands operands = task.update->operands_for(task.segment);
+  const Operands operands = task.update->operands_for(task.segment, static_cast<bool>(task.patch));
   const Tick due = std::min(task.update->due, store_.now() + 1);
-  return std::max(tier::prefetch_segment(store_, operands, task.segment, due),
-                  tier::bytes_of(operands, task.segment) / 16);
+  return std::max(
+      tier::prefetch_segment(store_, operands, task.segment, due) + task.patch.prefetch(due),
+      tier::bytes_of(operands, task.segment) / 16);
 }
 
-absl::Status Pipeline::run(const Task& task, Stalls& stalls) {
+absl::Status Pipeline::run(Task& task, std::vector<std::byte>& patch, Stalls& stalls) {
   const Update& update = *task.update;
   Replay pass = update.pass;
+  // Without its patch, the task reads the state as any other does.
+  if (std::exchange(task.patch, {}).read(patch, stalls).ok()) pass.patch = patch;
   // Weights that are used in tiles are due one after another.
   pass.target.operands[UpdateTarget::kWeights].next_use = std::max(update.due, store_.now() + 1);
   std::optional<StateLog::Turn> turn;
@@ -166,8 +176,10 @@ absl::Status Pipeline::run(const Task& task, Stalls& stalls) {
   if (!status.ok()) return annotate(status, "the update of " + update.name + " failed");
   if (!turn) return status;
   turn->commit();
-  logs_.note_passes(task.segment.size() * (pass.entries.size() + 1),
-                    thread_cpu_seconds() - cpu_seconds);
+  if (pass.patch.empty()) {
+    logs_.note_passes(task.segment.size() * (pass.entries.size() + 1),
+                      thread_cpu_seconds() - cpu_seconds);
+  }
   return status;
 }
 

@@ -14,14 +14,16 @@ namespace spillway::engine {
 // One step of one parameter. It shares the gradient's buffer, so nothing is copied.
 struct Update {
   // What the pass over a segment would use now.
-  Operands operands_for(Segment segment) const {
-    return log ? log->operands_for(pass, segment) : pass.target.operands;
+  Operands operands_for(Segment segment, bool has_patch) const {
+    return log ? log->operands_for(pass, segment, has_patch) : pass.target.operands;
   }
 
   std::string name;
   Replay pass;   // as it is for a segment that has no entries, and is folded at once
   LogPtr log;    // null if all segments are like that
   Tick due = 0;  // when its weights are next needed
+  // What was worked out ahead, for each segment in turn. They are gone once it has been submitted.
+  std::vector<StoredPatch> patches;
 };
 
 // An update is cut into tasks of one segment each. A task that cannot pin its segment has changed
@@ -50,11 +52,12 @@ class Pipeline {
     std::shared_ptr<Progress> progress;
     Segment segment;
     uint64_t first_weight;
+    StoredPatch patch;
   };
 
   void work(int worker);
   std::optional<Task> take(int worker);
-  absl::Status run(const Task& task, Stalls& stalls);
+  absl::Status run(Task& task, std::vector<std::byte>& patch, Stalls& stalls);
   int active_workers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<uint64_t> fetch(size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
   void hurry(const Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "optim/patch.h"
+
 namespace spillway::engine {
 namespace {
 
@@ -25,7 +27,7 @@ void Replay::run(const Piece& piece) const {
       entries.empty() && !rehearsal && std::ranges::none_of(UpdateTarget::kBase, [&](size_t place) {
         return operands[place].buffer && operands[place].access == Access::kRead;
       });
-  const size_t length = plain ? piece.elements : kReplayElements;
+  const size_t length = plain || !patch.empty() ? piece.elements : kReplayElements;
 
   for (size_t done = 0; done < piece.elements; done += length) {
     const size_t elements = std::min(length, piece.elements - done);
@@ -46,12 +48,11 @@ void Replay::run(const Piece& piece) const {
 
     if (copies_weights) copy(stored(kBaseWeights), kWeights);
     if (copies_gradient) copy(stored(kEntries + entries.size()), kGradient);
-    optim::UpdateArrays arrays{piece.first + done,
-                               elements,
-                               target.weight_dtype,
-                               target.gradient_dtype,
-                               working(kWeights, entries.empty() ? kWeights : kBaseWeights),
-                               working(kMaster, kMaster)};
+    optim::UpdateArrays arrays{piece.first + done, elements, target.weight_dtype,
+                               target.gradient_dtype, stored(kWeights)};
+    if (!patch.empty()) return optim::apply_patch(*target.rule, *current, patch, arrays);
+    arrays.weight = working(kWeights, entries.empty() ? kWeights : kBaseWeights);
+    arrays.master = working(kMaster, kMaster);
     for (size_t i = 0; i < arrays.state.size(); ++i)
       arrays.state[i] = working(kState + i, kState + i);
     for (size_t i = 0; i < entries.size(); ++i) {
@@ -60,6 +61,7 @@ void Replay::run(const Piece& piece) const {
     }
     arrays.gradient = stored(kGradient);
     if (current) target.rule->update(*current, arrays);
+    if (look != nullptr) (*look)(*target.rule, arrays);
   }
 }
 

@@ -36,12 +36,18 @@ using LogEntries = absl::InlinedVector<InputsPtr, 1>;
 // The master and the state change in place if their operands are written. Otherwise the pass works
 // on copies that stay in the core's cache, and only the weights show its result.
 struct Replay {
+  // It sees a few thousand elements at a time, as the entries leave them.
+  using Look = absl::FunctionRef<void(const optim::UpdateRule&, const optim::UpdateArrays&)>;
+
   void run(const Piece& piece) const;
 
   UpdateTarget target;
   // These come first, and start from the base's weights.
   LogEntries entries;
   InputsPtr current;  // null if there is no new update
+  const Look* look = nullptr;
+  // If it is not empty, it makes the new weights from the old ones, and no state is needed.
+  std::span<const std::byte> patch;
   // What the log had when the update was made. A snapshot of that time has no room for more
   // entries.
   int log_length = 1;

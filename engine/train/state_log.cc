@@ -120,30 +120,38 @@ void StateLog::set_entries(size_t piece, LogEntries entries) {
 
 // State that has changed since it was last written has to be written anyway, or else stays in
 // memory. Either way a fold costs nothing.
-bool StateLog::should_append(const Replay& update, size_t piece) const {
+bool StateLog::should_append(uint64_t step, int length, size_t piece) const {
   const Segment segment = segment_of(piece);
-  const uint64_t step = update.current->step;
   const uint64_t stripe = stripes_.first + segment.begin / stripes_.elements;
-  const int length = std::min(length_, update.log_length);
   if (std::ssize(pieces_[piece].entries) + 1 >= length || (step + stripe) % length == 0 ||
       step < pieces_[piece].rests_until) {
     return false;
   }
-  return std::ranges::any_of(UpdateTarget::kBase, [&](size_t place) {
-    const Operand& operand = update.target.operands[place];
+  return std::ranges::any_of(UpdateTarget::kBase, [&](size_t place) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const Operand& operand = target_.operands[place];
     return operand.buffer && operand.group_elements == 1 &&
            store_.any_on_disk(extent_of(operand, segment));
   });
 }
 
-void StateLog::add_log(Replay& pass, size_t piece, bool appends) const {
+void StateLog::add_entries(Replay& pass, size_t piece) const {
   Operands& operands = pass.target.operands;
   pass.entries = pieces_[piece].entries;
-  if (!pass.entries.empty()) {
-    std::copy_n(&target_.operands[kBaseWeights], 1 + pass.entries.size(), &operands[kBaseWeights]);
-    operands[kWeights].access = Access::kOverwrite;
+  if (pass.entries.empty()) return;
+  std::copy_n(&target_.operands[kBaseWeights], 1 + pass.entries.size(), &operands[kBaseWeights]);
+  operands[kWeights].access = Access::kOverwrite;
+}
+
+bool StateLog::add_log(Replay& pass, size_t piece, bool has_patch) const {
+  Operands& operands = pass.target.operands;
+  const bool appends = should_append(pass.current->step, std::min(length_, pass.log_length), piece);
+  if (appends && has_patch) {
+    pass.entries = pieces_[piece].entries;
+    for (const size_t place : UpdateTarget::kBase) operands[place].buffer = nullptr;
+  } else {
+    add_entries(pass, piece);
   }
-  if (!appends) return;
+  if (!appends) return false;
   for (const size_t place : UpdateTarget::kBase) operands[place].access = Access::kRead;
   const auto add = [&](size_t place) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     operands[place] = target_.operands[place];
@@ -152,24 +160,93 @@ void StateLog::add_log(Replay& pass, size_t piece, bool appends) const {
   };
   pass.copies_weights = pass.entries.empty() && add(kBaseWeights);
   pass.copies_gradient = add(kEntries + pass.entries.size());
+  return true;
 }
 
-Operands StateLog::operands_for(const Replay& update, Segment segment) const {
-  const size_t piece = segment.begin / piece_elements_;
+bool StateLog::enters_from_disk(const Operand& gradient) const {
+  return !gradient.buffer->packed() &&
+         gradient.bytes_of(piece_elements_) % store_.settings().chunk_bytes == 0;
+}
+
+Operands StateLog::operands_for(const Replay& update, Segment segment, bool has_patch) const {
   Replay pass = update;
+  Operand& gradient = pass.target.operands[kGradient];
   const MutexLock lock(mutex_);
-  add_log(pass, piece, should_append(update, piece));
+  if (add_log(pass, segment.begin / piece_elements_, has_patch) && has_patch &&
+      enters_from_disk(gradient)) {
+    gradient.buffer = nullptr;
+  }
   return std::move(pass.target.operands);
 }
 
-void StateLog::drop_old_weights(const Operand& weights, uint64_t step) {
+void StateLog::drop_old_weights(const Operand& weights, uint64_t step,
+                                const std::vector<bool>& patched) {
   const MutexLock lock(mutex_);
   for (size_t index = 0; index < pieces_.size(); ++index) {
     PieceLog& piece = pieces_[index];
     if (piece.busy || piece.step == step || piece.entries.empty()) continue;
+    if (index < patched.size() && patched[index]) continue;
     piece.lost_weights = weights.buffer;
     store_.discard(extent_of(weights, segment_of(index)), tier::Discard::kSpilledOnly);
   }
+}
+
+uint64_t StateLog::folds() const {
+  const MutexLock lock(mutex_);
+  return folds_;
+}
+
+std::optional<Replay> StateLog::preview_of(const Preview& preview, size_t piece) const {
+  const PieceLog& own = pieces_[piece];
+  if (preview.folds != folds_ || own.busy || own.step + 1 != preview.step ||
+      preview.gradient_bytes != size_of(target_.gradient_dtype) ||
+      !should_append(preview.step, length_, piece)) {
+    return std::nullopt;
+  }
+  Replay pass{target_};
+  Operands& operands = pass.target.operands;
+  std::fill(operands.begin() + kBaseWeights, operands.end(), Operand{});
+  add_entries(pass, piece);
+  for (Operand& operand : operands) operand.access = Access::kRead;
+  Operand& gradient = operands[kGradient] = {preview.gradient.lock(), preview.gradient_bytes};
+  if (!gradient.buffer) return std::nullopt;
+  if (!enters_from_disk(gradient)) gradient.next_use = preview.weights_due;
+  if (!pass.entries.empty()) return pass;
+  operands[kWeights].buffer = weights_.lock();
+  operands[kWeights].next_use = preview.weights_due;
+  return operands[kWeights].buffer ? std::optional(std::move(pass)) : std::nullopt;
+}
+
+std::optional<uint64_t> StateLog::prefetch_preview(const Preview& preview, size_t piece) const {
+  std::optional<Replay> pass;
+  {
+    const MutexLock lock(mutex_);
+    pass = preview_of(preview, piece);
+  }
+  if (!pass) return std::nullopt;
+  const Operands& operands = pass->target.operands;
+  return std::max(tier::prefetch_segment(store_, operands, segment_of(piece), store_.now() + 1),
+                  tier::bytes_of(operands, segment_of(piece)) / 16);
+}
+
+bool StateLog::preview(const Preview& preview, size_t piece, Tick next_step, Replay::Look look) {
+  std::optional<Replay> pass;
+  {
+    const MutexLock lock(mutex_);
+    pass = preview_of(preview, piece);
+    if (!pass) return false;
+    pieces_[piece].busy = true;
+  }
+  pass->look = &look;
+  for (const size_t place : UpdateTarget::kBase) pass->target.operands[place].next_use = next_step;
+  Stalls unseen;
+  const absl::Status status = tier::visit_segment(store_, pass->target.operands, segment_of(piece),
+                                                  unseen, std::bind_front(&Replay::run, &*pass));
+  pass.reset();
+  const MutexLock lock(mutex_);
+  pieces_[piece].busy = false;
+  piece_free_.notify_all();
+  return status.ok();
 }
 
 Replay StateLog::fold_of(size_t piece) const {
@@ -178,7 +255,7 @@ Replay StateLog::fold_of(size_t piece) const {
   std::fill(operands.begin() + kBaseWeights, operands.end(), Operand{});
   operands[kWeights].buffer = pieces_[piece].lost_weights;
   for (const size_t place : UpdateTarget::kBase) operands[place].access = Access::kWrite;
-  add_log(pass, piece, /*appends=*/false);
+  add_entries(pass, piece);
   return pass;
 }
 
@@ -192,8 +269,8 @@ StateLog::Turn::Turn(StateLog& log, Replay& pass, Segment segment)
     pass = log.fold_of(piece_);
     return;
   }
-  appends_ = log.should_append(pass, piece_);
-  log.add_log(pass, piece_, appends_);
+  appends_ = log.add_log(pass, piece_, !pass.patch.empty());
+  if (!appends_) pass.patch = {};
   Operands& operands = pass.target.operands;
   if (!pass.entries.empty()) piece.lost_weights = operands[kWeights].buffer;
   // What is on the drive already is not written again.
@@ -207,6 +284,7 @@ StateLog::Turn::Turn(StateLog& log, Replay& pass, Segment segment)
   };
   share(pass.copies_weights, kWeights, kBaseWeights);
   share(pass.copies_gradient, kGradient, kEntries + pass.entries.size());
+  if (!pass.patch.empty() && !pass.copies_gradient) operands[kGradient].buffer = nullptr;
 }
 
 void StateLog::Turn::commit() {
@@ -215,6 +293,7 @@ void StateLog::Turn::commit() {
     entries = pass_.entries;
     entries.push_back(pass_.current);
     log_.counters_.logged_elements += segment_.size();
+    if (!pass_.patch.empty()) log_.counters_.patched_elements += segment_.size();
   } else {
     for (const Operand& operand : std::span(pass_.target.operands).subspan(kBaseWeights)) {
       if (operand.buffer) log_.store_.discard(extent_of(operand, segment_));
@@ -254,6 +333,10 @@ void StateLog::prefetch_fold(uint64_t depth_bytes) const {
 absl::Status StateLog::fold(Segment elements, Tick next_use, Stalls& stalls) {
   const size_t end =
       divide_up(std::min(range.size(), minus_or_zero(elements.end, range.begin)), piece_elements_);
+  {
+    const MutexLock lock(mutex_);
+    ++folds_;
+  }
   ReadAhead window;
   for (size_t index = minus_or_zero(elements.begin, range.begin) / piece_elements_; index < end;
        ++index, window.pop()) {

@@ -20,6 +20,7 @@ struct LogCounters {
   std::atomic<uint64_t> bytes = 0;
   std::atomic<uint64_t> logged_elements = 0;
   std::atomic<uint64_t> replayed_elements = 0;
+  std::atomic<uint64_t> patched_elements = 0;
 };
 
 // Safe from several threads, which take turns at each piece.
@@ -32,6 +33,14 @@ class StateLog {
   };
   // The pass of one update over one piece, which is held until this is destroyed.
   class Turn;
+  // A look at the state as an update that has yet to come will find it.
+  struct Preview {
+    uint64_t step = 0;
+    uint64_t folds = 0;  // when the update before that one was made
+    std::weak_ptr<tier::Buffer> gradient;
+    size_t gradient_bytes = 0;  // of an element
+    Tick weights_due = 0;
+  };
 
   // It has a length of 1 until `resize`. `counters` outlive it.
   StateLog(tier::TensorStore& store, const UpdateTarget& target, Stripes stripes,
@@ -52,12 +61,23 @@ class StateLog {
   bool retire();
   bool retired() const;
   int length() const;
+  size_t pieces() const { return divide_up(range.size(), piece_elements_); }
+  Segment segment_of(size_t piece) const;
 
   // What the update of a segment would use now.
-  Operands operands_for(const Replay& update, Segment segment) const;
+  Operands operands_for(const Replay& update, Segment segment, bool has_patch) const;
   // An update is about to replace all the weights, and computes most of them from the base. Those
-  // that are on disk alone are dropped, so that nobody reads them ahead in vain.
-  void drop_old_weights(const Operand& weights, uint64_t step);
+  // that are on disk alone are dropped, so that nobody reads them ahead in vain. A piece that is
+  // `patched` needs them.
+  void drop_old_weights(const Operand& weights, uint64_t step, const std::vector<bool>& patched);
+
+  // These do nothing for a piece that the update would fold, or if anyone has called `fold` since
+  // the last one. The first returns the bytes that it needs, and the second whether it saw them
+  // all.
+  std::optional<uint64_t> prefetch_preview(const Preview& preview, size_t piece) const;
+  bool preview(const Preview& preview, size_t piece, Tick next_step, Replay::Look look);
+  // How often `fold` has been called, as it is before every change that is not an update.
+  uint64_t folds() const;
 
   // Brings the base up to date for those elements of the weights. A failure loses nothing.
   absl::Status fold(Segment elements, Tick next_use, Stalls& stalls);
@@ -84,11 +104,16 @@ class StateLog {
   };
 
   StateLog(const StateLog& original, UpdateTarget copied, LogCounters& counters);
-  Segment segment_of(size_t piece) const;
-  bool should_append(const Replay& update, size_t piece) const
+  bool should_append(uint64_t step, int length, size_t piece) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Adds the operands and entries of that piece's log to a pass.
-  void add_log(Replay& pass, size_t piece, bool appends) const
+  void add_entries(Replay& pass, size_t piece) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The same for an update, which may also add an entry. Says whether it does.
+  bool add_log(Replay& pass, size_t piece, bool has_patch) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whether it can become an entry without being read. Beside a patch it is then of no more use.
+  bool enters_from_disk(const Operand& gradient) const;
+  std::optional<Replay> preview_of(const Preview& preview, size_t piece) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Replay fold_of(size_t piece) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint64_t prefetch_piece(size_t piece) const;
@@ -107,12 +132,14 @@ class StateLog {
   UpdateTarget target_ ABSL_GUARDED_BY(mutex_);
   int length_ ABSL_GUARDED_BY(mutex_) = 1;
   bool retired_ ABSL_GUARDED_BY(mutex_) = false;
+  uint64_t folds_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<PieceLog> pieces_ ABSL_GUARDED_BY(mutex_);
 };
 
 class StateLog::Turn {
  public:
   // `pass` is an update without a log, and becomes one with it. With no update it becomes a fold.
+  // It loses its patch unless it adds an entry.
   Turn(StateLog& log, Replay& pass, Segment segment);
   ~Turn();
   Turn(const Turn&) = delete;

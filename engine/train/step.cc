@@ -47,6 +47,14 @@ std::vector<tier::Extent> first_reads_of(const tier::TensorStore& store,
 
 Step Stepper::begin(bool rehearsal) { return {*this, rehearsal}; }
 
+void Stepper::report(Stats& stats) const {
+  stats.steps = steps_;
+  stats.skipped_steps = skipped_steps_;
+  stats.updated_elements = updated_elements_;
+  logs_.report(stats);
+  lookahead_.report(stats);
+}
+
 absl::Status Step::take(TensorPtr weights, uint64_t offset_elements, TensorPtr gradient,
                         StatePtr state, const RuleOptions& options) {
   Tensor& tensor = *weights;
@@ -127,11 +135,14 @@ void Step::resize_logs() const {
 }
 
 void Step::skip() {
+  stepper_.lookahead_.begin_step();
+  stepper_.lookahead_.end_step(/*skipped=*/true);
   ++stepper_.skipped_steps_;
   for (const Participant& each : participants_) ++each.state->skipped_in_a_row;
 }
 
 absl::StatusOr<std::vector<tier::Extent>> Step::commit() {
+  if (!rehearsal_) stepper_.lookahead_.begin_step();
   std::vector<tier::Extent> first_reads;
   for (std::span<Participant> rest = participants_; !rest.empty();) {
     const size_t count = count_independent(rest);
@@ -143,6 +154,7 @@ absl::StatusOr<std::vector<tier::Extent>> Step::commit() {
     rest = rest.subspan(count);
   }
   if (rehearsal_) return first_reads;
+  stepper_.lookahead_.end_step(/*skipped=*/false);
   ++stepper_.steps_;
   for (const Participant& each : participants_) each.state->skipped_in_a_row = 0;
   return first_reads;
@@ -174,9 +186,13 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
   for (const Participant& participant : participants) updates.push_back(make_update(participant));
   std::vector<tier::Extent> first_reads = first_reads_of(stepper_.store_, updates);
   std::vector<Operand> weights_of_each;
+  std::vector<std::vector<bool>> patched(updates.size());
   weights_of_each.reserve(updates.size());
-  for (const Update& update : updates)
+  for (const Update& update : updates) {
+    for (const StoredPatch& patch : update.patches)
+      patched[weights_of_each.size()].push_back(static_cast<bool>(patch));
     weights_of_each.push_back(update.pass.target.operands[UpdateTarget::kWeights]);
+  }
   const std::vector<PendingUpdatePtr> pending = stepper_.pipeline_.submit(std::move(updates));
   for (size_t i = 0; i < pending.size(); ++i) {
     State& state = *participants[i].state;
@@ -186,7 +202,7 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
       tensor->updates.push_back(pending[i]);
       if (!tensor->is_gradient()) --tensor->leases.host_writers;
     }
-    if (state.log) state.log->drop_old_weights(weights_of_each[i], state.steps);
+    if (state.log) state.log->drop_old_weights(weights_of_each[i], state.steps, patched[i]);
   }
   return first_reads;
 }
@@ -245,9 +261,12 @@ Update Step::make_update(const Participant& participant) const {
     ++weights.leases.host_writers;
     stepper_.copies_.drop_replicas(weights);
   }
+  uint64_t added_elements = 0;
   {
     const MutexLock lock(participant.gradient->mutex);
-    inputs.gradient_scale = participant.gradient->gradient.scale;
+    Gradient& gradient = participant.gradient->gradient;
+    inputs.gradient_scale = gradient.scale;
+    added_elements = std::exchange(gradient.added_elements, 0);
   }
   Update update{.name = weights.name(),
                 .pass = {.target = target_of(participant),
@@ -266,6 +285,10 @@ Update Step::make_update(const Participant& participant) const {
   if (rehearsal_) return update;
   ++state.steps;
   state.valid_arrays = std::max(state.valid_arrays, state.rule->arrays_for(participant.options));
+  stepper_.updated_elements_ += state.elements;
+  ++inputs.step;
+  inputs.has_optional_array = state.valid_arrays == state.rule->arrays.size();
+  stepper_.lookahead_.take(update, *participant.gradient, added_elements, inputs);
   return update;
 }
 

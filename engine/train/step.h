@@ -16,7 +16,7 @@ class Stepper {
  public:
   Stepper(tier::TensorStore& store, const tier::OptionalDevice& device, const Schedule& schedule,
           const HostCopies& copies, Gradients& gradients, Masters& masters, States& states,
-          Logs& logs, Pipeline& pipeline, Health& health)
+          Logs& logs, Pipeline& pipeline, Lookahead& lookahead, Health& health)
       : store_(store),
         device_(device),
         schedule_(schedule),
@@ -26,6 +26,7 @@ class Stepper {
         states_(states),
         logs_(logs),
         pipeline_(pipeline),
+        lookahead_(lookahead),
         health_(health) {}
 
   // A rehearsed step moves and computes as much as ever, changes nothing, and is never skipped.
@@ -33,6 +34,7 @@ class Stepper {
 
   uint64_t steps() const { return steps_; }
   uint64_t skipped_steps() const { return skipped_steps_; }
+  void report(Stats& stats) const;
 
  private:
   friend class Step;
@@ -46,9 +48,11 @@ class Stepper {
   States& states_;
   Logs& logs_;
   Pipeline& pipeline_;
+  Lookahead& lookahead_;
   Health& health_;
   std::atomic<uint64_t> steps_ = 0;
   std::atomic<uint64_t> skipped_steps_ = 0;
+  std::atomic<uint64_t> updated_elements_ = 0;
 };
 
 // No value changes before `commit`, so a step is aborted by destroying it.

@@ -101,6 +101,10 @@ struct Config {
   // drive has no room for it, and never longer than 8. Default: by the drive's rates, the cores and
   // the dtypes.
   std::optional<int> log_length;
+  // Whether state with a log is read and its new weights are worked out during backward, under a
+  // guess of the clip scale. It changes no result. Default: with a device or with cores to spare,
+  // and while the guesses are mostly right.
+  std::optional<bool> update_ahead;
 };
 
 }  // namespace spillway

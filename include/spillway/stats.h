@@ -97,6 +97,13 @@ struct Stats {
   uint64_t logged_elements = 0;
   // Elements of earlier updates that were computed again from a log.
   uint64_t replayed_elements = 0;
+
+  // The elements that steps have updated, and those of them that were worked out during backward.
+  uint64_t updated_elements = 0;
+  uint64_t ahead_elements = 0;
+  // The steps for which work was done ahead, and those among them that had to drop some of it.
+  uint64_t guessed_steps = 0;
+  uint64_t wrong_guesses = 0;
 };
 
 }  // namespace spillway

@@ -95,6 +95,8 @@ struct AdamOptions {
   // True for AdamW, which decays the weight. False for Adam, which adds the decay to the gradient.
   bool decoupled_weight_decay = true;
   bool amsgrad = false;
+
+  bool operator==(const AdamOptions&) const = default;
 };
 
 // The same for stochastic gradient descent. They mean what they do in PyTorch's SGD.
@@ -104,6 +106,8 @@ struct SgdOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+
+  bool operator==(const SgdOptions&) const = default;
 };
 
 // A way to update weights, with its hyperparameters. The kinds are in the order of the variant.

@@ -86,6 +86,10 @@ class Stats:
     log_bytes: int
     logged_elements: int
     replayed_elements: int
+    updated_elements: int
+    ahead_elements: int
+    guessed_steps: int
+    wrong_guesses: int
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,16 @@ class Plan(CommandTest):
         self.assertEqual((cramped["fits"], cramped["log_length"]), (True, 3))
         self.assertIn("--disk-rate", self.refusal(*WITH_LOG, "--write-rate=2GB/s"))
 
+    def test_a_gpu_hides_the_update_under_backward(self) -> None:
+        call = (*WITH_LOG, "--disk-rate=7GB/s", "--write-rate=2GB/s", "--link-rate=25GB/s")
+        drive = self.json(*call)["step_seconds"]
+        ahead, plain = (
+            self.json(*call, f"--pass-seconds={drive}", f"--set=update_ahead={on}")["step_seconds"]
+            for on in ("auto", "false")
+        )
+        self.assertLess(ahead, 1.18 * drive)
+        self.assertGreater(plain, 1.5 * drive)
+
     def test_it_says_how_much_of_the_drives_endurance_a_run_uses(self) -> None:
         call = (*WITH_LOG, "--steps=5000", "--endurance=1200TB")
         found = self.json(*call)

@@ -7,6 +7,9 @@
 
 namespace spillway::testing {
 
+// Of all the runs that came to their end.
+inline std::atomic<uint64_t> simulated_ahead_elements = 0;
+
 // One run on the host. A subclass gives some of its work to a device.
 class Simulation {
  public:
@@ -39,6 +42,7 @@ class Simulation {
     }
     for (size_t each = 0; each < plain_.size(); ++each) expect_fault(read(each));
     expect_fault(saving_.wait());
+    simulated_ahead_elements += engine_.stats().ahead_elements;
     return true;
   }
 
@@ -80,6 +84,7 @@ class Simulation {
     config_.threads = 1 + below(3);
     config_.queue_depth = 1 + below(16);
     if (below(4) > 0) config_.log_length = 1 + below(8);
+    if (below(4) > 0) config_.update_ahead = below(8) > 0;
     faults_->seed = seed + (ranks ? ranks->rank() : 0);
     for (auto* rate :
          {&faults_->read_error_rate, &faults_->write_error_rate, &faults_->corrupt_read_rate}) {
@@ -150,7 +155,8 @@ class Simulation {
   }
 
   absl::Status operate(size_t chosen) {
-    const uint64_t kind = below(26);
+    const uint64_t kind = below(28);
+    if (kind >= 26) return fine_tune(chosen);
     if (kind < 6) return accumulate(chosen);
     if (kind < 9) return step();
     if (kind < 11) return train();
@@ -168,13 +174,35 @@ class Simulation {
       for (size_t p = 0; p < plain_.size(); ++p) {
         SPILLWAY_RETURN_IF_ERROR(accumulate(p));
         if (engine_.ranks() > 1 || below(2) == 0) continue;
-        const float factor = static_cast<float>(1 + below(99)) / 100;
-        optim::scale({plain_[p].gradient_dtype, gradients_[p].data()}, factor, plain_[p].elements);
-        SPILLWAY_RETURN_IF_ERROR(engine_.scale_gradient(parameters_[p].gradient, factor));
+        SPILLWAY_RETURN_IF_ERROR(scale(p, static_cast<float>(1 + below(99)) / 100));
       }
       SPILLWAY_RETURN_IF_ERROR(step());
     }
     return absl::OkStatus();
+  }
+
+  // Steps that are alike, so that they are worked out ahead. Anything may come before the last one.
+  absl::Status fine_tune(size_t chosen) {
+    for (uint64_t steps = 3 + below(4); steps > 0; --steps) {
+      for (size_t p = 0; p < plain_.size(); ++p) {
+        gradients_[p].clear();
+        SPILLWAY_RETURN_IF_ERROR(engine_.clear(parameters_[p].gradient));
+        SPILLWAY_RETURN_IF_ERROR(accumulate(p, /*whole=*/true));
+      }
+      if (below(2) == 0) SPILLWAY_RETURN_IF_ERROR(engine_.synchronize());
+      if (steps == 1 && below(2) == 0) SPILLWAY_RETURN_IF_ERROR(operate(chosen));
+      for (size_t p = 0; p < plain_.size() && engine_.ranks() == 1; ++p) {
+        if (plain_[p].dtype != DType::kFloat32 && !gradients_[p].empty())
+          SPILLWAY_RETURN_IF_ERROR(scale(p, static_cast<float>(50 + below(30)) / 100));
+      }
+      SPILLWAY_RETURN_IF_ERROR(step(/*steady=*/true));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status scale(size_t p, float factor) {
+    optim::scale({plain_[p].gradient_dtype, gradients_[p].data()}, factor, plain_[p].elements);
+    return engine_.scale_gradient(parameters_[p].gradient, factor);
   }
 
   // Logs and snapshots give way, whether or not the rest then fits.
@@ -186,9 +214,9 @@ class Simulation {
     return engine_.set_budgets({.disk = Bytes::gib(1)});
   }
 
-  absl::Status accumulate(size_t p) {
+  absl::Status accumulate(size_t p, bool whole = false) {
     const DType dtype = plain_[p].gradient_dtype;
-    const Range part = below(3) == 0 && engine_.ranks() == 1
+    const Range part = !whole && below(3) == 0 && engine_.ranks() == 1
                            ? any_range(p, Access::kWrite)
                            : Range{.elements = plain_[p].elements};
     const ByteVector more = values(dtype, part.elements);
@@ -198,11 +226,13 @@ class Simulation {
     return hand_in(parameters_[p].gradient, more, part.offset_elements);
   }
 
-  absl::Status step() {
+  absl::Status step(bool steady = false) {
     std::vector<RuleGroup> groups;
     groups.reserve(plain_.size());
-    for (size_t p = 0; p < plain_.size(); ++p)
-      groups.push_back({{&parameters_[p], 1}, vary(options_[p])});
+    for (size_t p = 0; p < plain_.size(); ++p) {
+      groups.push_back({{&parameters_[p], 1},
+                        steady ? optim::with_learning_rate(options_[p], 1e-4) : vary(options_[p])});
+    }
     SPILLWAY_RETURN_IF_ERROR(engine_.step(groups).status());
     for (size_t p = 0; p < plain_.size(); ++p) {
       if (!gradients_[p].empty()) plain_[p].update(gradients_[p], p, groups[p].options);
@@ -306,6 +336,7 @@ inline void simulate_seeds(uint64_t share,
     finished += simulate(seed, ScratchDir()) ? 1 : 0;
   }
   EXPECT_GT(finished, seeds / 2);
+  EXPECT_GT(simulated_ahead_elements.exchange(0), 0);
   EXPECT_LT(finished, seeds) << "no fault was ever final";
 }
 

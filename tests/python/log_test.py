@@ -1,4 +1,4 @@
-"""The log of optimizer state, and saves that do not wait."""
+"""The log of optimizer state, the update under backward, and saves that do not wait."""
 
 import multiprocessing
 import subprocess
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import spillway
-from support import Net, OffloadTest, make_net, train
+from support import Net, OffloadTest, batch, make_net, train
 
 # What is in here is never destroyed, so only the end of the process can finish its save.
 HELD: list[object] = []
@@ -49,6 +49,29 @@ class Log(LoggedTest):
         for length in (0, -1, 2.5, "long"):
             with self.assertRaisesRegex(ValueError, "log_length"):
                 self.make_offload(log_length=length)
+
+
+class UpdateAhead(LoggedTest):
+    def test_it_follows_clipping_and_a_schedule_and_changes_no_bit(self) -> None:
+        for more in ({}, {"tile_size": "16KiB"}):
+            runs = [self.run_with(log_length=4, update_ahead=on, **more) for on in (False, True)]
+            for model, optimizer in runs:
+                optimizer.param_groups[0]["lr"] = 2e-5
+                schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
+                for step in range(12):
+                    optimizer.zero_grad()
+                    for part in range(2):
+                        model(batch(2 * step + part)).backward()
+                    optimizer.offload.synchronize()
+                    self.assertGreater(optimizer.clip_grad_norm(0.01), 0.01)
+                    optimizer.step()
+                    schedule.step()
+            self.assert_same(runs[1][0], runs[0][0])
+            plain, ahead = (optimizer.offload.stats() for _, optimizer in runs)
+            self.assertEqual((plain.guessed_steps, plain.ahead_elements), (0, 0))
+            self.assertGreater(ahead.ahead_elements, ahead.updated_elements / 4)
+            self.assertLess(ahead.wrong_guesses, ahead.guessed_steps / 2)
+            self.assert_equal(runs[1][1].state_dict()["state"], runs[0][1].state_dict()["state"])
 
 
 class SavesThatDoNotWait(LoggedTest):

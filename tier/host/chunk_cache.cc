@@ -414,6 +414,12 @@ void ChunkCache::note_tenant(Chunk& chunk, uint64_t tensor_bytes) {
   residency_.change(chunk, [&] { chunk.smallest_tensor_bytes = tensor_bytes; });
 }
 
+// Wishes that wait while the drive is idle have backed off, and are in nobody's way.
+bool ChunkCache::drive_has_room(uint64_t own_chunks) const {
+  const MutexLock lock(mutex_);
+  return !residency_.transferring() || mover_.stalled() || residency_.drive_has_room(own_chunks);
+}
+
 bool ChunkCache::spilling() const {
   const MutexLock lock(mutex_);
   return crowded();

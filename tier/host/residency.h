@@ -58,6 +58,10 @@ class Residency {
   uint64_t slots_taken(Role role) const { return slots_taken_[role]; }
   DriveRates drive_rates() const { return meter_.rates(); }
   bool transferring() const { return reading_ + writing_ > 0; }
+  // Whether the drive could take more, were it not for that many chunks that the caller asked for.
+  bool drive_has_room(uint64_t own_chunks) const {
+    return reading_ + writing_ + wishes_.size() < own_chunks + lane_depth_;
+  }
   // Why a chunk is kFailed.
   const absl::Status& read_error(const Chunk& chunk) const { return read_errors_.at(&chunk); }
   // After a write has failed for good nothing more is written. Dirty chunks stay readable.

@@ -213,6 +213,7 @@ class TensorStore {
   uint64_t prefetch(const Extent& extent, Tick next_use);
 
   void await_transfers() { cache_->await_transfers(); }
+  bool drive_has_room(uint64_t own_chunks) const { return cache_->drive_has_room(own_chunks); }
   bool spilling() const { return cache_->spilling(); }
   Thresholds thresholds() const { return cache_->thresholds(); }
   absl::Status set_thresholds(const Thresholds& thresholds) {
