@@ -223,27 +223,31 @@ nlohmann::json train(const Options& options) {
   offload.synchronize();
   const uint64_t skipped_steps = offload.stats().skipped_steps;
   TORCH_CHECK(skipped_steps == 0, skipped_steps, " steps were skipped, so the times mean nothing");
-  return {{"side", "spillway"},
-          {"parameters", parameters},
-          {"step_seconds", median(seconds)},
-          {"each_step_seconds", seconds},
-          {"forward_seconds", forward_seconds},
-          {"last_update_seconds", seconds_between(last_start, Clock::now())},
-          {"losses", losses},
-          {"saves", saves},
-          {"log_length", after.log_length},
-          {"peak_rss_bytes", peak_rss_bytes},
-          {"setup_peak_rss_bytes", setup_peak_rss_bytes},
-          {"disk_bytes_per_parameter",
-           static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
-          {"written_bytes_per_parameter",
-           static_cast<double>(written_bytes) / options.steps / static_cast<double>(parameters)},
-          {"per_step", per_step(before, after, options.steps)},
-          {"host_peak_bytes", after.host.peak_bytes},
-          {"device_peak_bytes", after.device.peak_bytes},
-          {"io_backend", after.io_backend},
-          {"direct_io", after.direct_io},
-          {"simd", after.simd}};
+  return {
+      {"side", "spillway"},
+      {"parameters", parameters},
+      {"step_seconds", median(seconds)},
+      {"each_step_seconds", seconds},
+      {"forward_seconds", forward_seconds},
+      {"last_update_seconds", seconds_between(last_start, Clock::now())},
+      {"losses", losses},
+      {"saves", saves},
+      {"log_length", after.log_length},
+      {"ahead_share", static_cast<double>(after.ahead_elements - before.ahead_elements) /
+                          static_cast<double>(after.updated_elements - before.updated_elements)},
+      {"wrong_guesses", after.wrong_guesses - before.wrong_guesses},
+      {"peak_rss_bytes", peak_rss_bytes},
+      {"setup_peak_rss_bytes", setup_peak_rss_bytes},
+      {"disk_bytes_per_parameter",
+       static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
+      {"written_bytes_per_parameter",
+       static_cast<double>(written_bytes) / options.steps / static_cast<double>(parameters)},
+      {"per_step", per_step(before, after, options.steps)},
+      {"host_peak_bytes", after.host.peak_bytes},
+      {"device_peak_bytes", after.device.peak_bytes},
+      {"io_backend", after.io_backend},
+      {"direct_io", after.direct_io},
+      {"simd", after.simd}};
 }
 
 nlohmann::json run(const Options& options) {

@@ -35,8 +35,15 @@ constexpr uint64_t kParameters = kLayers * (kAttentionElements + kMlpElements) +
 // By then the store knows the order of use and the drive's rates, and the logs have their length.
 constexpr int kWarmUpSteps = 12;
 
-// The gradient norms of a fine-tune of GPT-2 with 256 tokens a step. They are repeated as needed.
-constexpr std::array kNorms = {5.0, 5.5};
+// The gradient norms of a fine-tune of GPT-2 in bf16, with 256 tokens a step at a rate of 2e-5.
+// They are repeated as needed.
+constexpr std::array kNorms = {30.98, 25.13, 23.52, 29.0,  17.87, 18.49, 30.95, 18.12, 11.35, 14.93,
+                               17.37, 14.52, 13.92, 13.28, 9.74,  15.15, 14.43, 12.88, 7.34,  19.15,
+                               15.44, 18.38, 16.36, 16.54, 12.56, 16.38, 15.68, 12.84, 9.78,  13.54,
+                               12.7,  15.94, 14.79, 14.97, 12.84, 5.55,  7.1,   13.05, 13.23, 14.57,
+                               13.53, 14.28, 12.27, 14.12, 18.18, 14.57, 7.0,   13.49, 10.55, 15.97,
+                               12.63, 13.89, 13.22, 15.05, 14.72, 15.82, 15.19, 14.86, 14.32, 13.0,
+                               13.65, 12.72, 13.85, 12.52, 13.65, 14.82, 14.98, 15.92};
 
 // The drive's time for a step's least traffic. The whole budget holds the weights, the gradients
 // and as much state as they leave room for, and the log has its best length.

@@ -198,6 +198,7 @@ absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>>
   if (steps.empty()) return absl::InvalidArgumentError("a plan needs at least one step to try");
   SPILLWAY_ASSIGN_OR_RETURN(const auto turn, components_->turns.take());
   components_->latest_save.finish();
+  components_->lookahead.give_way();
   SPILLWAY_RETURN_IF_ERROR(synchronize());
   return engine::Planner(*components_->store, components_->device, components_->logs,
                          components_->pipeline, *components_->group)

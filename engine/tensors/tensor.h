@@ -42,7 +42,7 @@ struct Gradient {
   uint64_t squared_elements = 0;
   // The values from here on are zeros that nobody has written.
   uint64_t written_elements = 0;
-  // How many have been handed in since the last step, over all micro-batches.
+  // How many have been handed in since it was last cleared or used for an update.
   uint64_t added_elements = 0;
   // An error that has left the values half changed. It lasts until the gradient is cleared.
   absl::Status damage;

@@ -14,16 +14,17 @@ constexpr int kMostDoublings = 5;
 // Nobody says when the drive has room again, so a worker looks this often.
 constexpr std::chrono::milliseconds kTimeBetweenLooks(1);
 
-// A patch that is much larger than its weights is not worth its room.
-uint64_t most_patch_bytes(uint64_t elements, DType weight_dtype) {
+// A patch is paid for by the memory that its gradient leaves, so it may be about as large as the
+// weights. A gradient that shares a chunk leaves none.
+uint64_t most_patch_bytes(uint64_t elements, DType weight_dtype, bool packed) {
   constexpr uint64_t kHeaderBytes = 64;
-  return elements * size_of(weight_dtype) + elements / 4 + kHeaderBytes;
+  return elements * size_of(weight_dtype) / (packed ? 4 : 1) + elements / 4 + kHeaderBytes;
 }
 
 }  // namespace
 
 // What is known and guessed about the next update of one state. The lookahead's mutex guards it,
-// and `preview` and `guess` stay as they are while a task is in hand.
+// and `guess`, `preview` and `packed` stay as they are while a task is in hand.
 struct Lookahead::Draft {
   const std::weak_ptr<StateLog> log;
   const std::string name;
@@ -38,9 +39,13 @@ struct Lookahead::Draft {
   uint64_t added_elements = 0;
 
   StateLog::Preview preview;
-  bool open = false;       // its gradient is as it was offered
-  bool worked = false;     // on, since the last step
-  bool too_large = false;  // a patch was
+  bool packed = false;
+  // Whether its gradient has been offered, and has not changed since.
+  bool open = false;
+  // Since the last step: whether any piece was worked out, and whether a patch was too large to
+  // keep.
+  bool worked = false;
+  bool too_large = false;
   size_t next_piece = 0;
   int tasks_in_hand = 0;
   std::vector<StoredPatch> patches;  // by piece
@@ -84,14 +89,14 @@ void Lookahead::offer(const Tensor& gradient, const Operand& values) {
   const DraftPtr draft = draft_for(gradient);
   if (!draft || !patches_ || gradient.gradient.added_elements != draft->added_elements) return;
   spare_cores_.begin();
-  // A gradient that was cleared without a step has left its patches.
-  if (!close(*draft).empty()) full_ = false;
+  discard(*draft);
   const LogPtr log = draft->log.lock();
   if (!log || !draft->guess || active_workers_ == 0 || full_) return;
   draft->gradient = gradient.id;
   draft->preview.gradient = values.buffer;
   draft->preview.gradient_bytes = values.element_bytes;
   draft->preview.weights_due = values.next_use;
+  draft->packed = values.buffer && values.buffer->packed();
   draft->open = true;
   draft->next_piece = 0;
   draft->patches.resize(log->pieces());
@@ -101,8 +106,17 @@ void Lookahead::offer(const Tensor& gradient, const Operand& values) {
 
 void Lookahead::withdraw(const Tensor& gradient) {
   const MutexLock lock(mutex_);
-  if (const DraftPtr draft = draft_for(gradient); draft && draft->gradient == gradient.id)
-    close(*draft);
+  const auto found = drafts_.find(gradient.use_key.tensor);
+  if (found == drafts_.end()) return;
+  // The map may change while a worker is waited for.
+  const absl::InlinedVector<DraftPtr, 1> drafts(found->second.begin(), found->second.end());
+  for (const DraftPtr& draft : drafts) {
+    if (draft->gradient == gradient.id) discard(*draft);
+  }
+}
+
+void Lookahead::discard(Draft& draft) {
+  if (!close(draft).empty()) full_ = false;
 }
 
 std::vector<StoredPatch> Lookahead::close(Draft& draft) {
@@ -180,7 +194,7 @@ void Lookahead::take(Update& update, const Tensor& gradient, uint64_t added_elem
   draft.gradient = gradient.id;
   draft.elements = gradient.elements;
   draft.added_elements = added_elements;
-  draft.preview = {.step = next.step, .folds = log->folds()};
+  draft.preview = {update.pass.current, log->folds()};
   draft.guesser.note(*update.pass.current);
   draft.guess =
       next.step < draft.rests_until ? std::nullopt : draft.guesser.guess(next, target.weight_dtype);
@@ -261,10 +275,9 @@ std::optional<Lookahead::Task> Lookahead::next_task(int worker) {
 }
 
 void Lookahead::work(int worker) {
-  std::vector<std::byte> bytes;
   while (const std::optional<Task> task = next_task(worker)) {
     const double cpu_seconds = thread_cpu_seconds();
-    run(*task, bytes);
+    run(*task);
     const MutexLock lock(mutex_);
     spare_cores_.leave_out(thread_cpu_seconds() - cpu_seconds);
     fetched_bytes_ = minus_or_zero(fetched_bytes_, task->bytes);
@@ -275,19 +288,21 @@ void Lookahead::work(int worker) {
 }
 
 // An error of the drive costs the patch, and the ordinary update reports it if it lasts.
-void Lookahead::run(const Task& task, std::vector<std::byte>& bytes) {
+void Lookahead::run(const Task& task) {
   Draft& draft = *task.draft;
   const LogPtr log = draft.log.lock();
   if (!log) return;
   std::optional<TraceSpan> span;  // from when the state has arrived
   const uint64_t elements = log->segment_of(task.piece).size();
   bool too_large = false;
-  bytes.clear();
+  std::vector<std::byte> bytes;
   const auto look = [&](const optim::UpdateRule& rule, const optim::UpdateArrays& arrays) {
     if (!span) span.emplace("update ahead", draft.name, store_.trace().get());
     if (too_large) return;
+    const uint64_t most_bytes = most_patch_bytes(elements, arrays.weight_dtype, draft.packed);
+    bytes.reserve(most_bytes);
     optim::extend_patch(rule, *draft.guess, arrays, bytes);
-    too_large = bytes.size() > most_patch_bytes(elements, arrays.weight_dtype);
+    too_large = bytes.size() > most_bytes;
   };
   if (!log->preview(draft.preview, task.piece, schedule_.next_step(), look)) return;
 

@@ -3,8 +3,8 @@
 // A piece of state that will only gain an entry in its log does not need the clip scale yet, and
 // its new weights hardly depend on it. So once a gradient looks complete, its pieces are replayed
 // under a guess of the update's inputs, and each gives a patch for its weights. This changes
-// nothing that anyone can see. A step whose inputs the guess covers applies the patches instead of
-// reading the state. Any other step drops them, so there is never anything to undo.
+// nothing that anyone can see. An update whose inputs the guess covers applies the patches instead
+// of reading the state. Any other drops them, so there is never anything to undo.
 //
 // The newest gradient goes first, and only while the drive has room. So what is left for the next
 // forward pass is spread over the layers, as the pieces whose turn it is to fold are.
@@ -61,11 +61,12 @@ class Lookahead {
   DraftPtr draft_for(const Tensor& gradient) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns its patches, once no worker has it any more.
   std::vector<StoredPatch> close(Draft& draft) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void discard(Draft& draft) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void clear_queue() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void fetch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<Task> next_task(int worker);
   void work(int worker);
-  void run(const Task& task, std::vector<std::byte>& bytes);
+  void run(const Task& task);
 
   tier::TensorStore& store_;
   const tier::OptionalDevice& device_;

@@ -106,10 +106,9 @@ int Pipeline::active_workers() const {
 }
 
 void Pipeline::work(int worker) {
-  std::vector<std::byte> patch;
   while (std::optional<Task> task = take(worker)) {
     Stalls unseen;  // nobody is held up by these until they wait for the update
-    const absl::Status status = run(*task, patch, unseen);
+    const absl::Status status = run(*task, unseen);
     // The gradient is freed before anyone hears that the update is done.
     status.ok() ? task->update.reset() : health_.suspend(status);
 
@@ -155,9 +154,10 @@ std::optional<uint64_t> Pipeline::fetch(size_t ahead) {
       tier::bytes_of(operands, task.segment) / 16);
 }
 
-absl::Status Pipeline::run(Task& task, std::vector<std::byte>& patch, Stalls& stalls) {
+absl::Status Pipeline::run(Task& task, Stalls& stalls) {
   const Update& update = *task.update;
   Replay pass = update.pass;
+  std::vector<std::byte> patch;
   // Without its patch, the task reads the state as any other does.
   if (std::exchange(task.patch, {}).read(patch, stalls).ok()) pass.patch = patch;
   // Weights that are used in tiles are due one after another.

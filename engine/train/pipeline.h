@@ -57,7 +57,7 @@ class Pipeline {
 
   void work(int worker);
   std::optional<Task> take(int worker);
-  absl::Status run(Task& task, std::vector<std::byte>& patch, Stalls& stalls);
+  absl::Status run(Task& task, Stalls& stalls);
   int active_workers() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<uint64_t> fetch(size_t ahead) ABSL_NO_THREAD_SAFETY_ANALYSIS;
   void hurry(const Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -179,12 +179,12 @@ Operands StateLog::operands_for(const Replay& update, Segment segment, bool has_
   return std::move(pass.target.operands);
 }
 
-void StateLog::drop_old_weights(const Operand& weights, uint64_t step,
+void StateLog::drop_old_weights(const Operand& weights, const InputsPtr& update,
                                 const std::vector<bool>& patched) {
   const MutexLock lock(mutex_);
   for (size_t index = 0; index < pieces_.size(); ++index) {
     PieceLog& piece = pieces_[index];
-    if (piece.busy || piece.step == step || piece.entries.empty()) continue;
+    if (piece.busy || piece.last == update || piece.entries.empty()) continue;
     if (index < patched.size() && patched[index]) continue;
     piece.lost_weights = weights.buffer;
     store_.discard(extent_of(weights, segment_of(index)), tier::Discard::kSpilledOnly);
@@ -198,9 +198,9 @@ uint64_t StateLog::folds() const {
 
 std::optional<Replay> StateLog::preview_of(const Preview& preview, size_t piece) const {
   const PieceLog& own = pieces_[piece];
-  if (preview.folds != folds_ || own.busy || own.step + 1 != preview.step ||
+  if (preview.folds != folds_ || own.busy || own.last != preview.previous ||
       preview.gradient_bytes != size_of(target_.gradient_dtype) ||
-      !should_append(preview.step, length_, piece)) {
+      !should_append(preview.previous->step + 1, length_, piece)) {
     return std::nullopt;
   }
   Replay pass{target_};
@@ -304,7 +304,7 @@ void StateLog::Turn::commit() {
   log_.set_entries(piece_, std::move(entries));
   PieceLog& piece = log_.pieces_[piece_];
   piece.lost_weights = nullptr;
-  if (pass_.current) piece.step = pass_.current->step;
+  if (pass_.current) piece.last = pass_.current;
 }
 
 StateLog::Turn::~Turn() {
@@ -343,9 +343,10 @@ absl::Status StateLog::fold(Segment elements, Tick next_use, Stalls& stalls) {
     {
       const MutexLock lock(mutex_);
       PieceLog& piece = pieces_[index];
-      const uint64_t last = std::exchange(piece.folded_at, piece.step);
-      if (last > 0 && last < piece.step && piece.step - last <= kStepsThatPayForAFold)
-        piece.rests_until = piece.step + 2 * kStepsThatPayForAFold;
+      const uint64_t step = piece.last ? piece.last->step : 0;
+      const uint64_t last = std::exchange(piece.folded_at, step);
+      if (last > 0 && last < step && step - last <= kStepsThatPayForAFold)
+        piece.rests_until = step + 2 * kStepsThatPayForAFold;
       if (piece.entries.empty() && !piece.busy) continue;
     }
     window.fill(store_.read_ahead_bytes(), [&](size_t ahead) {

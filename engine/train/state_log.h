@@ -33,10 +33,11 @@ class StateLog {
   };
   // The pass of one update over one piece, which is held until this is destroyed.
   class Turn;
-  // A look at the state as an update that has yet to come will find it.
+  // What is needed to look at the state as the next update will find it.
   struct Preview {
-    uint64_t step = 0;
-    uint64_t folds = 0;  // when the update before that one was made
+    // The update before that one, and the count of folds when it was made.
+    InputsPtr previous;
+    uint64_t folds = 0;
     std::weak_ptr<tier::Buffer> gradient;
     size_t gradient_bytes = 0;  // of an element
     Tick weights_due = 0;
@@ -69,14 +70,17 @@ class StateLog {
   // An update is about to replace all the weights, and computes most of them from the base. Those
   // that are on disk alone are dropped, so that nobody reads them ahead in vain. A piece that is
   // `patched` needs them.
-  void drop_old_weights(const Operand& weights, uint64_t step, const std::vector<bool>& patched);
+  void drop_old_weights(const Operand& weights, const InputsPtr& update,
+                        const std::vector<bool>& patched);
 
-  // These do nothing for a piece that the update would fold, or if anyone has called `fold` since
-  // the last one. The first returns the bytes that it needs, and the second whether it saw them
-  // all.
+  // A piece has no preview if the next update will fold it, if it has yet to get the previous one,
+  // or if anyone has called `fold` since. Otherwise this asks the drive for it, and returns the
+  // bytes.
   std::optional<uint64_t> prefetch_preview(const Preview& preview, size_t piece) const;
+  // Shows the piece's current state to `look`. False if it has no preview, or if the drive has
+  // failed.
   bool preview(const Preview& preview, size_t piece, Tick next_step, Replay::Look look);
-  // How often `fold` has been called, as it is before every change that is not an update.
+  // How often `fold` has been called. Whoever changes the weights or the state calls that first.
   uint64_t folds() const;
 
   // Brings the base up to date for those elements of the weights. A failure loses nothing.
@@ -94,7 +98,8 @@ class StateLog {
  private:
   struct PieceLog {
     LogEntries entries;
-    uint64_t step = 0;  // of the last update that it has had
+    // The last update that it has had. A step's number may come again after a checkpoint is loaded.
+    InputsPtr last;
     // Someone else folds it so often that a log only costs, until this step.
     uint64_t rests_until = 0;
     uint64_t folded_at = 0;

@@ -185,13 +185,18 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
   updates.reserve(participants.size());
   for (const Participant& participant : participants) updates.push_back(make_update(participant));
   std::vector<tier::Extent> first_reads = first_reads_of(stepper_.store_, updates);
-  std::vector<Operand> weights_of_each;
-  std::vector<std::vector<bool>> patched(updates.size());
-  weights_of_each.reserve(updates.size());
+  // What is still needed of each update once the pipeline has it.
+  struct Submitted {
+    Operand weights;
+    InputsPtr inputs;
+    std::vector<bool> patched;
+  };
+  std::vector<Submitted> submitted;
+  submitted.reserve(updates.size());
   for (const Update& update : updates) {
+    submitted.push_back({update.pass.target.operands[UpdateTarget::kWeights], update.pass.current});
     for (const StoredPatch& patch : update.patches)
-      patched[weights_of_each.size()].push_back(static_cast<bool>(patch));
-    weights_of_each.push_back(update.pass.target.operands[UpdateTarget::kWeights]);
+      submitted.back().patched.push_back(static_cast<bool>(patch));
   }
   const std::vector<PendingUpdatePtr> pending = stepper_.pipeline_.submit(std::move(updates));
   for (size_t i = 0; i < pending.size(); ++i) {
@@ -202,7 +207,8 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
       tensor->updates.push_back(pending[i]);
       if (!tensor->is_gradient()) --tensor->leases.host_writers;
     }
-    if (state.log) state.log->drop_old_weights(weights_of_each[i], state.steps, patched[i]);
+    const auto& [weights, inputs, patched] = submitted[i];
+    if (state.log) state.log->drop_old_weights(weights, inputs, patched);
   }
   return first_reads;
 }

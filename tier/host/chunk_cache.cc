@@ -415,8 +415,9 @@ void ChunkCache::note_tenant(Chunk& chunk, uint64_t tensor_bytes) {
 }
 
 // Wishes that wait while the drive is idle have backed off, and are in nobody's way.
-bool ChunkCache::drive_has_room(uint64_t own_chunks) const {
+bool ChunkCache::drive_has_room(uint64_t own_chunks) {
   const MutexLock lock(mutex_);
+  watch_drive();
   return !residency_.transferring() || mover_.stalled() || residency_.drive_has_room(own_chunks);
 }
 

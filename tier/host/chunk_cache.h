@@ -143,7 +143,7 @@ class ChunkCache {
   // Returns once nothing is on its way to or from the disk.
   void await_transfers();
   // See Residency.
-  bool drive_has_room(uint64_t own_chunks) const;
+  bool drive_has_room(uint64_t own_chunks);
   // Whether some chunks have to be on disk.
   bool spilling() const;
   Thresholds thresholds() const;

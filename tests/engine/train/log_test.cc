@@ -101,12 +101,17 @@ TEST_F(LogTest, ItHalvesTheWritesAndAllStepsCostTheSame) {
   // As many bytes for each parameter as the reference workload has under 192 and 768 MiB.
   for (const auto& [kibibytes, most_written, most_in_all] :
        {std::tuple(1024, 7, 28), {4096, 6, 24}}) {
-    Layers run(with_log(4, Bytes::kib(kibibytes)), kLayers, kEach);
-    run.train(6);
-    for (int step = 0; step < 4; ++step) {
-      const auto [read, written] = run.train(1);
-      EXPECT_LT(written, most_written) << kibibytes;
-      EXPECT_LT(read + written, most_in_all) << kibibytes;
+    for (const bool ahead : {false, true}) {
+      Config own = with_log(4, Bytes::kib(kibibytes));
+      own.update_ahead = ahead;
+      Layers run(own, kLayers, kEach);
+      run.train(6);
+      // What is worked out ahead moves traffic from one step to the one before, so that is a mean.
+      for (int round = 0; round < (ahead ? 1 : 4); ++round) {
+        const auto [read, written] = run.train(ahead ? 12 : 1);
+        EXPECT_LT(written, most_written) << kibibytes << ", " << ahead;
+        EXPECT_LT(read + written, most_in_all) << kibibytes << ", " << ahead;
+      }
     }
   }
 }

@@ -1,6 +1,7 @@
 // Working ahead takes the update's reads out of the step, and changes no bit whatever happens.
 
 #include <cmath>
+#include <ranges>
 
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/support/thread_ranks.h"
@@ -269,6 +270,67 @@ TEST_F(LookaheadTest, ASaveBehindTheRunHasTheWeightsOfItsMoment) {
   must(saving.wait());
   must(load_checkpoint(path, run.parts()));
   EXPECT_TRUE(run.weights() == then);
+}
+
+TEST_F(LookaheadTest, AStepThatComesAgainAfterALoadIsNotTakenForDone) {
+  own.threads = 1;
+  expect_same([&](FineTune& run) {
+    run.train(5);
+    for (int round = 0; round < 8; ++round) {
+      must(save_checkpoint(path, run.parts()));
+      run.train(1);
+      must(load_checkpoint(path, run.parts()));
+      run.backward();
+      const ByteVector gradient = run.values(1);
+      must(run.engine.clip_grad_norm(run.layers, 1));
+      must(run.engine.step(run.layers, std::get<AdamOptions>(run.options)));
+      // The next gradients come while that update is still in the queue.
+      run.clear();
+      for (const Parameter& layer : run.layers | std::views::reverse)
+        must(run.engine.accumulate(layer.gradient, std::as_bytes(std::span(gradient))));
+      must(run.engine.synchronize());
+      run.step();
+    }
+  });
+}
+
+TEST_F(LookaheadTest, AGradientMayServeTwoStatesAndChangeInBetween) {
+  expect_same([](FineTune& run) {
+    constexpr size_t kHalf = 8192;
+    const TensorId weights = run.layers[0].weights;
+    constexpr size_t kCrowdBytes = 1 << 20;
+    const TensorId crowd = add_random(run.engine, kCrowdBytes, 1);
+    std::array<Parameter, 2> halves;
+    for (size_t i = 0; i < 2; ++i)
+      halves[i] = {weights, {}, must(run.engine.add_state(weights, kHalf)), i * kHalf};
+    for (int step = 0; step < 10; ++step) {
+      // This pushes the state out of memory, so that it has a log.
+      must(read_all(run.engine, crowd, kCrowdBytes));
+      const TensorId gradient = must(run.engine.add_gradient(weights, kHalf));
+      const ByteVector values = run.values(1);
+      const auto bytes = std::as_bytes(std::span(values));
+      must(run.engine.accumulate(gradient, bytes.first(2 * kHalf)));
+      must(run.engine.synchronize());
+      for (Parameter& half : halves) {
+        half.gradient = gradient;
+        must(run.engine.step({&half, 1}, {.lr = 1e-3}));
+        must(run.engine.write(gradient, bytes.last(2 * kHalf)));
+      }
+      run.engine.remove(gradient);
+    }
+  });
+}
+
+TEST_F(LookaheadTest, APlanCountsItsRoomOnce) {
+  FineTune run(must(Engine::create(with_ahead(true))), DType::kBFloat16, AdamOptions{.lr = 2e-5});
+  ASSERT_GT(run.train(6), 0.5);
+  const uint64_t used_bytes = run.engine.stats().disk.used_bytes;
+  const std::function<absl::Status()> step = [&] {
+    run.train(1);
+    return absl::OkStatus();
+  };
+  const Plan plan = must(run.engine.plan({&step, 1}));
+  EXPECT_EQ(plan.disk.total_bytes, used_bytes);
 }
 
 TEST_F(LookaheadTest, ItNeverReadsWhatHasBeenRemovedOrKeepsItsRoom) {
