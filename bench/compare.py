@@ -112,14 +112,18 @@ def plan(setup: Setup) -> Iterator[Target]:
 
 
 def batches(setup: Setup) -> Iterator[Target]:
-    side = spillway(setup.budget_mib)
-    for batch, tokens, count, share in (
-        ("1024 tokens", 1024, 1, 0.85),
-        ("16 micro-batches of 256 tokens", 256, 16, 0.92),
-    ):
-        race = Race(setup, [side, IN_RAM], tokens, count, floors=True)
-        race.print(f"{batch} a step.")
-        yield speed(f"Speed ÷ training in RAM, at {batch}", race, side, IN_RAM, share)
+    plain = spillway(setup.budget_mib)
+    long = Race(setup, [plain, IN_RAM], tokens=1024, floors=True)
+    long.print("1024 tokens a step.")
+    yield speed("Speed ÷ training in RAM, at 1024 tokens", long, plain, IN_RAM, 0.85)
+    turns = replace(plain, name=f"{plain.name}, interleaved", interleaved=True)
+    many = Race(setup, [plain, turns, IN_RAM], micro_batches=16, floors=True)
+    many.print("16 micro-batches of 256 tokens a step.")
+    yield speed("The same at 16 micro-batches", many, plain, IN_RAM, 0.92)
+    yield speed("The same, interleaved", many, turns, IN_RAM, 0.92)
+    moved = many.median(turns, DISK_BYTES) - many.median(turns, "activation_bytes_per_parameter")
+    what = "Their disk bytes beside activations ÷ those of one micro-batch"
+    yield Target(what, moved / long.median(plain, DISK_BYTES), at_most=1.1)
 
 
 def budgets(setup: Setup) -> Iterator[Target]:

@@ -39,6 +39,7 @@ struct Options {
   bool stock_matmul = false;
   bool compact = false;
   bool gpu = false;
+  bool interleave = false;
   bool passes_only = false;
   bool take_turns = false;
 };
@@ -71,6 +72,12 @@ nlohmann::json per_step(const spillway::Stats& before, const spillway::Stats& af
           {"disk_written_bytes", rate(before.disk_written_bytes, after.disk_written_bytes)},
           {"demand_read_bytes", rate(before.demand_read_bytes, after.demand_read_bytes)},
           {"relocated_bytes", rate(before.relocated_bytes, after.relocated_bytes)}};
+}
+
+// To and from the drive.
+uint64_t activation_bytes(const spillway::Stats& stats) {
+  const spillway::Traffic& traffic = stats.disk.traffic_by_role.activation;
+  return traffic.bytes_in + traffic.bytes_out;
 }
 
 struct Workload {
@@ -173,23 +180,28 @@ nlohmann::json train(const Options& options) {
   std::vector<double> losses;
   std::vector<double> forward_seconds;  // of each step's first pass, which waits for the update
   std::function<void()> after_step;
-  const auto step = [&, micro_batches = options.micro_batches] {
+  const auto step_of = [&](int micro_batches) {
     const Clock::time_point start = Clock::now();
     if (!losses.empty()) optimizer.step();
     optimizer.zero_grad();
     if (after_step) std::exchange(after_step, {})();
     torch::Tensor loss;
-    for (int i = 0; i < micro_batches; ++i) {
-      loss = workload.forward(batch);
-      if (i == 0) forward_seconds.push_back(seconds_between(start, Clock::now()));
-      (loss / micro_batches).backward();
-    }
+    const auto work = [&](size_t index) {
+      const torch::Tensor own = workload.forward(batch);
+      if (index == 0) forward_seconds.push_back(seconds_between(start, Clock::now()));
+      (own / micro_batches).backward();
+      loss = own.detach();
+    };
+    if (options.interleave) offload.interleave(micro_batches, work);
+    for (int i = 0; i < micro_batches && !options.interleave; ++i) work(i);
     optimizer.clip_grad_norm(1.0);
     losses.push_back(loss.item<double>());
   };
-  for (int i = 0; i < kWarmUpSteps; ++i) step();
+  const auto step = [&] { step_of(options.micro_batches); };
+  for (int i = 0; i < kWarmUpSteps; ++i) step_of(1);
   // Until a log has gone round once, it has fewer entries to read than it will have.
-  for (uint64_t entries = 1; entries < offload.stats().log_length; ++entries) step();
+  for (uint64_t entries = 1; entries < offload.stats().log_length; ++entries) step_of(1);
+  for (int i = 0; i < kWarmUpSteps && options.micro_batches > 1; ++i) step();
   forward_seconds.clear();
 
   const uint64_t disk_bytes_before = process::disk_bytes();
@@ -240,6 +252,10 @@ nlohmann::json train(const Options& options) {
       {"setup_peak_rss_bytes", setup_peak_rss_bytes},
       {"disk_bytes_per_parameter",
        static_cast<double>(disk_bytes) / options.steps / static_cast<double>(parameters)},
+      {"activation_bytes_per_parameter",
+       static_cast<double>(activation_bytes(after) - activation_bytes(before)) / options.steps /
+           static_cast<double>(parameters)},
+      {"group_size", after.group_size},
       {"written_bytes_per_parameter",
        static_cast<double>(written_bytes) / options.steps / static_cast<double>(parameters)},
       {"per_step", per_step(before, after, options.steps)},
@@ -272,6 +288,7 @@ int main(int argc, char** argv) {
   app.add_flag("--no-wide-matmul", options.stock_matmul,
                "Use LibTorch's own bf16 products even where they are slow");
   app.add_flag("--compact", options.compact, "Keep compact optimizer state");
+  app.add_flag("--interleave", options.interleave, "Let the micro-batches take turns");
   app.add_flag("--gpu", options.gpu, "Compute on the first GPU");
   app.add_flag("--passes-only", options.passes_only,
                "Time one forward and one backward pass in plain LibTorch instead");

@@ -42,6 +42,7 @@ class Side:
     peer: str = ""  # its name in peers.py
     budget_mib: int = 0
     compact: bool = False
+    interleaved: bool = False
     variables: Variables = field(default_factory=SHORT_SPINS.copy)
     # Sides that differ in these train different models.
     layers: int = 0
@@ -110,6 +111,7 @@ def training(setup: Setup, side: Side, tokens: int, micro_batches: int, each: in
             options.append(f"--wide-matmul={setup.bin_dir / 'libwide_matmul.so'}")
     else:
         command = own_command(setup) + ["--compact"] * side.compact
+        options += ["--interleave"] * side.interleaved
         options += [f"--small-tensors={side.small_tensors}"] * (side.small_tensors > 0)
         options += [f"--learning-rate={side.learning_rate}"] * (side.learning_rate > 0)
     return Entrant([*command, *options], side.variables, each)
@@ -241,7 +243,7 @@ class Race:
         of the length that the run had changes the update's share of that, as in
         engine/train/log_length.cc.
         """
-        if side.peer or not self.rates:
+        if side.peer or side.interleaved or not self.rates:
             return None
         drive = self.drives[self.state_gib(side)].figures() if self.spills(side) else UNUSED_DRIVE
         rate = median_of_each(self.rates) | drive

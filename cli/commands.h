@@ -41,6 +41,8 @@ struct PlanOptions {
   std::filesystem::path model;
   std::optional<DType> dtype;
   uint64_t micro_batches = 1;
+  bool interleave = false;
+  std::optional<Bytes> activations;
   uint64_t ranks = 1;
   // The rates: measured now, from a file of `bench --json`, or given one by one.
   bool measure = false;

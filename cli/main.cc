@@ -249,6 +249,13 @@ class Program {
     add_parsed(command, "--dtype", plan_.dtype, parse_dtype, "DTYPE",
                "Of the weights. Default: the file's, or bf16");
     add("--accumulate", plan_.micro_batches, parse_count, "COUNT", "Micro-batches in a step");
+    CLI::Option* const interleave = command.add_flag("--interleave", plan_.interleave,
+                                                     "They take turns, as in Offload::interleave");
+    CLI::Option* const activations =
+        add_parsed(command, "--activations", plan_.activations, parse_bytes, "SIZE",
+                   "What each of those saves for backward");
+    interleave->needs(activations);
+    activations->needs(interleave);
     add("--ranks", plan_.ranks, parse_count, "COUNT",
         "That share the model. Budgets, folders, rates and tokens are then those of one");
     command.add_flag("--measure", plan_.measure, "Measure the rates, as bench does")

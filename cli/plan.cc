@@ -23,6 +23,13 @@ using engine::Workload;
 
 constexpr std::array kTrainedRoles = {Role::kParameter, Role::kGradient, Role::kOptimizerState};
 
+double parameters_of(const Workload& workload) {
+  double elements = 0;
+  for (const auto& each : workload.trained)
+    elements += static_cast<double>(each.elements * each.count);
+  return elements;
+}
+
 absl::StatusOr<Workload> workload_of(const PlanOptions& options) {
   constexpr uint64_t kMaxRanks = 1 << 16;
   if (options.ranks > kMaxRanks) {
@@ -30,6 +37,7 @@ absl::StatusOr<Workload> workload_of(const PlanOptions& options) {
   }
   Workload workload{.micro_batches = options.micro_batches,
                     .ranks = static_cast<int>(options.ranks)};
+  if (options.interleave) workload.activation_bytes = options.activations->count();
   if (options.model.empty()) {
     if (options.parameters == 0)
       return absl::InvalidArgumentError("give --params or --model; see --help");
@@ -53,10 +61,9 @@ absl::StatusOr<Workload> workload_of(const PlanOptions& options) {
                                         "' has no floating-point weights to train");
     }
   }
-  double elements = 0;
-  for (const auto& each : workload.trained)
-    elements += static_cast<double>(each.elements * each.count);
-  if (elements * static_cast<double>(options.micro_batches) > 1e17) {
+  const double bulk =
+      parameters_of(workload) + static_cast<double>(workload.activation_bytes.value_or(0));
+  if (bulk * static_cast<double>(options.micro_batches) > 1e17) {
     return absl::InvalidArgumentError("that is too many parameters and micro-batches to plan");
   }
   return workload;
@@ -185,6 +192,12 @@ void describe_step(const Outlook& outlook, const engine::Rates& rates, const Pla
                    Result& result) {
   const Forecast& forecast = outlook.forecast;
   const auto written = static_cast<double>(forecast.written_bytes);
+  if (options.interleave) {
+    result.text += forecast.group_size > 1
+                       ? absl::StrFormat("The micro-batches take turns in groups of %d.\n",
+                                         forecast.group_size)
+                       : "Taking turns would save nothing, so the micro-batches run one by one.\n";
+  }
   absl::StrAppendFormat(&result.text, "A step reads %s and writes %s.\n",
                         format_bytes(forecast.read_bytes), format_bytes(forecast.written_bytes));
   const double endurance =
@@ -198,6 +211,7 @@ void describe_step(const Outlook& outlook, const engine::Rates& rates, const Pla
                           format_count(endurance / written));
   }
   result.json.update({{"steps", options.steps},
+                      {"group_size", forecast.group_size},
                       {"endurance_bytes", endurance},
                       {"endurance_share", share},
                       {"disk_read_bytes", forecast.read_bytes},
@@ -244,11 +258,11 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
                             io::SpillSpace::open(config.spill_dirs, io::kAlignment, 0));
   outlook.free_bytes = disk->free_bytes();
   SPILLWAY_ASSIGN_OR_RETURN(engine::Rates rates, rates_of(config, options));
-  const Forecast& forecast = outlook.forecast =
-      engine::forecast(outlook.settings, outlook.workload, rates, outlook.free_bytes);
-  const double operations = 6 * static_cast<double>(forecast.parameters) * options.tokens;
+  const double operations = 6 * parameters_of(outlook.workload) * options.tokens;
   rates.pass_seconds =
       options.pass_seconds.value_or(operations > 0 ? operations / (options.teraflops * 1e12) : 0);
+  const Forecast& forecast = outlook.forecast =
+      engine::forecast(outlook.settings, outlook.workload, rates, outlook.free_bytes);
 
   const std::string problem = problem_of(outlook);
   Result result{.passed = problem.empty()};
@@ -268,7 +282,10 @@ absl::StatusOr<Result> make_plan(Config config, const PlanOptions& options) {
   describe_step(outlook, rates, options, result);
 
   std::vector<std::string> notes = {
-      "Activations are not counted. Offload::plan measures them in a dry run."};
+      options.interleave
+          ? "The memory and spill space of activations are not counted. Offload::plan measures "
+            "them."
+          : "Activations are not counted. Offload::plan measures them in a dry run."};
   if (seat.ranks > 1 && rates.network_bytes_per_second == 0) {
     notes.emplace_back("The network's time is not counted. Give --network-rate.");
   }

@@ -7,6 +7,7 @@
 #include "engine/access/group.h"
 #include "engine/access/lease.h"
 #include "engine/checkpoint/background_save.h"
+#include "engine/plan/interleaver.h"
 #include "engine/schedule/tier_budgets.h"
 #include "engine/train/step.h"
 #include "engine/train/turn.h"
@@ -67,6 +68,7 @@ class Components {
   Registry registry{health};
   Leases leases{*store, device, schedule, copies, masters, tensors, registry};
   std::unique_ptr<Group> group = std::make_unique<Group>(tensors, registry);
+  Interleaver interleaver{*store, device};
   LatestSave latest_save;
 
  private:

@@ -33,6 +33,13 @@ absl::Status add_values(engine::Components& components, TensorId id,
       gradient->accumulate({bytes.data(), range, !offset_elements, stream, std::move(owner)}));
 }
 
+absl::StatusOr<TensorAccessPtr> find_own_gradient(engine::Components& components, TensorId id) {
+  SPILLWAY_ASSIGN_OR_RETURN(TensorAccessPtr gradient, components.registry.find_gradient(id));
+  if (!gradient->tensor->sharding) return gradient;
+  return absl::FailedPreconditionError("ranks share " + gradient->tensor->name() +
+                                       "; accumulate each micro-batch by itself");
+}
+
 }  // namespace
 
 absl::StatusOr<Engine> Engine::create(const Config& config) {
@@ -124,6 +131,35 @@ absl::Status Engine::accumulate(TensorId gradient, std::span<const std::byte> va
                                 uint64_t offset_elements, DeviceStream stream,
                                 std::shared_ptr<const void> owner) {
   return add_values(*components_, gradient, values, offset_elements, stream, std::move(owner));
+}
+
+absl::Status Engine::replace(TensorId gradient, std::span<const std::byte> sum, DeviceStream stream,
+                             std::shared_ptr<const void> owner) {
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, find_own_gradient(*components_, gradient));
+  const engine::Tensor& tensor = *found->tensor;
+  const bool widens = components_->store->settings().config.accumulate_in_fp32 &&
+                      sum.size() == tensor.elements * sizeof(float);
+  if (!widens && sum.size() != tensor.bytes()) {
+    return absl::InvalidArgumentError(absl::StrCat(tensor.name(), " takes ", tensor.bytes(),
+                                                   " bytes of ", to_string(tensor.dtype),
+                                                   ", and was given ", sum.size()));
+  }
+  if (!owner) return absl::InvalidArgumentError("the sum for " + tensor.name() + " has no owner");
+  return components_->with_report(
+      found->accumulate({.data = sum.data(),
+                         .range = {0, tensor.elements},
+                         .stream = stream,
+                         .owner = std::move(owner),
+                         .replacing_in = widens ? DType::kFloat32 : tensor.dtype}));
+}
+
+absl::StatusOr<bool> Engine::has_values(TensorId gradient) {
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, find_own_gradient(*components_, gradient));
+  const engine::Tensor& tensor = *found->tensor;
+  SPILLWAY_RETURN_IF_ERROR(components_->copies.await_downloads(tensor));
+  const MutexLock lock(tensor.mutex);
+  SPILLWAY_RETURN_IF_ERROR(tensor.gradient.damage);
+  return tensor.gradient.written_elements > 0;
 }
 
 absl::Status Engine::end_backward() { return components_->group->end_backward(); }

@@ -194,6 +194,13 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
   return step({&group, 1});
 }
 
+absl::StatusOr<Interleaving> Engine::plan_interleaving(const MicroBatchProfile& profile,
+                                                       uint64_t micro_batches) {
+  SPILLWAY_RETURN_IF_ERROR(components_->health.status());
+  return components_->interleaver.plan(profile, std::max<uint64_t>(micro_batches, 1),
+                                       *components_->group);
+}
+
 absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>> steps) {
   if (steps.empty()) return absl::InvalidArgumentError("a plan needs at least one step to try");
   SPILLWAY_ASSIGN_OR_RETURN(const auto turn, components_->turns.take());

@@ -141,6 +141,14 @@ void Store::prefetch(const Range& range, Tier tier) {
     (*found)->prefetch(*part, range.tile, tier);
 }
 
+void Store::begin_block() {
+  if (!components_->health.forked()) components_->schedule.set_in_block(true);
+}
+
+void Store::end_block() {
+  if (!components_->health.forked()) components_->schedule.set_in_block(false);
+}
+
 MemoryReport Store::memory_report() const {
   return components_->health.forked() ? MemoryReport{} : components_->memory_report();
 }
@@ -151,6 +159,7 @@ Stats Store::stats() const {
   components_->stalls.report(stats);
   components_->group->report(stats);
   components_->stepper.report(stats);
+  components_->interleaver.report(stats);
   if (const tier::DeviceTier* const device = components_->device.get()) device->report(stats);
   stats.prefetch_depth_bytes = prefetch_depth().count();
   stats.simd = optim::simd_target();

@@ -3,11 +3,13 @@
 #include "libtorch/autograd/journal.h"
 #include "libtorch/autograd/saved_tensors.h"
 #include "libtorch/dispatch/intercept.h"
+#include "libtorch/interleave/interleave.h"
 #include "libtorch/platform/cpu_allocator.h"
 #include "libtorch/ranks/group_collectives.h"
 #include "libtorch/storage/adoption.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/devices.h"
+#include "libtorch/storage/micro_batch.h"
 #include "libtorch/storage/placement.h"
 #include "libtorch/train/dry_run.h"
 #include "spillway/libtorch.h"
@@ -17,6 +19,7 @@ namespace spillway {
 using libtorch::check;
 
 struct TensorLease::Impl {
+  libtorch::MicroBatch::Hold hold;
   libtorch::StorageLease lease;
 };
 
@@ -109,8 +112,12 @@ TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access acc
   // The holder may fail before it has written everything, and the rest has to keep its values.
   if (access == Access::kOverwrite) access = Access::kWrite;
   for (const torch::Tensor& tensor : tensors) {
+    if (tensor.defined()) libtorch::GradientHook::note_use(tensor);
+  }
+  if (libtorch::MicroBatch* const batch = libtorch::MicroBatch::current())
+    result.impl_->hold = batch->before_lease(tensors, access);
+  for (const torch::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
-    libtorch::GradientHook::note_use(tensor);
     if (auto* const journal = libtorch::Journal::current();
         journal != nullptr && access != Access::kRead)
       journal->before_write(tensor);
@@ -119,6 +126,12 @@ TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access acc
   const libtorch::DifferingWrites differing(libtorch::DifferingWrites::kUntilBackward);
   result.impl_->lease.acquire();
   return result;
+}
+
+void Offload::run_interleaved(size_t count, const std::function<void(size_t)>& work,
+                              const std::type_info& kind) const {
+  libtorch::Frontend nothing_more;
+  libtorch::interleave(*runtime_, count, {work, kind.hash_code()}, nothing_more);
 }
 
 void Offload::synchronize() const { check(runtime_->engine.synchronize()); }

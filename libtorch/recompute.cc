@@ -7,6 +7,7 @@
 #include "libtorch/autograd/journal.h"
 #include "libtorch/autograd/saved_tensors.h"
 #include "libtorch/dispatch/intercept.h"
+#include "libtorch/storage/micro_batch.h"
 #include "libtorch/storage/runtime.h"
 
 namespace spillway::libtorch {
@@ -107,6 +108,8 @@ class Frame {
 
  private:
   void replay() {
+    MicroBatch* const batch = MicroBatch::current();
+    const MicroBatch::Hold hold = batch != nullptr ? batch->before_recomputation() : nullptr;
     std::vector<at::Tensor> inputs;
     inputs.reserve(inputs_.size());
     for (const autograd::SavedVariable& input : inputs_) inputs.push_back(input.unpack());

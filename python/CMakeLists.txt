@@ -3,7 +3,7 @@
 set(package ${CMAKE_CURRENT_BINARY_DIR}/spillway)
 
 Python3_add_library(spillway_python MODULE WITH_SOABI)
-spillway_together(spillway_python binding files.cc module.cc offload.cc optimizer.cc reports.cc tensors.cc)
+spillway_together(spillway_python binding files.cc interleave.cc module.cc offload.cc optimizer.cc reports.cc tensors.cc)
 set_target_properties(spillway_python PROPERTIES
   OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package} CXX_VISIBILITY_PRESET hidden)
 target_include_directories(spillway_python PRIVATE ${PROJECT_SOURCE_DIR})

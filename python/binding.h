@@ -23,6 +23,7 @@ auto unlocked(Function function) {
 void bind_offload(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_files(py::module_& module);
+void bind_interleave(py::module_& module);
 void bind_tensors(py::module_& module);
 
 // Instances of the classes of python/spillway/reports.py.

@@ -6,4 +6,5 @@ PYBIND11_MODULE(_C, module) {
   spillway::python::bind_offload(module);
   spillway::python::bind_optimizer(module);
   spillway::python::bind_files(module);
+  spillway::python::bind_interleave(module);
 }

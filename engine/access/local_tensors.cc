@@ -168,7 +168,8 @@ absl::Status LocalTensor::hand_in(tier::Download download, const GivenValues& va
   SPILLWAY_ASSIGN_OR_RETURN(tier::DeviceTier* const device, home_.device_.require());
   SPILLWAY_RETURN_IF_ERROR(device->device.check_stream(*values.stream));
   // A whole gradient counts as a use now, in the caller's order, and gets its buffer later.
-  if (tensor->is_gradient() && download.region.is_whole()) home_.schedule_.use(tensor->use_key, {});
+  if (tensor->is_gradient() && values.range.size() == elements)
+    home_.schedule_.use(tensor->use_key, {});
   Stalls stall;
   const absl::Status status =
       device->hand_in(std::move(download), *values.stream, values.owner, stall);
@@ -237,13 +238,17 @@ absl::Status LocalTensor::accumulate(const GivenValues& values) {
   if (values.stream) {
     SPILLWAY_RETURN_IF_ERROR(own.lock_and_check_unleased());
     // The caller has been told of success by then, so the gradient keeps any error.
-    const auto add = [&gradients, &own, range](tier::ValueSource& source) {
+    const auto add = [&gradients, &own, range,
+                      dtype = values.replacing_in](tier::ValueSource& source) {
       const MutexLock lock(own.mutex);
-      own.gradient.damage.Update(gradients.accumulate(
-          own, range, source, range.size() == own.elements ? kRecordedAlready : kNone));
+      const auto recording = range.size() == own.elements ? kRecordedAlready : kNone;
+      const absl::Status status = dtype ? gradients.replace(own, *dtype, source)
+                                        : gradients.accumulate(own, range, source, recording);
+      own.gradient.damage.Update(status);
     };
-    return hand_in({.region = region_of(tensor, range), .values = values.data, .store = add},
-                   values);
+    tier::Region region = region_of(tensor, range);
+    if (values.replacing_in) region.bytes = range.size() * size_of(*values.replacing_in);
+    return hand_in({.region = std::move(region), .values = values.data, .store = add}, values);
   }
   SPILLWAY_RETURN_IF_ERROR(home_.copies_.await_downloads(own));
   const MutexLock lock(own.mutex);

@@ -34,6 +34,8 @@ struct GivenValues {
   // With a stream they are on the device. See Engine::accumulate for the owner.
   std::optional<DeviceStream> stream;
   std::shared_ptr<const void> owner;
+  // If they are a sum on the device that takes the place of a gradient's values, this is its dtype.
+  std::optional<DType> replacing_in;
 };
 
 // Ranges have been checked against `elements`. The tensor is removed when this is destroyed. Safe

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/block_cyclic.h"
+#include "engine/plan/grouping.h"
 #include "engine/train/log_length.h"
 #include "optim/update_rule.h"
 #include "tier/host/ledger.h"
@@ -48,14 +49,48 @@ tier::Ledger count_buffers(const Settings& settings, const Workload& workload, F
   return ledger;
 }
 
-// What is used most often stays, in the room that the watermarks and reading ahead leave.
-uint64_t place_on_host(const Settings& settings, Forecast& forecast) {
+// The room that the watermarks and reading ahead leave.
+uint64_t usable_host_bytes(const Settings& settings) {
   const Thresholds& thresholds = settings.config.thresholds;
   const auto budget = static_cast<double>(settings.host_budget_bytes);
-  const uint64_t usable = minus_or_zero(
-      static_cast<uint64_t>(budget * thresholds.host.low),
-      prefetch_bytes(thresholds,
-                     usual_size_of(settings.host_budget_bytes, settings.host_limit_bytes)));
+  return minus_or_zero(static_cast<uint64_t>(budget * thresholds.host.low),
+                       prefetch_bytes(thresholds, usual_size_of(settings.host_budget_bytes,
+                                                                settings.host_limit_bytes)));
+}
+
+struct Groups {
+  Grouping grouping;
+  DiskTraffic traffic;  // of their activations
+};
+
+// As the engine chooses, but that every block is taken to fit.
+Groups choose_groups(const Settings& settings, const Workload& workload, const Rates& rates,
+                     const Forecast& forecast) {
+  if (!workload.activation_bytes) return {};
+  const std::optional<Bytes> device = settings.config.device_budget;
+  const StepLoad load{.micro_batches = workload.micro_batches,
+                      .weight_bytes = static_cast<double>(forecast.weight_bytes),
+                      .gradient_bytes = static_cast<double>(forecast.weight_bytes),
+                      .state_bytes = static_cast<double>(forecast.bytes.optimizer_state),
+                      .host_bytes = static_cast<double>(usable_host_bytes(settings)),
+                      .device_bytes = static_cast<double>(device.value_or(Bytes()).count()),
+                      .on_device = device || rates.link_bytes_per_second > 0,
+                      .ranks = workload.ranks,
+                      .pass_seconds = rates.pass_seconds,
+                      .drive = rates.drive};
+  std::vector<Grouping> options;
+  for (const uint64_t size : group_sizes(workload.micro_batches)) {
+    options.push_back(
+        {size, static_cast<double>(size - 1) * static_cast<double>(*workload.activation_bytes)});
+  }
+  const Grouping chosen = options[load.choose(options)];
+  return {chosen, load.activation_traffic(chosen)};
+}
+
+// What is used most often stays.
+uint64_t place_on_host(const Settings& settings, Forecast& forecast) {
+  const Thresholds& thresholds = settings.config.thresholds;
+  const uint64_t usable = usable_host_bytes(settings);
   uint64_t room = usable;
   for (const Tier lowest : {Tier::kHost, Tier::kDisk}) {
     for (const Role role : {Role::kGradient, Role::kParameter, Role::kOptimizerState}) {
@@ -149,16 +184,21 @@ Forecast forecast(const Settings& settings, const Workload& workload, const Rate
   made.checkpoint_bytes = made.bytes.parameter + made.bytes.optimizer_state;
 
   const uint64_t weights = made.bytes.parameter;
-  const uint64_t passes = workload.micro_batches;
+  const auto [grouping, activations] = choose_groups(settings, workload, rates, made);
+  made.group_size = grouping.size;
+  const uint64_t passes = divide_up(workload.micro_batches, made.group_size);
   made.device_bytes = std::min(weights, settings.config.device_budget.value_or(Bytes()).count());
   made.link_bytes =
       std::max(made.device_bytes + 2 * passes * (weights - made.device_bytes), passes * weights);
   if (workload.ranks > 1) {
-    // Each pass gathers the weights anew, and backward also scatters their gradients.
+    // Each pass gathers the weights anew, and each micro-batch scatters their gradients.
     made.device_bytes = 0;
     made.link_bytes = 2 * passes * made.weight_bytes;
-    made.network_bytes = 3 * passes * weights * (workload.ranks - 1);
+    made.network_bytes = (2 * passes + workload.micro_batches) * weights * (workload.ranks - 1);
   }
+  made.link_bytes += passes * static_cast<uint64_t>(grouping.stored_bytes);
+  made.read_bytes = static_cast<uint64_t>(activations.read_bytes);
+  made.written_bytes = static_cast<uint64_t>(activations.written_bytes);
   made.host_bytes = made.bytes;
   if (made.spill_bytes == 0) return made;
 
@@ -174,8 +214,8 @@ Forecast forecast(const Settings& settings, const Workload& workload, const Rate
   made.later_written_bytes =
       std::min(absent, made.host_bytes[Role::kGradient]) + (passes - 1) * spilled(Role::kGradient);
   made.later_read_bytes = (passes - 1) * (spilled(Role::kGradient) + 2 * each_pass);
-  made.written_bytes = absent + (passes - 1) * spilled(Role::kGradient);
-  made.read_bytes = absent + reread + made.later_read_bytes;
+  made.written_bytes += absent + (passes - 1) * spilled(Role::kGradient);
+  made.read_bytes += absent + reread + made.later_read_bytes;
   add_log(settings, workload, rates, free_bytes, made);
   return made;
 }
@@ -211,7 +251,9 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
     const double together = std::min(computing / computing_share, moving / drive_share);
     return computing + moving - together * (computing_share + drive_share - 1);
   };
-  const double forward = rates.pass_seconds * kForwardShare;
+  const auto groups = static_cast<double>(divide_up(workload.micro_batches, forecast.group_size));
+  const double forward =
+      rates.pass_seconds * static_cast<double>(forecast.group_size) * kForwardShare;
   const double passes = rates.pass_seconds * static_cast<double>(workload.micro_batches);
   const double rest = std::max({side_by_side(passes, later),
                                 seconds(forecast.link_bytes, rates.link_bytes_per_second),
@@ -226,7 +268,7 @@ double step_seconds(const Forecast& forecast, const Workload& workload, const Ra
   if (forecast.ahead_share == 0 || drive == 0 || (on_cpus && !forecast.always_ahead))
     return step(0);
   constexpr double kRightGuesses = 0.9;
-  const double idle = (rest - later) / static_cast<double>(workload.micro_batches) - forward;
+  const double idle = (rest - later) / groups - forward;
   const double share = std::clamp(idle / std::max(drive, update), 0.0, forecast.ahead_share);
   return std::lerp(step(0), step(share), kRightGuesses);
 }

@@ -19,9 +19,12 @@ struct Workload {
   uint64_t micro_batches = 1;
   int ranks = 1;
   RuleOptions rule;
+  // If the micro-batches are interleaved, this is what each saves for backward.
+  std::optional<uint64_t> activation_bytes;
 };
 
-// Of a step in a steady run, on the rank that has the most. Activations are no part of it.
+// Of a step in a steady run, on the rank that has the most. Of activations it has only the traffic
+// that interleaving adds.
 struct Forecast {
   uint64_t parameters = 0;  // of the whole model
   uint64_t own_parameters = 0;
@@ -39,9 +42,11 @@ struct Forecast {
   int log_length = 1;
   uint64_t log_bytes = 0;  // of spill space, which the log takes beside `spill_bytes`
 
+  uint64_t group_size = 1;  // of the micro-batches that take turns
+
   uint64_t read_bytes = 0;
   uint64_t written_bytes = 0;
-  // Those of the two that the first micro-batch does not wait for.
+  // Those of the two that the first group does not wait for.
   uint64_t later_read_bytes = 0;
   uint64_t later_written_bytes = 0;
   // The share of the update's traffic that may be done under backward. It is that of the pieces

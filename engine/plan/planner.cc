@@ -121,6 +121,8 @@ absl::StatusOr<Planner::Pass> Planner::rehearse(Steps steps) {
     SPILLWAY_ASSIGN_OR_RETURN(const double seconds, add_up(pass.seconds));
     if (seconds > most_seconds) slowest = &step, most_seconds = seconds;
   }
+  // Their room may be what makes the run spill, and so keep a log, whose room comes on top.
+  SPILLWAY_RETURN_IF_ERROR(store_.reserve_for_activations());
   SPILLWAY_ASSIGN_OR_RETURN(Pass pass, run(*slowest));
   for (int more = 0; more < 2; ++more) {
     SPILLWAY_ASSIGN_OR_RETURN(const double moved_bytes,

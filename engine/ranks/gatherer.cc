@@ -113,14 +113,17 @@ CopyPtr Gatherer::fetch_ahead(const ShardPtr& shard, Segment range, Tier tier) {
   // Copies on the device cannot be evicted, so they take only a part of it.
   if (tier == Tier::kDevice && exchange_.on_device())
     depth_bytes = std::min(depth_bytes, device_.get()->replicas.budget_bytes() / 4);
-  if (copy_bytes_ + shard->slice(range).bytes() > in_use_bytes_ + depth_bytes) return nullptr;
+  const uint64_t used_bytes = std::max(in_use_bytes_, schedule_.held_copy_bytes());
+  if (copy_bytes_ + shard->slice(range).bytes() > used_bytes + depth_bytes) return nullptr;
   return fetch_weights(shard, range, tier).value_or(nullptr);
 }
 
-void Gatherer::record_use(Gatherable& tensor, const GatheredCopy& copy, Tier tier) {
-  const auto& [shard, array, range] = copy.source;
+void Gatherer::record_use(Gatherable& tensor, const CopyPtr& copy, Tier tier) {
+  const auto& [shard, array, range] = copy->source;
   schedule_.use(shard->tensor().use_key,
-                {.extent = own_extent(*shard, range), .gather = {&tensor, range, tier}});
+                {.extent = own_extent(*shard, range),
+                 .gather = {&tensor, range, tier, copy->local->tensor->bytes()},
+                 .copy = copy});
 }
 
 tier::Extent Gatherer::own_extent(const Shard& shard, Segment range) const {

@@ -73,7 +73,7 @@ class Gatherer {
   absl::StatusOr<CopyPtr> fetch_for_use(const ShardPtr& shard, Segment range, Tier tier);
   CopyPtr fetch_ahead(const ShardPtr& shard, Segment range, Tier tier);
   // Call it once the copy has arrived, when this rank's part has been read for all ranks.
-  void record_use(Gatherable& tensor, const GatheredCopy& copy, Tier tier);
+  void record_use(Gatherable& tensor, const CopyPtr& copy, Tier tier);
   // Asks the drive for this rank's part.
   void read_ahead(const Shard& shard, Segment range);
   // Call it before any values change. No copy that exists now is given out again.

@@ -90,7 +90,7 @@ class ShardedTensor::Hold final : public LeasePart::Remote {
 
   absl::Status await(Tier tier) override {
     SPILLWAY_RETURN_IF_ERROR(copy().await(tier));
-    if (is_use) owner_->home_.gatherer.record_use(*owner_, copy(), tier);
+    if (is_use) owner_->home_.gatherer.record_use(*owner_, held_->copy, tier);
     return absl::OkStatus();
   }
 

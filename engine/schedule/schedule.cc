@@ -45,9 +45,23 @@ UseOrder::Symbol Schedule::symbol_for(UseKey key, const Use& use) {
   return symbol;
 }
 
-Tick Schedule::use(UseKey key, const Use& use) {
+Schedule::Next Schedule::use(UseKey key, const Use& use) {
   const MutexLock lock(mutex_);
   const UseOrder::Symbol symbol = symbol_for(key, use);
+  Known& known = known_[symbol];
+  if (!known.held) record(symbol, use, known);
+  if (known.held) known.copy = use.copy;
+  latest_next_use_ = known.next_use;
+  if (use.extent.buffer) describe(known, use);
+  const Next next{known.next_use, host_rank(known)};
+  const tier::Outlook outlook = take_outlook(use, known.held ? now() : known.next_use);
+  if (use.extent.buffer && !(use.on_device && outlook.all_fit))
+    rank_on_host(known, use.scan_follows);
+  fetch_ahead(outlook);
+  return next;
+}
+
+void Schedule::record(UseOrder::Symbol symbol, const Use& use, Known& known) {
   if (order_.use(symbol)) {
     for (ReadAhead* window : {&reads_, &uploads_, &gathers_}) window->pop();
     if (!gathered_.empty()) gathered_.pop_front();
@@ -55,25 +69,65 @@ Tick Schedule::use(UseKey key, const Use& use) {
     clear_windows();
   }
   has_gathered_ |= use.gather.tensor != nullptr;
-  const Tick next_use = latest_next_use_ = order_.next_use(sequel_of(symbol));
-  Known& known = known_[symbol];
-  known.next_use = next_use;
+  known.next_use = order_.next_use(sequel_of(symbol));
   store_.set_now(order_.now());
-  if (use.extent.buffer) describe(known, use);
-  const tier::Outlook outlook = take_outlook(use, next_use);
-  if (use.extent.buffer && !(use.on_device && outlook.all_fit))
-    rank_on_host(known, use.scan_follows);
-  fetch_ahead(outlook);
-  return next_use;
+
+  const uint64_t bytes = std::max(use.extent.bytes, use.gather.bytes);
+  if (!use.extent.buffer || !block_has_room(bytes, use.on_device ? Tier::kDevice : use.gather.tier))
+    return;
+  known.held = true;
+  held_.push_back(symbol);
+  held_bytes_ += bytes;
+  held_copy_bytes_ += use.gather.bytes;
 }
 
-Tick Schedule::describe_last_use(UseKey key, const Use& use) {
+bool Schedule::block_has_room(uint64_t bytes, Tier tier) const {
+  return in_block_ && 2 * (held_bytes_ + bytes) <= (tier == Tier::kDevice
+                                                        ? device_.get()->replicas.budget_bytes()
+                                                        : store_.usual_bytes());
+}
+
+// What has been uploaded or gathered is held where that has put it.
+Tick Schedule::host_rank(const Known& known) const {
+  const bool holds = known.held && known.on_device.expired() && known.gather.tensor == nullptr;
+  return holds ? now() : known.next_use;
+}
+
+void Schedule::set_in_block(bool in_block) {
+  const MutexLock lock(mutex_);
+  end_block();
+  in_block_ = in_block;
+}
+
+void Schedule::end_block() {
+  for (const UseOrder::Symbol symbol : held_) {
+    const auto found = known_.find(symbol);
+    if (found == known_.end()) continue;
+    Known& known = found->second;
+    known.held = false;
+    known.copy = nullptr;
+    rank_on_host(known);
+    if (const tier::Region region = known.region(); region.tensor)
+      device_.get()->replicas.expect(region.key(), now(), known.next_use);
+  }
+  held_.clear();
+  held_copy_bytes_ = held_bytes_ = 0;
+  in_block_ = false;
+}
+
+Schedule::Next Schedule::describe_last_use(UseKey key, const Use& use) {
   const MutexLock lock(mutex_);
   const auto known = known_.find(symbol_of(key));
-  if (known == known_.end()) return tier::kNever;
+  if (known == known_.end()) return {};
   describe(known->second, use);
   rank_on_host(known->second, use.scan_follows);
-  return known->second.next_use;
+  return {known->second.next_use};
+}
+
+Schedule::Next Schedule::next_without_record(uint64_t bytes) const {
+  const MutexLock lock(mutex_);
+  const bool holds = in_block_ && 2 * bytes <= store_.usual_bytes();
+  return {latest_next_use_, holds ? now() : latest_next_use_};
 }
 
 void Schedule::describe(Known& known, const Use& use) {
@@ -95,7 +149,7 @@ void Schedule::rank_on_host(const Known& known, bool scan_follows) const {
       known.gather.tensor != nullptr && end < extent.buffer->bytes()) {
     extent.bytes = minus_or_zero(extent.bytes, end % store_.settings().chunk_bytes);
   }
-  store_.expect(extent, scan_follows ? now() : known.next_use);
+  store_.expect(extent, scan_follows ? now() : host_rank(known));
 }
 
 tier::Outlook Schedule::take_outlook(const Use& use, Tick next_use) const {
@@ -116,7 +170,9 @@ void Schedule::fetch_ahead(const tier::Outlook& outlook) {
   if (outlook.disturbed) reads_.clear(), uploads_.clear();
   if (device_.get() != nullptr && !outlook.all_listed)
     uploads_.fill(UINT64_MAX, [&](size_t ahead) { return upload(outlook, ahead); });
-  reads_.fill(store_.read_ahead_bytes(), [&](size_t ahead) { return read(outlook, ahead); });
+  // The first turn in the next block will need all of it at once, and that is likely as large.
+  reads_.fill(std::max(store_.read_ahead_bytes(), held_bytes_),
+              [&](size_t ahead) { return read(outlook, ahead); });
   if (has_gathered_) gathers_.fill(UINT64_MAX, [this](size_t ahead) { return gather(ahead); });
 }
 
@@ -140,7 +196,7 @@ std::optional<uint64_t> Schedule::read(const tier::Outlook& outlook, size_t ahea
   // It may be in the window twice, and the earlier use counts.
   const Tick due = now() + ahead + 1;
   if (known->next_use <= now() || known->next_use > due) known->next_use = due;
-  store_.prefetch(extent, known->next_use);
+  store_.prefetch(extent, host_rank(*known));
   return extent.bytes;
 }
 
@@ -180,7 +236,7 @@ std::optional<uint64_t> Schedule::gather(size_t ahead) {
   Gathered gathered{static_cast<TensorId>(*symbol / kSymbolsPerTensor)};
   if (const Known* const known = upcoming(ahead);
       known != nullptr && known->gather.tensor != nullptr) {
-    const auto& [tensor, elements, tier] = known->gather;
+    const auto& [tensor, elements, tier, bytes] = known->gather;
     gathered.copy = tensor->gather_ahead(elements, tier);
     if (!gathered.copy) return std::nullopt;
   }
@@ -191,7 +247,12 @@ std::optional<uint64_t> Schedule::gather(size_t ahead) {
 bool Schedule::drop_gathered() {
   const MutexLock lock(mutex_);
   gathers_.clear();
-  return !std::exchange(gathered_, {}).empty();
+  const bool had_any = held_copy_bytes_ > 0;
+  if (had_any) {
+    end_block();
+    in_block_ = true;
+  }
+  return !std::exchange(gathered_, {}).empty() || had_any;
 }
 
 bool Schedule::upload_soon(const tier::Region& region, const BufferPtr& values) {
@@ -210,6 +271,7 @@ Tick Schedule::host_next_use(const tier::Original& tensor, Tick due) const {
 
 void Schedule::end_phase(TensorId optimizer) {
   const MutexLock lock(mutex_);
+  end_block();
   previous_optimizer_ = order_.optimizer();
   order_.end_phase(static_cast<uint64_t>(optimizer));
   cycle_ = order_.cycle();

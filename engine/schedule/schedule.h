@@ -31,6 +31,7 @@ struct Use {
     Gatherable* tensor = nullptr;
     Segment elements;
     Tier tier = Tier::kHost;
+    uint64_t bytes = 0;
   };
 
   // The host's bytes that the use needs. The buffer is null if that is not known yet.
@@ -39,6 +40,7 @@ struct Use {
   Gather gather;        // if ranks share the tensor, and then `extent` is this rank's part
   // The bytes are not pinned yet, so they rank as needed now until the caller's scan passes them.
   bool scan_follows = false;
+  std::shared_ptr<void> copy;  // what keeps the values that were gathered for it
 };
 
 // Safe from several threads.
@@ -46,12 +48,24 @@ class Schedule {
  public:
   Schedule(tier::TensorStore& store, const tier::OptionalDevice& device);
 
+  struct Next {
+    Tick use = tier::kNever;  // after the present block, if there is one
+    Tick rank = use;          // for the bytes on the host, which a block needs again before that
+  };
+
   // Records a use, fetches ahead of it, and returns when the same is next needed.
-  Tick use(UseKey key, const Use& use);
+  Next use(UseKey key, const Use& use);
   // Gives the extent of a use that was recorded without one. Returns the same as that call.
-  Tick describe_last_use(UseKey key, const Use& use);
+  Next describe_last_use(UseKey key, const Use& use);
+  // The same for a use that is not recorded, of part of a tensor that has so many bytes.
+  Next next_without_record(uint64_t bytes) const;
+  // Ends the present block, and may begin another. See Store::begin_block.
+  void set_in_block(bool in_block);
+  // What the present block keeps of gathered values.
+  uint64_t held_copy_bytes() const { return held_copy_bytes_; }
   void forget(TensorId tensor);
-  // Lets go of what has been gathered ahead, and says whether there was any.
+  // Lets go of what has been gathered ahead or for the present block, and says whether there was
+  // any.
   bool drop_gathered();
   // Starts to upload a region if it has been on the device before and there is room. Returns
   // whether it has its place there.
@@ -98,6 +112,9 @@ class Schedule {
     Tick next_use = tier::kNever;
     // Every use so far replaced all of its bytes, so fetching them would be wasted.
     bool only_overwritten = true;
+    // The present block has used it. It then also keeps what was gathered for it.
+    bool held = false;
+    std::shared_ptr<void> copy;
   };
   struct Gathered {
     TensorId tensor = TensorId::kNone;
@@ -107,6 +124,11 @@ class Schedule {
   UseOrder::Symbol symbol_for(UseKey key, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void record(UseOrder::Symbol symbol, const Use& use, Known& known)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool block_has_room(uint64_t bytes, Tier tier) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void end_block() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Tick host_rank(const Known& known) const;
   static void describe(Known& known, const Use& use);
   void rank_on_host(const Known& known, bool scan_follows = false) const;
   // This also tells the device when a use that was there comes again.
@@ -141,6 +163,11 @@ class Schedule {
   // By the optimizer whose step comes before.
   absl::btree_map<uint64_t, std::vector<Known>> first_reads_ ABSL_GUARDED_BY(mutex_);
   std::optional<uint64_t> previous_optimizer_ ABSL_GUARDED_BY(mutex_);
+
+  bool in_block_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<UseOrder::Symbol> held_ ABSL_GUARDED_BY(mutex_);
+  uint64_t held_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::atomic<uint64_t> held_copy_bytes_ = 0;
 
   // Each window starts at the next use.
   ReadAhead reads_ ABSL_GUARDED_BY(mutex_);

@@ -90,25 +90,42 @@ absl::Status Gradients::accumulate(Tensor& tensor, Segment range, tier::ValueSou
                                    Recording recording) {
   SPILLWAY_RETURN_IF_ERROR(await_readers(tensor));
   SPILLWAY_RETURN_IF_ERROR(apply_scale(tensor));
-  tensor.gradient.present = true;
+  return add(tensor, range, tensor.dtype, values, recording);
+}
 
+absl::Status Gradients::replace(Tensor& tensor, DType dtype, tier::ValueSource& sum) {
+  SPILLWAY_RETURN_IF_ERROR(await_readers(tensor));
+  const uint64_t added_elements = tensor.gradient.added_elements;
+  reset(tensor, /*present=*/true);
+  tensor.gradient.added_elements = added_elements;
+  if (dtype != tensor.dtype) {
+    tensor.gradient.sum =
+        store_.make_buffer(Role::kGradient, tensor.elements * sizeof(float), tensor.label);
+  }
+  return add(tensor, {0, tensor.elements}, dtype, sum, Recording::kRecordedAlready);
+}
+
+absl::Status Gradients::add(Tensor& tensor, Segment range, DType dtype, tier::ValueSource& values,
+                            Recording recording) {
+  tensor.gradient.present = true;
   const bool replaces = range.begin >= tensor.gradient.written_elements;
   const Operand narrow = replaces ? Operand{} : begin_sum(tensor);
-  auto [dtype, target] =
+  auto [stored_dtype, target] =
       stored(tensor, replaces || narrow.buffer ? Access::kOverwrite : Access::kWrite);
   const Use use{.extent = tier::whole(target.buffer, target.access), .scan_follows = true};
-  target.next_use = recording == Recording::kAsUse ? schedule_.use(tensor.use_key, use)
-                    : recording == Recording::kNone
-                        ? schedule_.latest_next_use()
-                        : schedule_.describe_last_use(tensor.use_key, use);
+  const Schedule::Next next = recording == Recording::kAsUse ? schedule_.use(tensor.use_key, use)
+                              : recording == Recording::kNone
+                                  ? schedule_.next_without_record(tensor.bytes())
+                                  : schedule_.describe_last_use(tensor.use_key, use);
+  target.next_use = next.rank;
   const Change change{.operands = {target, narrow},
-                      .stored_dtype = dtype,
-                      .own_dtype = tensor.dtype,
+                      .stored_dtype = stored_dtype,
+                      .own_dtype = dtype,
                       .range = narrow.buffer ? Segment{0, tensor.elements} : range,
                       .added = range,
                       .replaces = replaces};
   SPILLWAY_RETURN_IF_ERROR(rewrite(tensor, change, values));
-  note_added(tensor, range.size(), target.next_use);
+  note_added(tensor, range.size(), next.use);
   return absl::OkStatus();
 }
 

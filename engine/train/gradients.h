@@ -30,6 +30,10 @@ class Gradients {
   // Adds one micro-batch's values to those elements.
   absl::Status accumulate(Tensor& tensor, Segment range, tier::ValueSource& values,
                           Recording recording) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  // Makes a sum of micro-batches, in its own dtype or in fp32, all of its values. The use has been
+  // recorded.
+  absl::Status replace(Tensor& tensor, DType dtype, tier::ValueSource& sum)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   // Multiplies the stored values by a scale that was only noted so far.
   absl::Status apply_scale(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   // Of the stored values, without a scale that is still to be applied.
@@ -52,6 +56,8 @@ class Gradients {
  private:
   struct Change;
 
+  absl::Status add(Tensor& tensor, Segment range, DType dtype, tier::ValueSource& values,
+                   Recording recording) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   Operand begin_sum(Tensor& tensor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   absl::Status rewrite(Tensor& tensor, const Change& change, tier::ValueSource& values)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "spillway/collectives.h"
+#include "spillway/interleaving.h"
 #include "spillway/plan.h"
 #include "spillway/store.h"
 
@@ -108,6 +109,13 @@ class Engine : public Store {
   absl::Status accumulate(TensorId gradient, std::span<const std::byte> values,
                           uint64_t offset_elements, DeviceStream stream,
                           std::shared_ptr<const void> owner = nullptr);
+  // For micro-batches that the caller sums on the device, so that the gradient comes down once. The
+  // `sum` takes the place of the gradient's values, so it starts from those if `has_values` says
+  // that they are not just zeros. It has the gradient's dtype, or fp32 under `accumulate_in_fp32`.
+  // The owner is as above, and is needed. Ranks do not offer these two.
+  absl::Status replace(TensorId gradient, std::span<const std::byte> sum, DeviceStream stream,
+                       std::shared_ptr<const void> owner);
+  absl::StatusOr<bool> has_values(TensorId gradient);
   // Among ranks, it sends the gradients so far, and lets those that have more of them go on.
   // Without it they wait for this one's next gradients or its step, for 30 seconds at most.
   absl::Status end_backward();
@@ -170,6 +178,11 @@ class Engine : public Store {
 
   // Waits for every update and copy in flight, and gives the error of one that failed.
   absl::Status synchronize();
+
+  // Says how that many micro-batches like this one should take turns, and reserves the disk for
+  // their activations. Ranks call it together. See `begin_block` for running them.
+  absl::StatusOr<Interleaving> plan_interleaving(const MicroBatchProfile& profile,
+                                                 uint64_t micro_batches);
 
   // A dry run. Each of `steps` is a whole step of training on a batch of another shape. It calls
   // each once, and the slowest up to three times more. Meanwhile `step` moves the same bytes as

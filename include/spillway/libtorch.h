@@ -13,6 +13,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <typeinfo>
 #include <variant>
 #include <vector>
 
@@ -130,6 +131,30 @@ class Offload {
     return lease(std::vector{tensor}, access);
   }
 
+  // Calls `work(0)` to `work(count - 1)`, and returns their results in a vector unless they are
+  // void. Each runs the forward and backward passes of one micro-batch. They take turns block by
+  // block, so that they share each fetch of a weight, and the gradients have the plain loop's bits.
+  //
+  // Each has a thread of its own, with the caller's modes and stream, and only one runs at a time.
+  // So `work` must not hold a lock, or keep anything of its own in a variable that the others use,
+  // while it calls the model. From its first use of a weight on, it has random numbers of its own.
+  // What one throws ends them all and is thrown here; the gradients then have some of their parts.
+  // Ranks call it together.
+  template <std::invocable<size_t> Work>
+  auto interleave(size_t count, Work&& work) const {
+    using Result = std::decay_t<std::invoke_result_t<Work, size_t>>;
+    if constexpr (std::is_void_v<Result>) {
+      run_interleaved(count, std::ref(work), typeid(Work));
+    } else {
+      std::vector<std::optional<Result>> made(count);
+      run_interleaved(count, [&](size_t index) { made[index].emplace(work(index)); }, typeid(Work));
+      std::vector<Result> results;
+      results.reserve(count);
+      for (std::optional<Result>& each : made) results.push_back(*std::move(each));
+      return results;
+    }
+  }
+
   // A dry run. `step` is one whole step of training on the largest batch, `optimizer.step()`
   // included, and is called up to four times. Afterwards every tensor that it wrote or assigned,
   // Spillway's optimizers, the gradients and the generators are as they were. Any other state, such
@@ -155,6 +180,8 @@ class Offload {
  private:
   friend const std::shared_ptr<libtorch::Runtime>& libtorch::runtime_of(const Offload& offload);
   void run_building(const std::function<void()>& make, const BuildOptions& options) const;
+  void run_interleaved(size_t count, const std::function<void(size_t)>& work,
+                       const std::type_info& kind) const;
   void place(torch::nn::Module& module, const BuildOptions& options) const;
   std::shared_ptr<libtorch::Runtime> runtime_;
 };

@@ -104,6 +104,9 @@ struct Stats {
   // The steps for which work was done ahead, and those among them that had to drop some of it.
   uint64_t guessed_steps = 0;
   uint64_t wrong_guesses = 0;
+
+  // How many micro-batches were to take turns with each other, when they were last interleaved.
+  uint64_t group_size = 1;
 };
 
 }  // namespace spillway

@@ -144,6 +144,12 @@ class Store {
   void prefetch(const Range& range, Tier tier = Tier::kHost);
   void prefetch(TensorId tensor, Tier tier = Tier::kHost) { prefetch(Range{tensor}, tier); }
 
+  // Hints for micro-batches that take turns. What is used within a block stays in its tier until
+  // the block ends, as far as half of the budget allows, and only its first use enters the order of
+  // uses. A block also ends when the next one begins, and at a step.
+  void begin_block();
+  void end_block();
+
   // Copies, as of now. They wait for no update.
   Stats stats() const;
   MemoryReport memory_report() const;

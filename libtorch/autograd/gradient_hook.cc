@@ -71,7 +71,12 @@ class NoteUnshared final : public autograd::FunctionPreHook {
 
 void await_end_of_backward(const std::shared_ptr<Runtime>& runtime) {
   const int task = autograd::get_current_graph_task_id();
-  if (task < 0 || runtime->backward_task.exchange(task) == task) return;
+  // Interleaved passes come here in turn, each on its own thread.
+  static thread_local std::pair<const Runtime*, int> last;
+  if (task < 0 || std::exchange(last, {runtime.get(), task}) ==
+                      std::pair<const Runtime*, int>(runtime.get(), task))
+    return;
+  runtime->has_run_backward = true;
   autograd::Engine::get_default_engine().queue_callback(
       [runtime] { check(runtime->engine.end_backward()); });
 }

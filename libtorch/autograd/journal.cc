@@ -72,6 +72,8 @@ void Journal::rehearse(const std::function<void()>& body) {
 
 Journal* Journal::current() { return innermost; }
 
+void Journal::share(Journal* journal) { innermost = journal; }
+
 void Journal::note_made(const at::Tensor& tensor) {
   made_.insert(tensor.storage().unsafeGetStorageImpl());
   if (outer_ != nullptr) outer_->note_made(tensor);

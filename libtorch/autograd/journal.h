@@ -44,6 +44,8 @@ class Journal {
 
   // The innermost that this thread keeps, or null. It passes what it hears on to the others.
   static Journal* current();
+  // Makes another thread's journal, or none, this thread's. The two must not run at the same time.
+  static void share(Journal* journal);
   void before_write(const at::Tensor& tensor);
   // Before it gets other memory, sizes or strides.
   void before_assignment(const at::Tensor& tensor);

@@ -13,6 +13,7 @@
 #include "libtorch/storage/assignment.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/gradients.h"
+#include "libtorch/storage/micro_batch.h"
 #include "libtorch/storage/ordinary.h"
 #include "libtorch/tiling/tiled_autograd.h"
 #include "libtorch/tiling/tiled_operands.h"
@@ -454,15 +455,34 @@ class Call {
   std::shared_ptr<Runtime> weights_;  // that of the first managed weight among the arguments
 };
 
-void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+// The calls that this thread is within.
+thread_local int depth = 0;
+
+void run_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   // Not inside a composite, which may still be filling a tensor that it made.
-  static thread_local int depth = 0;
   if (Building* const building = Building::current(); building != nullptr && depth == 0) {
     building->move_older();
   }
   ++depth;
   const auto leave = c10::make_scope_exit([] { --depth; });
-  Call(op, keys, *stack).run(depth == 1);
+  Call(op, keys, stack).run(depth == 1);
+}
+
+// A micro-batch has all operations sent here. Each then goes the way that it would have gone.
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  MicroBatch* const batch = depth == 0 ? MicroBatch::current() : nullptr;
+  if (batch == nullptr) return run_call(op, keys, *stack);
+  batch->run_operation(op, *stack, [&](bool any_tagged) {
+    if (Journal::current() != nullptr || Building::current() != nullptr)
+      return run_call(op, keys, *stack);
+    const auto restore =
+        c10::make_scope_exit([was_included = c10::impl::tls_is_dispatch_key_included(kKey)] {
+          c10::impl::tls_set_dispatch_key_included(kKey, was_included);
+        });
+    c10::impl::tls_set_dispatch_key_included(kKey, false);
+    if (any_tagged) return run_call(op, keys, *stack);
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  });
 }
 
 }  // namespace

@@ -2,11 +2,12 @@
 
 #include <c10/core/StreamGuard.h>
 
-#include "core/read_ahead.h"
+#include "core/sizes.h"
 #include "core/telemetry/usage_by_name.h"
 #include "libtorch/platform/accelerator.h"
 #include "libtorch/storage/devices.h"
 #include "libtorch/storage/managed_storage.h"
+#include "libtorch/storage/micro_batch.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -29,16 +30,16 @@ bool is_plain(const at::Tensor& tensor) {
 
 }  // namespace
 
-Activation::Activation(std::shared_ptr<Runtime> runtime, c10::Storage storage, uint64_t serial)
+Activation::Activation(std::shared_ptr<Runtime> runtime, c10::Storage storage, Key key)
     : runtime_(std::move(runtime)),
-      serial_(serial),
+      key_(std::move(key)),
       bytes_(storage.nbytes()),
       stream_(stream_of(storage.device())),
       name_("activations at " + layer_of(Runtime::last_used_tensor())),
       storage_(std::move(storage)) {}
 
 Activation::~Activation() {
-  runtime_->activations.forget(serial_);
+  runtime_->activations.forget(key_);
   for (const Range& piece : pieces_) runtime_->engine.remove(piece.tensor);
 }
 
@@ -91,13 +92,26 @@ c10::Storage Activation::fetch(bool last) {
     all.keep(0, {});
     if (!storage) storage = load();
     loaded_ = storage.getWeakStorageImpl();
-    if (!last) all.keep(serial_, storage);
+    if (!last) all.keep(key_.second, storage);
   }
-  all.prefetch_before(serial_);
+  all.prefetch_before(*this);
   return storage;
 }
 
 std::optional<uint64_t> Activations::allowance(Tier tier) const {
+  const std::optional<uint64_t> set = allowance_by_settings(tier);
+  const MicroBatch* const batch = MicroBatch::current();
+  return set || batch == nullptr || runtime_.config.spill_activations == false
+             ? set
+             : batch->activation_allowance(runtime_);
+}
+
+bool Activations::holds(const c10::StorageImpl* storage) const {
+  const UnwindableLock lock(mutex_);
+  return serials_.contains(storage);
+}
+
+std::optional<uint64_t> Activations::allowance_by_settings(Tier tier) const {
   const Config& config = runtime_.config;
   if (config.spill_activations)
     return *config.spill_activations ? std::optional<uint64_t>(0) : std::nullopt;
@@ -131,9 +145,16 @@ std::shared_ptr<Activation> Activations::save(const at::Tensor& tensor) {
     leave_outside(known->second);
   }
   const uint64_t serial = ++last_serial_;
-  activation = std::make_shared<Activation>(runtime_.shared_from_this(), tensor.storage(), serial);
+  MicroBatch* const batch = MicroBatch::current();
+  const Activation::Key key(batch != nullptr ? batch->index() : 0, serial);
+  activation = std::make_shared<Activation>(runtime_.shared_from_this(), tensor.storage(), key);
+  if (batch != nullptr) {
+    const uint64_t bytes = activation->bytes_;
+    const uint64_t chunk_bytes = runtime_.chunk_bytes;
+    batch->note_saved(bytes > chunk_bytes / 2 ? round_up(bytes, chunk_bytes) : bytes);
+  }
   if (managed != nullptr) {
-    stored_.emplace(serial, Stored{{{managed->id()}}, activation->bytes_, tier});
+    stored_.emplace(key, Stored{{{managed->id()}}, activation->bytes_, tier});
   } else {
     outside_.emplace(serial, Outside{activation.get(), activation, storage});
     serials_.emplace(storage, serial);
@@ -159,11 +180,11 @@ void Activations::drain() {
         }
       }
       if (!due) return;
-      leave_outside(after = due->serial_);
+      leave_outside(after = due->key_.second);
     }
     Stored entry{due->spill(), due->bytes_, tier_of(due->stream_.device())};
     const UnwindableLock lock(mutex_);
-    stored_.emplace(after, std::move(entry));
+    stored_.emplace(due->key_, std::move(entry));
   }
 }
 
@@ -175,11 +196,11 @@ void Activations::leave_outside(uint64_t serial) {
   outside_bytes_[tier_of(activation.stream_.device())] -= activation.bytes_;
 }
 
-void Activations::forget(uint64_t serial) {
+void Activations::forget(Activation::Key key) {
   const UnwindableLock lock(mutex_);
-  leave_outside(serial);
-  stored_.erase(serial);
-  if (kept_.first == serial) kept_ = {};
+  leave_outside(key.second);
+  stored_.erase(key);
+  if (kept_.first == key.second) kept_ = {};
 }
 
 void Activations::keep(uint64_t serial, c10::Storage loaded) {
@@ -187,26 +208,56 @@ void Activations::keep(uint64_t serial, c10::Storage loaded) {
   kept_ = {serial, std::move(loaded)};
 }
 
-// Backward needs them in about the reverse of the order in which they were saved.
-void Activations::prefetch_before(uint64_t serial) {
-  const uint64_t depth_bytes = runtime_.engine.prefetch_depth().count();
+// Backward needs them in about the reverse of the order in which they were saved. Micro-batches
+// that take turns each need a turn's worth of their own, and then the next one has its turn.
+std::vector<const Activations::Stored*> Activations::needed_after(const Activation& fetched,
+                                                                  uint64_t depth_bytes) {
+  const MicroBatch* const batch = MicroBatch::current();
+  const size_t own = fetched.key_.first;
+  const bool begins_turn = fetching_.first != own;
+  if (begins_turn) fetching_ = {own, 0};
+  fetching_.second += fetched.bytes_;
+
+  std::vector<const Stored*> needed;
+  const auto take_before = [&](Activation::Key end, uint64_t bytes) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const auto first = stored_.lower_bound({end.first, 0});
+    for (auto at = stored_.lower_bound(end);
+         at != first && std::min(bytes, depth_bytes) > 0 && needed.size() < kMaxPrefetches;) {
+      const Stored& each = *needed.emplace_back(&(--at)->second);
+      bytes = minus_or_zero(bytes, each.bytes);
+      depth_bytes = minus_or_zero(depth_bytes, each.bytes);
+    }
+  };
+  if (batch == nullptr) {
+    take_before(fetched.key_, depth_bytes);
+    return needed;
+  }
+  const uint64_t turn_bytes = batch->turn_bytes();
+  take_before(fetched.key_, std::max<uint64_t>(1, minus_or_zero(turn_bytes, fetching_.second)));
+  if (!begins_turn || turn_bytes == UINT64_MAX) return needed;
+  for (const auto& [begin, end] : {std::pair(own + 1, SIZE_MAX), std::pair(size_t{0}, own)}) {
+    for (auto at = stored_.lower_bound({begin, 0}); at != stored_.end() && at->first.first < end;
+         at = stored_.lower_bound({at->first.first + 1, 0})) {
+      take_before({at->first.first, UINT64_MAX}, turn_bytes);
+    }
+  }
+  return needed;
+}
+
+void Activations::prefetch_before(const Activation& fetched) {
+  uint64_t left = runtime_.engine.prefetch_depth().count();
   std::vector<std::pair<Range, Tier>> ahead;
   {
     const UnwindableLock lock(mutex_);
-    auto at = stored_.lower_bound(serial);
-    const auto first = stored_.begin();
-    ReadAhead window;
-    window.fill(depth_bytes, [&](size_t count) -> std::optional<uint64_t> {
-      if (at == first || count == kMaxPrefetches) return std::nullopt;
-      const auto& [pieces, bytes, tier] = (--at)->second;
-      uint64_t left = depth_bytes - window.bytes();
-      for (Range piece : pieces) {
+    for (const Stored* const stored : needed_after(fetched, left)) {
+      uint64_t left_of_own = left;
+      for (Range piece : stored->pieces) {
         if (piece.elements != Range::kToEnd)
-          left -= piece.elements = std::min(piece.elements, left);
-        if (piece.elements > 0) ahead.emplace_back(piece, tier);
+          left_of_own -= piece.elements = std::min(piece.elements, left_of_own);
+        if (piece.elements > 0) ahead.emplace_back(piece, stored->tier);
       }
-      return bytes;
-    });
+      left = minus_or_zero(left, stored->bytes);
+    }
   }
   for (const auto& [range, tier] : ahead) runtime_.engine.prefetch(range, tier);
 }

@@ -33,6 +33,11 @@ ManagedStorage& ManagedStorage::enrol_cast(const at::Tensor& cast, const at::Ten
   return self;
 }
 
+const ManagedStorage* ManagedStorage::source_of_cast() const {
+  const UnwindableLock lock(mutex_);
+  return cast_ ? of(cast_->source) : nullptr;
+}
+
 bool ManagedStorage::open_cast() {
   const UnwindableLock lock(mutex_);
   if (!cast_) return false;

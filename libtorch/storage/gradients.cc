@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "core/borrowed_threads.h"
+#include "libtorch/storage/micro_batch.h"
 #include "libtorch/storage/reordering.h"
 
 namespace spillway::libtorch {
@@ -56,6 +57,10 @@ void add_to_gradient(const at::Tensor& part, const at::Tensor& given, bool lends
     if (span != part.numel()) values.zero_();
     values.as_strided(part.sizes(), part.strides()).copy_(given);
     lends = true;
+  }
+  if (MicroBatch* const batch = MicroBatch::current();
+      batch != nullptr && batch->sum_on_device(part, values, lends)) {
+    return;
   }
   const ManagedStorage& storage = *stored(part);
   Engine& engine = storage.engine();
@@ -119,6 +124,7 @@ bool try_accumulate(const at::Tensor& gradient, const at::Tensor& addend, bool l
       addend.device() != gradient.device() || addend.layout() != c10::kStrided ||
       addend.is_nested() || addend.dtype() != gradient.dtype() ||
       addend.sizes() != gradient.sizes() || share_storage(addend, gradient)) {
+    if (MicroBatch* const batch = MicroBatch::current()) batch->end_sum(gradient);
     return false;
   }
   accumulate(gradient, addend, lends);

@@ -33,7 +33,7 @@ class DifferingWrites {
   DifferingWrites& operator=(const DifferingWrites&) = delete;
 
   static bool are_allowed(const Runtime& runtime) {
-    return current == kAlways || (current == kUntilBackward && runtime.backward_task < 0);
+    return current == kAlways || (current == kUntilBackward && !runtime.has_run_backward);
   }
 
  private:
@@ -139,6 +139,8 @@ class ManagedStorage {
   }
   // Whether it is a cast that is not in the store.
   bool is_cast() const { return is_cast_; }
+  // The weights that it is made from, for as long as it is that.
+  const ManagedStorage* source_of_cast() const;
   // Whether a step or a load may have given its 16-bit values masters that differ from them.
   bool has_masters() const { return masters_moment_ > 0; }
   // Moments tell whose masters are the later ones.
@@ -154,6 +156,7 @@ class ManagedStorage {
   bool is_result() const { return name_ == name_of_result(); }
   c10::Device device() const { return device_; }
   DType dtype() const { return dtype_; }
+  uint64_t bytes() const { return storage_.nbytes(); }
   const std::string& name() const { return name_; }
   void rename(std::string name);
 

@@ -9,6 +9,7 @@
 #include "core/threads.h"
 #include "core/wire.h"
 #include "libtorch/platform/cpu_allocator.h"
+#include "libtorch/storage/micro_batch.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -115,6 +116,9 @@ void Runtime::note_use(const std::string& tensor_name) {
 Runtime::Turn Runtime::take_turn() {
   // A thread of the parent may have had it at the fork. The engine refuses a child anyway.
   if (fork_watch_.in_child()) return {};
+  TORCH_CHECK(MicroBatch::current() == nullptr,
+              "spillway: the work of interleave can only run forward and backward passes; zero, "
+              "clip, step, move, save or interleave before or after it");
   TORCH_CHECK(!planning || planning_thread.load() == std::this_thread::get_id(),
               "spillway: another thread is making a plan, which would undo this call; wait for it "
               "to end");

@@ -44,7 +44,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   uint64_t least_of_ranks(uint64_t own);
   // Whatever steps, moves tensors into the store, plans, saves or loads holds this throughout.
   // Nobody may ask for it with Python's lock held. A plan may be waiting for the very thread that
-  // asks, so then that thread is refused.
+  // asks, so then that thread is refused. So is a micro-batch, whose caller has it.
   using Turn = std::unique_lock<std::recursive_mutex>;
   Turn take_turn();
   // Adds what only LibTorch's side knows.
@@ -59,9 +59,11 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device
   std::atomic<bool> planning = false;
   std::atomic<std::thread::id> planning_thread;
-  std::atomic<int> backward_task = -1;  // the last whose end the engine is to hear of
+  std::atomic<bool> has_run_backward = false;  // on shared weights
   Activations activations{*this};
   GraphWatch graphs;
+  // What libtorch/interleave/ keeps between calls. It belongs to whoever has the turn.
+  std::shared_ptr<void> interleaving;
 
   mutable Mutex mutex{LockLevel::kRuntime};
   absl::flat_hash_set<Trainer*> trainers ABSL_GUARDED_BY(mutex);

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "libtorch/storage/gradients.h"
+#include "libtorch/storage/micro_batch.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -101,6 +102,8 @@ class GradientRecipe {
     if (!shared_.defined())
       return {zeros({.role = Role::kGradient, .weights = weights_}), operand_};
     if (is_only_accumulated(shared_)) {
+      if (MicroBatch* const batch = MicroBatch::current())
+        batch->before_adding_to_gradient(shared_);
       at::Tensor& own = shared_.mutable_grad();
       if (!own.defined()) own = zeros({Role::kGradient, /*shared=*/true, weights_});
       if (gradient_id(own, shared_, *stored(shared_)) != TensorId::kNone)

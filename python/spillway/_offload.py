@@ -8,9 +8,10 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 
-from spillway import _C, _distributed, _moving, _raw_readers
+from spillway import _C, _distributed, _interleaving, _moving, _raw_readers
 from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
 from spillway._dtypes import ChosenDtypes
+from spillway._interleaving import Batch, Result
 from spillway._modules import NamedTensor, named_tensors, view_of
 from spillway._snapshot import Snapshot
 from spillway.reports import MemoryReport, Plan, Stats
@@ -211,6 +212,27 @@ class Offload:
             yield
         finally:
             lease.end()
+
+    def interleave(
+        self, work: Callable[[Batch], Result], micro_batches: Iterable[Batch]
+    ) -> list[Result]:
+        """As `[work(each) for each in micro_batches]`, where `work` runs forward and backward.
+
+        The micro-batches take turns block by block, so that they share each fetch of a weight, and
+        the gradients have the plain loop's bits. Each has a thread of its own, with the caller's
+        modes and context variables, and only one runs at a time. So `work` must not hold a lock,
+        or keep anything of its own in a variable that the others use, while it calls the model.
+        From its first use of a weight on, it has random numbers of its own.
+
+        An exception in one ends them all and is raised here. The gradients then have some of their
+        parts. Ranks call it together.
+        """
+        if not callable(work):
+            raise TypeError(
+                f"spillway: work is a {type(work).__name__}; pass the function first, and then "
+                "the micro-batches"
+            )
+        return _interleaving.interleave(self._handle, work, list(micro_batches))
 
     def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
         """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.

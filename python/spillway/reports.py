@@ -90,6 +90,7 @@ class Stats:
     ahead_elements: int
     guessed_steps: int
     wrong_guesses: int
+    group_size: int
 
 
 @dataclass(frozen=True)

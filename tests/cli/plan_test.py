@@ -116,7 +116,22 @@ class Plan(CommandTest):
             for on in ("auto", "false")
         )
         self.assertLess(ahead, 1.18 * drive)
-        self.assertGreater(plain, 1.5 * drive)
+        # bench/simulated_step measures 1.5.
+        self.assertAlmostEqual(plain / drive, 1.5, delta=0.075)
+
+    def test_interleaved_micro_batches_cost_about_the_traffic_of_one(self) -> None:
+        def moved(*options: str) -> tuple[int, int]:
+            found = self.json(*WITH_LOG, *options)
+            return found["group_size"], found["disk_read_bytes"] + found["disk_written_bytes"]
+
+        one, plain = moved()[1], moved("--accumulate=16")[1]
+        self.assertGreater(plain, 2 * one)
+        many = ("--accumulate=16", "--interleave")
+        self.assertEqual(moved(*many, "--activations=0"), (16, one))
+        size, with_activations = moved(*many, "--activations=1GB")
+        self.assertEqual((size, with_activations), (16, one + 2 * 15 * 10**9))
+        self.assertEqual(moved(*many, "--activations=100GB"), (1, plain))
+        self.assertIn("--activations", self.refusal(*WITH_LOG, *many))
 
     def test_it_says_how_much_of_the_drives_endurance_a_run_uses(self) -> None:
         call = (*WITH_LOG, "--steps=5000", "--endurance=1200TB")

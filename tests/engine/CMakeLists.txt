@@ -6,7 +6,7 @@ spillway_together(engine_test checkpoints
   checkpoint/checkpoint_crash_test.cc checkpoint/checkpoint_test.cc ../core/config/config_test.cc platform_test.cc checkpoint/rescue_test.cc
   simulation_test.cc train/state_access_test.cc tuning_test.cc)
 spillway_together(engine_test logs checkpoint/background_test.cc train/log_test.cc train/lookahead_test.cc)
-spillway_together(engine_test ranks ranks/ranks_test.cc)
+spillway_together(engine_test ranks plan/interleaving_test.cc ranks/ranks_test.cc)
 target_compile_definitions(engine_test PRIVATE
   SPILLWAY_VERSION_1_DIR="${CMAKE_CURRENT_SOURCE_DIR}/checkpoints_v1"
   SPILLWAY_SETTINGS_PAGE="${PROJECT_SOURCE_DIR}/docs/settings.md")

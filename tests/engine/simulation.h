@@ -63,6 +63,9 @@ class Simulation {
   virtual absl::Status hand_in(TensorId gradient, const ByteVector& values, uint64_t first) {
     return engine_.accumulate(gradient, std::as_bytes(std::span(values)), first);
   }
+  virtual absl::Status replace(TensorId gradient, const ByteVector& sum) {
+    return write_all(engine_, gradient, sum);
+  }
 
  private:
   Bytes any_budget(Bytes chunk) {
@@ -155,7 +158,8 @@ class Simulation {
   }
 
   absl::Status operate(size_t chosen) {
-    const uint64_t kind = below(28);
+    const uint64_t kind = below(30);
+    if (kind >= 28) return interleave();
     if (kind >= 26) return fine_tune(chosen);
     if (kind < 6) return accumulate(chosen);
     if (kind < 9) return step();
@@ -197,6 +201,30 @@ class Simulation {
       }
       SPILLWAY_RETURN_IF_ERROR(step(/*steady=*/true));
     }
+    return absl::OkStatus();
+  }
+
+  // Micro-batches take turns, in blocks of one parameter. The last block may stay open.
+  absl::Status interleave() {
+    MicroBatchProfile profile{.saved_bytes = below(1 << 16)};
+    for (size_t p = 0; p < plain_.size(); ++p) {
+      const uint64_t bytes = plain_[p].weights.size();
+      profile.points.push_back({p, below(1 << 10), false, {{p, bytes}, {p, bytes, true}}});
+    }
+    const uint64_t count = 2 + below(2);
+    SPILLWAY_ASSIGN_OR_RETURN(const Interleaving plan, engine_.plan_interleaving(profile, count));
+    EXPECT_THAT(plan.group_size, ::testing::AllOf(::testing::Ge(1), ::testing::Le(count)));
+    for (size_t p = 0; p < plain_.size(); ++p) {
+      engine_.begin_block();
+      for (uint64_t turn = 0; turn < count; ++turn) {
+        SPILLWAY_RETURN_IF_ERROR(read(p));
+        SPILLWAY_RETURN_IF_ERROR(accumulate(p, /*whole=*/true));
+      }
+      if (engine_.ranks() > 1) continue;
+      gradients_[p] = values(plain_[p].gradient_dtype, plain_[p].elements);
+      SPILLWAY_RETURN_IF_ERROR(replace(parameters_[p].gradient, gradients_[p]));
+    }
+    if (below(4) > 0) engine_.end_block();
     return absl::OkStatus();
   }
 

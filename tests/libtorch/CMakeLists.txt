@@ -9,7 +9,8 @@ endfunction()
 spillway_libtorch_tests(tests_anywhere
   files/checkpoint_test.cc faults_test.cc dispatch/interception_test.cc train/training_test.cc)
 spillway_libtorch_tests(tests_beyond_budget
-  storage/activations_test.cc autograd/recompute_test.cc tiling/tiling_test.cc workloads_test.cc)
+  storage/activations_test.cc autograd/recompute_test.cc interleave/interleave_test.cc
+  tiling/tiling_test.cc workloads_test.cc)
 target_link_libraries(tests_beyond_budget PUBLIC workloads)
 spillway_libtorch_tests(tests_on_cpu on_cpu.cc storage/limit_test.cc train/plan_test.cc storage/setup_test.cc)
 

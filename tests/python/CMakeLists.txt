@@ -1,7 +1,7 @@
 spillway_program(other_language SOURCES other_language.cc LINK spillway::libtorch)
 target_compile_options(other_language PRIVATE -O0)
 
-foreach(name assignment everyday files huggingface log offload opinfo optimizer process ranks saving sgd state
+foreach(name assignment everyday files huggingface interleave log offload opinfo optimizer process ranks saving sgd state
              tiling twin)
   add_test(NAME python_${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
   # CTest starts the costly tests first, so that none runs alone at the end.

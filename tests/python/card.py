@@ -27,6 +27,7 @@ def counts(offload: spillway.Offload) -> Counter[str]:
         down_bytes=stats.downloaded_bytes,
         late_bytes=stats.demand_uploaded_bytes,
         weights_up_bytes=stats.device.traffic_by_role["parameter"].bytes_in,
+        gradients_down_bytes=stats.device.traffic_by_role["gradient"].bytes_out,
     )
     if IS_STAND_IN:
         _process.cuda_stand_in_counts.restype = ctypes.c_char_p

@@ -4,6 +4,7 @@ import copy
 import gc
 import unittest
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import card
 import spillway
@@ -288,6 +290,77 @@ class Traffic(CudaTest):
 
 
 @unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
+class Interleaving(CudaTest):
+    """The card holds a third of the weights."""
+
+    def train(
+        self, work: Callable[[nn.Module], Tensor], *, plain: bool = False, **settings: Any
+    ) -> tuple[list[Tensor], Counter[str]]:
+        """Returns the losses and the weights, and what the last step did."""
+        offload = self.roomy(**{"device_budget": "6MiB"} | settings)
+        model = layers(72, WIDTH // 2)
+        offload.manage(model, device="cuda")
+        optimizer = self.adamw(model, offload=offload)
+        scaler = torch.amp.GradScaler("cuda")
+
+        def scaled(_: int) -> Tensor:
+            loss = work(model)
+            torch.autograd.backward(scaler.scale(loss))
+            return loss.detach()
+
+        found = []
+        for _ in range(3):
+            with card.counting(offload) as done:
+                found += map(scaled, range(4)) if plain else offload.interleave(scaled, range(4))
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        return found + [each.detach().cpu() for each in model.parameters()], done
+
+    def test_weights_go_up_twice_and_gradients_down_once_with_the_plain_loops_bits(self) -> None:
+        def work(model: Any) -> Tensor:
+            x = torch.arange(WIDTH, device="cuda").sin().view(2, -1)
+            with torch.autocast("cuda"):
+                for first in range(0, len(model), 2):
+                    x = x + checkpoint(model[first : first + 2], x, use_reentrant=False)
+            return x.float().square().mean()
+
+        found, done = self.train(work)
+        self.assert_equal(found, self.train(work, plain=True)[0])
+        size = weight_bytes(layers(72, WIDTH // 2))
+        self.assertLess(done["up_bytes"], 2 * size)
+        self.assertEqual(done["gradients_down_bytes"], size)
+        self.assertEqual((done["freed_bytes"], done["card_waits"]), (0, 0))
+
+    def test_a_hook_may_change_a_gradient_that_is_being_summed(self) -> None:
+        hooked: set[nn.Module] = set()
+
+        def decay(weight: Any) -> None:
+            weight.grad.add_(weight.detach(), alpha=100.0)
+
+        def work(model: Any) -> Tensor:
+            if model not in hooked:
+                model[9][0].weight.register_post_accumulate_grad_hook(decay)
+                hooked.add(model)
+            return loss_of(model)
+
+        self.assert_equal(self.train(work)[0], self.train(work, plain=True)[0])
+
+    def test_they_follow_the_callers_stream_and_dropout_is_the_same_for_any_budget(self) -> None:
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+        def work(model: nn.Module) -> Tensor:
+            self.assertEqual(torch.cuda.current_stream(), stream)
+            return loss_of(model) * torch.dropout(torch.ones(64, device="cuda"), 0.5, True).mean()
+
+        with torch.cuda.stream(stream):
+            found, done = self.train(work)
+            roomy, alone = self.train(work, device_budget="64MiB", spill_activations=True)
+            self.assert_equal(found, roomy)
+            self.assertGreater(len({each.item() for each in found[:4]}), 1)
+        self.assertLess(alone["weights_up_bytes"], done["weights_up_bytes"])
+
+
 class Calls(CudaTest):
     def test_an_operation_on_a_resident_weight_calls_the_runtime_no_more_than_plain(self) -> None:
         model = layers(8)

@@ -83,6 +83,9 @@ class Ranks(RanksTest):
     def test_plans_state_dicts_writes_and_hooks(self) -> None:
         self.torchrun(2, WORKER, "everyday", self.folder)
 
+    def test_interleaved_micro_batches_gather_each_weight_once_a_pass(self) -> None:
+        self.torchrun(2, WORKER, "interleave", self.folder)
+
     def test_they_never_differ_in_silence(self) -> None:
         self.torchrun(2, WORKER.with_name("ranks_agreement_worker.py"))
 

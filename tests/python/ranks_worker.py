@@ -144,6 +144,53 @@ def everyday(run: Run, _folder: Path) -> None:
     torch.testing.assert_close(run.model.head.weight.grad, run.plain.head.weight.grad)
 
 
+def interleave(run: Run, folder: Path) -> None:
+    """The ranks have different budgets, and their micro-batches different lengths."""
+    device = run.model.norm.weight.device
+
+    def train(*, plain: bool) -> tuple[dict[str, Tensor], int]:
+        budget = f"{8 + 2 * run.rank}MiB"
+        offload = spillway.Offload(
+            process_group=dist.group.WORLD, spill_dirs=folder, host_budget=budget
+        )
+        torch.manual_seed(0)
+        with offload.build(device=device, dtype=torch.bfloat16):
+            model = nn.Sequential(*[nn.Linear(256, 256) for _ in range(32)])
+        optimizer = spillway.AdamW(model.parameters(), offload=offload, **OPTIONS)
+
+        def work(index: int) -> None:
+            x = torch.randn(1 + (index + run.rank) % 3, 256).to(device, torch.bfloat16)
+            for layer in model:
+                x = x + layer(x).tanh()
+            loss = x.float().square().mean()
+            dist.all_reduce(loss.detach().clone())
+            torch.autograd.backward(loss)
+
+        torch.manual_seed(run.rank)
+        for _ in range(3):
+            before = offload.stats().received_bytes
+            _ = list(map(work, range(4))) if plain else offload.interleave(work, range(4))
+            optimizer.step()
+            optimizer.zero_grad()
+        received = offload.stats().received_bytes - before
+        return {name: each.clone() for name, each in model.state_dict().items()}, received
+
+    (found, received), (expected, _) = train(plain=False), train(plain=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    # Two gathers, and four gradients.
+    share = sum(each.nbytes for each in found.values()) * (run.ranks - 1) / run.ranks
+    torch.testing.assert_close(received / share, 2.0 + 4, rtol=0.03, atol=0)
+    # Micro-batches that go their own ways sum in another order.
+    for step in range(2):
+        run.optimizer.zero_grad()
+        samples = range(step * SAMPLES + run.rank, (step + 1) * SAMPLES, run.ranks)
+        run.offload.interleave(lambda i: (run.model(i) * run.ranks / SAMPLES).backward(), samples)
+        run.optimizer.clip_grad_norm(0.01)
+        run.optimizer.step()
+        run.plain_step(step)
+    run.compare(run.model.state_dict())
+
+
 def fail(run: Run, folder: Path, how: signal.Signals) -> None:
     """Rank 1 gets the signal while the ranks do nothing but save."""
     run.train(1)
@@ -158,6 +205,7 @@ def main() -> None:
     scenarios: dict[str, Callable[[Run, Path], None]] = {
         "train": train,
         "everyday": everyday,
+        "interleave": interleave,
         "die": lambda run, folder: fail(run, folder, signal.SIGKILL),
         "freeze": lambda run, folder: fail(run, folder, signal.SIGSTOP),
     }

@@ -127,6 +127,7 @@ class Replicas {
   // Returns the bytes that it freed, and whether others now have room for what is coming.
   std::pair<uint64_t, bool> make_way(uint64_t coming_bytes);
   uint64_t budget_bytes() const;
+  bool has_fixed_budget() const;
   uint64_t loan_bytes() const;
   void report(Stats& stats) const;
   TierReport memory_report();

@@ -181,6 +181,11 @@ uint64_t Replicas::budget_bytes() const {
   return budget_.bytes();
 }
 
+bool Replicas::has_fixed_budget() const {
+  const MutexLock lock(mutex_);
+  return budget_.fixed();
+}
+
 absl::Status Replicas::fail(const Original& tensor, const absl::Status& status) {
   if (status.ok()) return status;
   const MutexLock lock(mutex_);

@@ -256,7 +256,7 @@ void TensorStore::destroy(Buffer& buffer) {
     pack.next_uses.erase(pack.next_uses.find(buffer.next_use_));
     Pool& pool = pool_of(buffer);
     if (!pool.packer.give_back(buffer.place_, buffer.bytes_)) {
-      cache_->expect({&pack.chunk, 1}, *pack.next_uses.begin());
+      rank(pack);
       return;
     }
     emptied = pool.packs.extract(buffer.place_.pack);
@@ -411,10 +411,19 @@ void TensorStore::expect(const Extent& extent, Tick next_use) {
   }
   const MutexLock lock(mutex_);
   auto& next_uses = buffer.pack_->next_uses;
-  const Tick earliest = *next_uses.begin();
   next_uses.erase(next_uses.find(std::exchange(buffer.next_use_, next_use)));
   next_uses.insert(next_use);
-  if (*next_uses.begin() != earliest) cache_->expect({&buffer.pack_->chunk, 1}, *next_uses.begin());
+  rank(*buffer.pack_);
+}
+
+void TensorStore::rank(Pack& pack) {
+  const Tick now = now_;
+  auto nearest = pack.next_uses.lower_bound(now);
+  if (nearest == pack.next_uses.end() ||
+      (nearest != pack.next_uses.begin() && now - *std::prev(nearest) < *nearest - now)) {
+    --nearest;
+  }
+  if (std::exchange(pack.rank, *nearest) != *nearest) cache_->expect({&pack.chunk, 1}, *nearest);
 }
 
 uint64_t TensorStore::prefetch(const Extent& extent, Tick next_use) {

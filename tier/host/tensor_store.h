@@ -26,10 +26,12 @@ inline constexpr Family kEssential = 0;
 inline constexpr Family kCopies = 1;
 inline constexpr Family kFirstLogFamily = 2;
 
-// A chunk that small buffers share. It is next used when the first of them is.
+// A chunk that small buffers share. It is next used when the nearest of them is, so that one whose
+// use is long overdue does not take the others away.
 struct Pack {
   Chunk chunk;
   absl::btree_multiset<Tick> next_uses;
+  Tick rank = kNever;  // what the cache was last told
 };
 
 // Bytes that start as zeros. They cost memory and disk traffic only once touched.
@@ -252,6 +254,7 @@ class TensorStore {
   explicit TensorStore(Settings settings) : settings_(std::move(settings)) {}
   Pool& pool_of(const Buffer& buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void destroy(Buffer& buffer);
+  void rank(Pack& pack) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void announce(Role role, uint64_t bytes, int count);
   absl::Status explain_refusal(const Refusal& refusal, std::span<const uint64_t> range_bytes) const;
   PinRequest request_for(std::span<const Extent> extents, Tenure tenure) const;

@@ -103,7 +103,8 @@ TEST_F(ConfigTest, EverySettingComesBackFromJsonAndGoesBackToItsDefault) {
                 9,
                 std::chrono::milliseconds(1500),
                 "/t.json",
-                3};
+                3,
+                false};
   const Config loaded = must(load(to_json(config)));
   for (const Setting& setting : all_settings()) {
     EXPECT_FALSE(setting.get(config).empty()) << setting.name;

@@ -44,6 +44,13 @@ class DeviceSimulation final : WithWorkbench, public Simulation {
     const auto owner = below(2) ? std::make_shared<int>() : nullptr;
     return engine().accumulate(gradient, made, first, stream, owner);
   }
+
+  absl::Status replace(TensorId gradient, const ByteVector& sum) override {
+    const DeviceStream stream = any_stream();
+    const std::span<std::byte> made = bench.allocate(sum.size());
+    bench.write(stream, made, sum);
+    return engine().replace(gradient, made, stream, std::make_shared<int>());
+  }
 };
 
 TEST(RandomRuns, NoSeedGivesAWrongByteOnADevice) {
