@@ -68,9 +68,7 @@ def measure(job: gpu_recipes.Job, offload: spillway.Offload | None) -> dict[str,
     stats = offload.stats() if offload else None
     return {
         "losses": losses,
-        "tokens_per_second": job.shape.tokens_a_step
-        * (job.steps - WARM_UP_STEPS)
-        / (ended - began),
+        "tokens_per_second": job.tokens().numel() * (job.steps - WARM_UP_STEPS) / (ended - began),
         "busy_share": statistics.mean(watch.busy_percents[first:last]) / 100,
         "card_peak_bytes": watch.peak_bytes,
         "peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
@@ -83,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="for the model's files and for spilling")
-    add("--recipe", choices=gpu_recipes.RECIPES, default="trainer")
+    add("--recipe", choices=gpu_recipes.RECIPES + gpu_recipes.LONG_RECIPES, default="trainer")
     add("--precision", choices=gpu_recipes.PRECISIONS, default="bf16")
     add("--system", choices=gpu_recipes.SYSTEMS, default="spillway")
     add("--size", choices=gpu_recipes.SHAPES, default="1b")

@@ -20,9 +20,12 @@ hf.logging.set_verbosity_error()
 hf.logging.disable_progress_bar()
 
 RECIPES = ("trainer", "lora", "lstm")
+# Bare loops of many micro-batches with recomputation. In the second they take turns.
+LONG_RECIPES = ("accumulate", "interleave")
 PRECISIONS = ("fp32", "bf16", "autocast")
 SYSTEMS = ("spillway", "resident", "fsdp")
 MICRO_BATCHES = 2
+MANY_MICRO_BATCHES = 16
 MAX_NORM = 1.0
 LR = 3e-5
 AfterStep = Callable[[float], None]
@@ -38,10 +41,6 @@ class Shape:
     vocabulary: int
     rows: int  # in a micro-batch
     length: int
-
-    @property
-    def tokens_a_step(self) -> int:
-        return MICRO_BATCHES * self.rows * self.length
 
 
 # The two large ones are shaped like Llama 3.2. All three tie the head to the embedding.
@@ -69,9 +68,13 @@ class Job:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
+    @property
+    def micro_batches(self) -> int:
+        return MANY_MICRO_BATCHES if self.recipe in LONG_RECIPES else MICRO_BATCHES
+
     def tokens(self) -> Tensor:
         """Every step has these rows, so their order does not matter and the loss falls quickly."""
-        size = (MICRO_BATCHES * self.shape.rows, self.shape.length)
+        size = (self.micro_batches * self.shape.rows, self.shape.length)
         generator = torch.Generator().manual_seed(0)
         return torch.randint(self.shape.vocabulary, size, generator=generator)
 
@@ -145,6 +148,8 @@ def make_model(job: Job, building: AbstractContextManager[Any]) -> Any:
     with building:
         # Otherwise transformers downloads kernels, which needs the network.
         model = hf.AutoModelForCausalLM.from_pretrained(path, dtype=dtype, use_kernels=False)
+    if job.recipe in LONG_RECIPES:
+        model.gradient_checkpointing_enable()
     if job.recipe != "lora":
         return model
     torch.manual_seed(0)
@@ -169,7 +174,7 @@ def run_trainer(job: Job, model: Any, optimizer: torch.optim.Optimizer, after: A
         job.folder / "trainer",
         max_steps=job.steps,
         per_device_train_batch_size=job.shape.rows,
-        gradient_accumulation_steps=MICRO_BATCHES,
+        gradient_accumulation_steps=job.micro_batches,
         max_grad_norm=MAX_NORM,
         bf16=job.precision == "autocast",
         lr_scheduler_type="constant",
@@ -185,19 +190,24 @@ def run_trainer(job: Job, model: Any, optimizer: torch.optim.Optimizer, after: A
 
 
 def run_loop(job: Job, model: Any, optimizer: torch.optim.Optimizer, after: AfterStep) -> None:
-    batches = job.tokens().cuda().chunk(MICRO_BATCHES)
+    def work(rows: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=job.precision == "autocast"):
+            loss = model(rows) if job.recipe == "lstm" else model(rows, labels=rows).loss
+        share: Tensor = loss / job.micro_batches
+        torch.autograd.backward(share)
+        return share.detach()
+
+    batches = job.tokens().cuda().chunk(job.micro_batches)
     model.train()
     for _ in range(job.steps):
-        total = torch.zeros((), device="cuda")
-        for rows in batches:
-            with torch.autocast("cuda", torch.bfloat16, enabled=job.precision == "autocast"):
-                loss = model(rows) if job.recipe == "lstm" else model(rows, labels=rows).loss
-            (loss / MICRO_BATCHES).backward()
-            total += loss.detach() / MICRO_BATCHES
+        if job.recipe == "interleave" and isinstance(optimizer, spillway.AdamW):
+            shares = optimizer.offload.interleave(work, batches)
+        else:
+            shares = [work(rows) for rows in batches]
         nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
-        after(total.item())
+        after(torch.stack(shares).sum().item())
 
 
 def train(job: Job, offload: spillway.Offload | None, after: AfterStep) -> Any:

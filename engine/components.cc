@@ -53,20 +53,27 @@ Components::Components(std::unique_ptr<tier::TensorStore> made) : store(std::mov
   store->on_lack_of_room(std::bind_front(&Components::free_spare, this));
 }
 
-// Logs take memory only if their role is kept off the disk.
+// Logs take memory only if their role is kept off the disk. Updates that are under way hold their
+// gradients, so the room may come without ending any log.
 bool Components::free_spare(Tier tier) {
-  return latest_save.finish() ||
-         ((tier == Tier::kDisk || store->thresholds().lowest_tier.optimizer_state == Tier::kHost) &&
-          end_logs());
+  if (latest_save.finish()) return true;
+  if (tier != Tier::kDisk && store->thresholds().lowest_tier.optimizer_state != Tier::kHost)
+    return false;
+  return (logs.length() > 1 && await_updates()) || end_logs();
+}
+
+bool Components::await_updates() {
+  Stalls stall;
+  const bool finished = pipeline.wait_for_all(stall).ok();
+  copies.charge_state("(logs)", stall);
+  return finished && stall.update_seconds > 0;
 }
 
 // An update that is under way may still hold buffers of a log that has ended.
 bool Components::end_logs() {
   const bool had_patches = lookahead.give_way();
   if (!logs.give_way() && !had_patches) return false;
-  Stalls stall;
-  pipeline.wait_for_all(stall).IgnoreError();
-  copies.charge_state("(logs)", stall);
+  await_updates();
   return true;
 }
 

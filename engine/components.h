@@ -30,7 +30,8 @@ class Components {
   // go to `folder` from now on.
   absl::Status rescue(const std::filesystem::path& folder);
 
-  // Waits for a save or ends the logs, if that may make room in the tier, and says whether it has.
+  // Waits for a save or for updates, or ends the logs, if that may make room in the tier. Says
+  // whether it has done any of those.
   bool free_spare(Tier tier);
   // Ends the logs, and gives the drives back the spill space that the run does not need. Says
   // whether there was any.
@@ -73,6 +74,8 @@ class Components {
 
  private:
   explicit Components(std::unique_ptr<tier::TensorStore> made);
+  // Says whether any were under way, and have finished.
+  bool await_updates();
   // Says whether there were any. Their room is free once it returns.
   bool end_logs();
 };

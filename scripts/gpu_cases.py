@@ -73,16 +73,16 @@ def check_losses(losses: list[float], others: list[float] | None) -> None:
         raise FailedError(f"its losses are {losses}, and Spillway's {others}")
 
 
-def llama(size: str, precision: str, system: str, runner: Runner) -> Result:
-    """A peer also has to agree with Spillway's losses, if that case has run."""
+def llama(size: str, options: dict[str, str], like: str | None, runner: Runner) -> Result:
+    """Its losses also have to agree with those of the case `like`, if that one has run."""
     shape = "small" if runner.stand_in else size
     job = [ROOT / "bench/gpu_job.py", runner.folder, f"--size={shape}"]
     if not (runner.folder / f"llama-{shape}").exists():
         python(runner, *job, "--prepare")
-    options = [f"--precision={precision}", f"--system={system}"]
-    options += [f"--device-limit={DEVICE_LIMIT_GIB}GiB", f"--steps={5 if runner.stand_in else 10}"]
-    found = last_json(python(runner, *job, *options))
-    losses, ours = found["losses"], runner.figures.get(f"{size}-{precision}", {})
+    job += [f"--{name}={value}" for name, value in options.items()]
+    job += [f"--device-limit={DEVICE_LIMIT_GIB}GiB", f"--steps={5 if runner.stand_in else 10}"]
+    found = last_json(python(runner, *job))
+    losses, ours = found["losses"], runner.figures.get(like or "", {})
     text = (
         f"{found['tokens_per_second']:,.0f} tokens/s, GPU busy {found['busy_share']:.0%}; at most "
         f"{found['card_peak_bytes'] / GIB:.1f} GiB of the card, "
@@ -92,7 +92,7 @@ def llama(size: str, precision: str, system: str, runner: Runner) -> Result:
     )
     try:
         check_losses(losses, ours.get("losses"))
-        if system == "spillway" and found["card_peak_bytes"] > DEVICE_LIMIT_GIB * GIB:
+        if "system" not in options and found["card_peak_bytes"] > DEVICE_LIMIT_GIB * GIB:
             raise FailedError("it passed its device_limit")
     except FailedError as error:
         raise FailedError(f"{error} ({text})") from error
@@ -178,18 +178,27 @@ def llamas(size: str, precision: str) -> list[Case]:
     name = f"{size}-{precision}"
     how = "in bf16" if precision == "bf16" else "under autocast"
     title = f"Llama {size.upper()} {how}, with `Trainer` in {DEVICE_LIMIT_GIB} GiB"
-    own = Case(name, title, PACKAGE, partial(llama, size, precision, "spillway"), 240)
+    own = Case(name, title, PACKAGE, partial(llama, size, {"precision": precision}, None), 240)
     peers = [
         Case(
             f"{name}-{peer}",
             f"The same {where}",
             PACKAGE,
-            partial(llama, size, precision, peer),
+            partial(llama, size, {"precision": precision, "system": peer}, name),
             300,
         )
         for peer, where in PEERS.items()
     ]
     return [own, *peers]
+
+
+def many_micro_batches() -> list[Case]:
+    loop = partial(llama, "1b", {"recipe": "accumulate"}, None)
+    turns = partial(llama, "1b", {"recipe": "interleave"}, "1b-accumulate")
+    return [
+        Case("1b-accumulate", "Llama 1B in bf16, in 16 recomputed micro-batches", PACKAGE, loop),
+        Case("1b-interleave", "The same, interleaved", PACKAGE, turns),
+    ]
 
 
 def of_cpp(name: str, title: str, program: str, pattern: str, seconds: int) -> Case:
@@ -209,6 +218,8 @@ CASES = [
     of_python("cudnn", "Recurrent modules on cuDNN", "cuda_test.py Recurrent"),
     Case("link", "The link", "link_bench", link, 60),
     Case("lease", "An operation on a resident weight", PACKAGE, lease, 60),
+    of_python("turns", "Micro-batches that take turns", "cuda_test.py Interleaving"),
+    *many_micro_batches(),
     *llamas("1b", "autocast"),
     of_cpp("engine", "The engine's tests", "gpu_test", "DeviceStore.*:*/Device", 120),
     of_cpp("libtorch", "The LibTorch layer's tests", "libtorch_gpu_test", "-Host*", 240),

@@ -177,9 +177,10 @@ def interleave(run: Run, folder: Path) -> None:
 
     (found, received), (expected, _) = train(plain=False), train(plain=True)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    # Two gathers, and four gradients.
+    # Two gathers, and four gradients. The plain loop has eight gathers. What is gathered ahead may
+    # be counted with the step before.
     share = sum(each.nbytes for each in found.values()) * (run.ranks - 1) / run.ranks
-    torch.testing.assert_close(received / share, 2.0 + 4, rtol=0.03, atol=0)
+    torch.testing.assert_close(received / share, 2.0 + 4, rtol=0, atol=0.5)
     # Micro-batches that go their own ways sum in another order.
     for step in range(2):
         run.optimizer.zero_grad()
