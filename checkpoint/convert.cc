@@ -64,4 +64,10 @@ std::optional<Conversion> find_conversion(std::string_view from, DType to) {
   return std::nullopt;
 }
 
+Conversion find_conversion(DType from, DType to) {
+  if (from == DType::kByte || to == DType::kByte) return {.stored_element_bytes = size_of(from)};
+  if (from == DType::kFloat32) return conversion_to<F32>(to);
+  return from == DType::kFloat16 ? conversion_to<F16>(to) : conversion_to<Bf16>(to);
+}
+
 }  // namespace spillway::checkpoint

@@ -19,5 +19,7 @@ struct Conversion {
 // From a safetensors dtype. To kByte, everything is a plain copy. Otherwise there is no conversion
 // unless the source is F64, F32, F16 or BF16.
 std::optional<Conversion> find_conversion(std::string_view from, DType to);
+// It is a plain copy if either is kByte.
+Conversion find_conversion(DType from, DType to);
 
 }  // namespace spillway::checkpoint

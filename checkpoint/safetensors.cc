@@ -83,7 +83,15 @@ struct SafetensorsReader::Impl {
     uint64_t offset_bytes = 0;  // in the file
   };
 
+  absl::StatusOr<size_t> index_of(const SafetensorsReader& reader,
+                                  const StoredTensor& tensor) const {
+    // `tensor` may be a copy, so only its name is trusted.
+    if (const StoredTensor* stored = reader.find(tensor.name)) return stored - tensors.data();
+    return absl::NotFoundError("these weights have no tensor " + quote(tensor.name));
+  }
+
   std::vector<Shard> shards;
+  std::vector<std::shared_ptr<const SourceFile>> files;  // one for each shard
   std::vector<StoredTensor> tensors;
   std::vector<Place> places;  // one for each tensor
 };
@@ -93,6 +101,8 @@ absl::StatusOr<SafetensorsReader> SafetensorsReader::open(const fs::path& path) 
   SPILLWAY_ASSIGN_OR_RETURN(impl->shards, open_shards(expand_home(path)));
   std::map<std::string, std::pair<StoredTensor, Impl::Place>> by_name;
   for (Shard& shard : impl->shards) {
+    SPILLWAY_ASSIGN_OR_RETURN(impl->files.emplace_back(),
+                              SourceFile::reopen(shard.fd.get(), shard.path));
     for (const auto& [tensor, offset_bytes] : std::exchange(shard.entries, {})) {
       by_name[tensor.name] = {tensor, {&shard, shard.data_start_bytes + offset_bytes}};
     }
@@ -116,14 +126,23 @@ const StoredTensor* SafetensorsReader::find(const std::string& name) const {
   return found != impl_->tensors.end() && found->name == name ? &*found : nullptr;
 }
 
+absl::StatusOr<FileRange> SafetensorsReader::locate(const StoredTensor& tensor) const {
+  SPILLWAY_ASSIGN_OR_RETURN(const size_t index, impl_->index_of(*this, tensor));
+  const auto& [shard, start_bytes] = impl_->places[index];
+  const StoredTensor& stored = impl_->tensors[index];
+  const DType dtype = stored.dtype == "F32"    ? DType::kFloat32
+                      : stored.dtype == "BF16" ? DType::kBFloat16
+                      : stored.dtype == "F16"  ? DType::kFloat16
+                                               : DType::kByte;
+  return FileRange{impl_->files[shard - impl_->shards.data()], start_bytes,
+                   stored.bytes / size_of(dtype), dtype};
+}
+
 absl::Status SafetensorsReader::read(const StoredTensor& tensor, DType dtype,
                                      uint64_t offset_elements, std::span<std::byte> out) const {
-  // `tensor` may be a copy, so only its name is trusted.
-  const StoredTensor* stored = find(tensor.name);
-  if (stored == nullptr) {
-    return absl::NotFoundError("these weights have no tensor " + quote(tensor.name));
-  }
-  const auto& [shard, start_bytes] = impl_->places[stored - impl_->tensors.data()];
+  SPILLWAY_ASSIGN_OR_RETURN(const size_t index, impl_->index_of(*this, tensor));
+  const StoredTensor* const stored = &impl_->tensors[index];
+  const auto& [shard, start_bytes] = impl_->places[index];
   const auto fail = [&, &path = shard->path](const absl::Status& error) {
     return checkpoint::blame(path, annotate(error, "tensor " + quote(tensor.name)));
   };

@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "checkpoint/convert.h"
 #include "core/notice.h"
 #include "core/status.h"
 #include "engine/ranks/sharded_group.h"
@@ -140,6 +141,32 @@ absl::StatusOr<Segment> range_of_bytes(const TensorAccess& tensor, uint64_t offs
   return absl::InvalidArgumentError(absl::StrCat(tensor.tensor->name(), " holds ", to_string(dtype),
                                                  ", and ", bytes,
                                                  " bytes are not a whole number of those"));
+}
+
+absl::StatusOr<tier::SourceRuns> runs_for(const TensorAccess& tensor,
+                                          std::span<const FileRange> ranges) {
+  const DType dtype = tensor.tensor->dtype;
+  const auto refuse = [&](const auto&... why) {
+    return absl::InvalidArgumentError(absl::StrCat(tensor.tensor->name(), why...));
+  };
+  tier::SourceRuns runs;
+  uint64_t bytes = 0;
+  for (FileRange range : ranges) {
+    if (range.elements == 0) continue;
+    if (!range.file || range.offset_bytes > range.file->bytes() ||
+        range.elements > (range.file->bytes() - range.offset_bytes) / size_of(range.dtype)) {
+      return refuse(" was given a range that is not within ",
+                    range.file ? range.file->path().string() : "any file");
+    }
+    if (dtype == DType::kByte)
+      range.elements *= size_of(std::exchange(range.dtype, DType::kByte));
+    const uint64_t width = size_of(range.dtype == DType::kByte ? DType::kByte : dtype);
+    if (bytes % width != 0) return refuse(" was given a range that starts within an element");
+    const auto convert = checkpoint::find_conversion(range.dtype, dtype).run;
+    bytes += runs.emplace_back(tier::SourceRun{std::move(range), bytes, width, convert}).bytes();
+  }
+  if (bytes == tensor.elements * size_of(dtype)) return runs;
+  return refuse(" has ", tensor.elements * size_of(dtype), " bytes, and its ranges give ", bytes);
 }
 
 }  // namespace spillway::engine

@@ -83,5 +83,8 @@ class Components {
 // The elements that so many bytes are, from that offset on.
 absl::StatusOr<Segment> range_of_bytes(const TensorAccess& tensor, uint64_t offset_elements,
                                        size_t bytes);
+// Those ranges as the values of a tensor, or an error if they are not as many.
+absl::StatusOr<tier::SourceRuns> runs_for(const TensorAccess& tensor,
+                                          std::span<const FileRange> ranges);
 
 }  // namespace spillway::engine

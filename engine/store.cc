@@ -134,6 +134,22 @@ absl::Status Store::read(TensorId tensor, std::span<std::byte> bytes, uint64_t o
   return components_->with_report(found->read(range, bytes.data()));
 }
 
+absl::StatusOr<bool> Store::back_with_files(TensorId tensor, std::span<const FileRange> ranges) {
+  SPILLWAY_ASSIGN_OR_RETURN(const TensorAccessPtr found, components_->registry.find(tensor));
+  SPILLWAY_ASSIGN_OR_RETURN(const tier::SourceRuns runs, engine::runs_for(*found, ranges));
+  if (runs.empty()) return false;
+  return found->back_with(runs);
+}
+
+void Store::set_routed(TensorId tensor, uint64_t part_elements) {
+  const auto found = components_->registry.find(tensor);
+  if (!found.ok() || part_elements == 0) return;
+  const engine::Tensor& own = *(*found)->tensor;
+  if (own.sharding || own.role != Role::kParameter || own.elements % part_elements != 0) return;
+  components_->schedule.route(own.id, part_elements * size_of(own.dtype),
+                              own.elements / part_elements);
+}
+
 void Store::prefetch(const Range& range, Tier tier) {
   const auto found = components_->registry.find(range.tensor);
   if (!found.ok() || tier == Tier::kDisk) return;

@@ -33,6 +33,10 @@ struct Request {
   // The queue owns it until the request's completion is reaped.
   std::span<std::byte> buffer;
   uint64_t tag = 0;
+  // A file that is not the queue's, in place of `file`. The caller keeps it open meanwhile.
+  FileRef source;
+  // Unless it is zero, the file may end once a read has had that many bytes.
+  uint64_t needed_bytes = 0;
 };
 
 // OK only if every byte moved. Short and interrupted transfers are finished inside the queue.

@@ -58,7 +58,9 @@ Transfer::Transfer(const Request& request, std::span<const FileRef> files)
     : request_(request),
       stage_(request.op == Op::kRead ? Call::Kind::kRead : Call::Kind::kWrite),
       done_(request.buffer.empty()) {
-  if (request.file < files.size()) {
+  if (request.source.fd >= 0) {
+    file_ = request.source;
+  } else if (request.file < files.size()) {
     file_ = files[request.file];
   } else {
     fail(absl::InvalidArgumentError(
@@ -101,7 +103,8 @@ void Transfer::advance_data(int64_t result) {
     return fail(absl::DataLossError(absl::StrFormat("%s after %d bytes", cause, moved_bytes_)));
   }
   moved_bytes_ += static_cast<size_t>(result);
-  if (moved_bytes_ < request_.buffer.size()) return;
+  if (moved_bytes_ < (request_.needed_bytes > 0 ? request_.needed_bytes : request_.buffer.size()))
+    return;
   done_ = file_.direct;
   stage_ = request_.op == Op::kWrite ? Call::Kind::kFlush : Call::Kind::kDrop;
 }

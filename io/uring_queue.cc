@@ -188,7 +188,8 @@ class UringQueue final : public Queue {
 
   void prepare(io_uring_sqe* sqe, Transfer& transfer) const {
     const auto [kind, offset, buffer] = transfer.next();
-    const bool fixed_file = transfer.request().file < registered_files_;
+    const bool fixed_file =
+        transfer.request().source.fd < 0 && transfer.request().file < registered_files_;
     const int file = fixed_file ? static_cast<int>(transfer.request().file) : transfer.fd();
     const uint32_t bytes = range_length(buffer.size());
     const std::optional<int> piece = piece_of(buffer);

@@ -4,6 +4,8 @@
 
 #include "libtorch/files/named_tensors.h"
 #include "libtorch/files/saved_form.h"
+#include "libtorch/storage/building.h"
+#include "libtorch/storage/in_place.h"
 #include "libtorch/storage/late_masters.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
@@ -66,6 +68,21 @@ void give_masters(const ReaderPtr& reader, const std::string& part, int rank,
                                             c10::IntArrayRef(layout->strides).vec()});
   }
   libtorch::give_masters(all);
+}
+
+// Nothing outside a build, and for a tensor that is not worth managing.
+std::optional<at::Tensor> load_in_place(const SafetensorsReader& reader, const std::string& name,
+                                        c10::Device device) {
+  const libtorch::Building* const building = libtorch::Building::current();
+  const StoredTensor* const stored = reader.find(name);
+  if (building == nullptr || stored == nullptr || stored->bytes < libtorch::kMinMovedBytes)
+    return std::nullopt;
+  const std::optional<c10::ScalarType> type = libtorch::scalar_type_of(stored->dtype);
+  if (!type || !libtorch::is_supported(device)) return std::nullopt;
+  if (device.is_cuda() && !device.has_index())
+    device = c10::impl::VirtualGuardImpl(device.type()).getDevice();
+  return libtorch::tensor_in_place(building->runtime(), libtorch::sizes_of(*stored), *type, device,
+                                   name, {check(reader.locate(*stored))});
 }
 
 void bind_checkpoints(py::module_& module) {
@@ -134,6 +151,10 @@ void bind_checkpoints(py::module_& module) {
 
 void bind_files(py::module_& module) {
   bind_checkpoints(module);
+  py::class_<SafetensorsReader>(module, "WeightsFile")
+      .def(py::init(
+          unlocked([](const std::string& path) { return check(SafetensorsReader::open(path)); })))
+      .def("load_in_place", unlocked(&load_in_place));
   module.def("load_safetensors",
              unlocked([](const std::string& path, ModuleView& view,
                          const std::map<std::string, std::string>& file_names, bool allow_missing) {

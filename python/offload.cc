@@ -148,6 +148,7 @@ void bind_offload(py::module_& module) {
            }))
       .def("config", unlocked([](const Offload& self) { return to_json(self.config()); }));
   bind_scopes(module);
+  module.def("is_building", [] { return libtorch::Building::current() != nullptr; });
   module.def("undoing_on_error", unlocked(&undoing_on_error));
 }
 

@@ -75,7 +75,7 @@ py::object to_python(const Stats& s) {
                 s.pinned_bytes, s.device_name, s.io_backend, s.direct_io, s.simd,
                 s.disk_refuses_writes, s.log_length, s.log_bytes, s.logged_elements,
                 s.replayed_elements, s.updated_elements, s.ahead_elements, s.guessed_steps,
-                s.wrong_guesses, s.group_size);
+                s.wrong_guesses, s.group_size, s.in_place_bytes);
 }
 
 py::object to_python(const MemoryReport& r) {

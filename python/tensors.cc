@@ -90,6 +90,14 @@ void bind_tensors(py::module_& module) {
                          std::optional<c10::ScalarType> dtype) {
                libtorch::move_if_managed(tensor, {device, dtype});
              }));
+  // LibTorch turns the interception off for the code of a tensor subclass.
+  module.def("call_intercepted",
+             [](const py::function& function, const py::args& arguments, const py::kwargs& named) {
+               c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+               keys.excluded_ = keys.excluded_.remove(libtorch::kKey);
+               const c10::impl::ForceDispatchKeyGuard guard(keys);
+               return function(*arguments, **named);
+             });
   module.def("contents_of", &contents_of);
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
 }

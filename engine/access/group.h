@@ -40,7 +40,7 @@ class Group {
   }
   virtual absl::StatusOr<StateAccessPtr> add_state(const TensorAccessPtr& weights,
                                                    uint64_t elements, const RuleOptions& options) {
-    return tensors_.make_state(*weights->tensor, elements, options);
+    return tensors_.make_state(weights->tensor, elements, options);
   }
   // For each parameter, the gradient that this process is to apply to what it stores, or null.
   virtual absl::StatusOr<std::vector<TensorPtr>> gradients_of(std::span<const Parameter> parameters,

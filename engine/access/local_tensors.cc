@@ -12,10 +12,14 @@ namespace {
 
 class LocalState final : public StateAccess {
  public:
-  LocalState(States& states, StatePtr own) : StateAccess(std::move(own)), states_(states) {}
+  LocalState(States& states, StatePtr own, tier::TensorStore& store, const TensorPtr& weights)
+      : StateAccess(std::move(own)), states_(states), store_(store), weights_(weights) {
+    count_as_writer(1);
+  }
   // A log with entries stays with the weights, whose masters it holds.
   ~LocalState() override {
     if (state->log) state->log->retire();
+    count_as_writer(-1);
   }
 
   absl::Status read(size_t array, uint64_t offset_bytes, std::span<std::byte> bytes) override {
@@ -29,7 +33,18 @@ class LocalState final : public StateAccess {
   }
 
  private:
+  // Weights in source files move to the spill drive at their first update, and need room there.
+  void count_as_writer(int change) const {
+    const TensorPtr weights = weights_.lock();
+    if (!weights) return;
+    const MutexLock lock(weights->mutex);
+    weights->states += change;
+    store_.count_writer(*weights->values, change);
+  }
+
   States& states_;
+  tier::TensorStore& store_;
+  const std::weak_ptr<Tensor> weights_;
 };
 
 }  // namespace
@@ -52,10 +67,11 @@ absl::Status LocalTensors::check_trained_part(Tensor& weights, uint64_t elements
       absl::StrCat(weights.name(), " has ", weights.elements, " elements, fewer than ", elements));
 }
 
-absl::StatusOr<StateAccessPtr> LocalTensors::make_state(Tensor& weights, uint64_t elements,
+absl::StatusOr<StateAccessPtr> LocalTensors::make_state(const TensorPtr& weights, uint64_t elements,
                                                         const RuleOptions& options) {
-  SPILLWAY_RETURN_IF_ERROR(check_trained_part(weights, elements));
-  return std::make_shared<LocalState>(states_, states_.make(weights, elements, options));
+  SPILLWAY_RETURN_IF_ERROR(check_trained_part(*weights, elements));
+  return std::make_shared<LocalState>(states_, states_.make(*weights, elements, options), store_,
+                                      weights);
 }
 
 absl::Status LocalTensors::make_current(Tensor& tensor, Tier tier, Access access,
@@ -202,6 +218,23 @@ absl::Status LocalTensor::set_lowest_tier(Tier tier) {
       device != nullptr && tier != Tier::kDevice)
     device->replicas.let_go(own.id);
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> LocalTensor::back_with(const tier::SourceRuns& runs) {
+  Tensor& own = *tensor;
+  if (own.is_gradient()) return false;
+  SPILLWAY_RETURN_IF_ERROR(home_.copies_.await_downloads(own));
+  tier::TensorStore& store = home_.store_;
+  const MutexLock lock(own.mutex);
+  if (!own.check_unleased().ok() || own.trained || !own.logs.empty() || store.is_kept(*own.values))
+    return false;
+  SPILLWAY_RETURN_IF_ERROR(home_.copies_.await_updates(own));
+  BufferPtr values = store.make_in_place(own.role, own.label, runs);
+  for (int i = 0; i < own.states; ++i) store.count_writer(*values, 1);
+  home_.copies_.drop_replicas(own);
+  own.note_change();
+  own.values = std::move(values);
+  return true;
 }
 
 absl::Status LocalTensor::read_masters(Segment range, MastersAsOf moment, float* masters) {

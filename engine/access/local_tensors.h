@@ -27,7 +27,7 @@ class LocalTensors {
   // A tensor of zeros. A gradient names its `weights`.
   absl::StatusOr<std::shared_ptr<LocalTensor>> make(const TensorSpec& spec,
                                                     TensorId weights = TensorId::kNone);
-  absl::StatusOr<StateAccessPtr> make_state(Tensor& weights, uint64_t elements,
+  absl::StatusOr<StateAccessPtr> make_state(const TensorPtr& weights, uint64_t elements,
                                             const RuleOptions& options);
 
   // Refuses an access that a lease in the other tier would not see. Then it does the work that was
@@ -78,6 +78,7 @@ class LocalTensor final : public TensorAccess {
   absl::Status write_from_device(const GivenValues& values);
   absl::Status set_lowest_tier(Tier tier) override;
 
+  absl::StatusOr<bool> back_with(const tier::SourceRuns& runs) override;
   absl::Status read_masters(Segment range, MastersAsOf moment, float* masters) override;
   absl::Status write_masters(Segment range, const float* masters) override;
   absl::StatusOr<TensorAccessPtr> make_gradient(DType dtype, uint64_t count) override;

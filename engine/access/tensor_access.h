@@ -59,7 +59,8 @@ class TensorAccess {
   virtual absl::Status write(Segment range, const std::byte* bytes) = 0;
   virtual absl::Status set_lowest_tier(Tier tier) = 0;
 
-  // These are for weights.
+  // These are for weights. The first is as Store::back_with_files.
+  virtual absl::StatusOr<bool> back_with(const tier::SourceRuns& /*runs*/) { return false; }
   virtual absl::Status read_masters(Segment range, MastersAsOf moment, float* masters) = 0;
   virtual absl::Status write_masters(Segment range, const float* masters) = 0;
   virtual absl::StatusOr<std::shared_ptr<TensorAccess>> make_gradient(DType dtype,

@@ -3,14 +3,6 @@
 namespace spillway::engine {
 namespace {
 
-constexpr UseOrder::Symbol kGradientBit = kMaxChunksPerTensor;
-constexpr UseOrder::Symbol kTileBit = 2 * kGradientBit;
-constexpr UseOrder::Symbol kSymbolsPerTensor = 2 * kTileBit;
-
-// That of a part is greater by the part's number.
-UseOrder::Symbol symbol_of(UseKey key) {
-  return static_cast<uint64_t>(key.tensor) * kSymbolsPerTensor + (key.gradient ? kGradientBit : 0);
-}
 // A gradient's last use is its update, which is due when its weights are next needed.
 UseOrder::Symbol sequel_of(UseOrder::Symbol symbol) { return symbol & ~kGradientBit; }
 
@@ -47,6 +39,8 @@ UseOrder::Symbol Schedule::symbol_for(UseKey key, const Use& use) {
 
 Schedule::Next Schedule::use(UseKey key, const Use& use) {
   const MutexLock lock(mutex_);
+  if (const std::optional<Next> next = use_routed(key, use)) return *next;
+  if (!in_block_) end_visits();
   const UseOrder::Symbol symbol = symbol_for(key, use);
   Known& known = known_[symbol];
   if (!known.held) record(symbol, use, known);
@@ -100,6 +94,7 @@ void Schedule::set_in_block(bool in_block) {
 }
 
 void Schedule::end_block() {
+  end_visits();
   for (const UseOrder::Symbol symbol : held_) {
     const auto found = known_.find(symbol);
     if (found == known_.end()) continue;
@@ -299,6 +294,7 @@ void Schedule::forget(TensorId tensor) {
   const MutexLock lock(mutex_);
   forget_between(symbol_of({tensor}), symbol_of({tensor}) + kSymbolsPerTensor);
   tiles_.erase(tensor);
+  routed_.erase(tensor);
   for (Gathered& gathered : gathered_) {
     if (gathered.tensor == tensor) gathered.copy = nullptr;
   }

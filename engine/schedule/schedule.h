@@ -3,11 +3,13 @@
 #pragma once
 
 #include <absl/container/btree_map.h>
+#include <absl/container/node_hash_map.h>
 
 #include <deque>
 
 #include "core/stopwatch.h"
 #include "engine/schedule/depth_tuner.h"
+#include "engine/schedule/routing.h"
 #include "engine/schedule/use_order.h"
 #include "engine/tensors/tensor.h"
 #include "tier/device/device_tier.h"
@@ -16,6 +18,15 @@ namespace spillway::engine {
 
 // Bookkeeping grows with the number of chunks. Beyond this, a size is taken for a mistake.
 inline constexpr uint64_t kMaxChunksPerTensor = uint64_t{1} << 26;
+
+inline constexpr UseOrder::Symbol kGradientBit = kMaxChunksPerTensor;
+inline constexpr UseOrder::Symbol kTileBit = 2 * kGradientBit;
+inline constexpr UseOrder::Symbol kSymbolsPerTensor = 2 * kTileBit;
+
+// That of a part is greater by the part's number.
+inline UseOrder::Symbol symbol_of(UseKey key) {
+  return static_cast<uint64_t>(key.tensor) * kSymbolsPerTensor + (key.gradient ? kGradientBit : 0);
+}
 
 // A tensor whose values have to be gathered from other ranks for each use. It has the schedule
 // forget it before it is destroyed.
@@ -59,6 +70,8 @@ class Schedule {
   Next describe_last_use(UseKey key, const Use& use);
   // The same for a use that is not recorded, of part of a tensor that has so many bytes.
   Next next_without_record(uint64_t bytes) const;
+  // See Store::set_routed.
+  void route(TensorId tensor, uint64_t part_bytes, uint64_t parts);
   // Ends the present block, and may begin another. See Store::begin_block.
   void set_in_block(bool in_block);
   // What the present block keeps of gathered values.
@@ -121,6 +134,15 @@ class Schedule {
     std::shared_ptr<void> copy;
   };
 
+  struct Routed {
+    Routing routing;
+    std::weak_ptr<tier::Buffer> buffer;
+    bool on_device = false;
+  };
+
+  // Nothing unless the use is within one part of a routed tensor.
+  std::optional<Next> use_routed(UseKey key, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void end_visits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   UseOrder::Symbol symbol_for(UseKey key, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -159,6 +181,8 @@ class Schedule {
   // parts may be smaller than a chunk, so they are numbered as they come, by where they start.
   absl::flat_hash_map<TensorId, absl::flat_hash_map<uint64_t, uint64_t>> tiles_
       ABSL_GUARDED_BY(mutex_);
+  absl::node_hash_map<TensorId, Routed> routed_ ABSL_GUARDED_BY(mutex_);
+  std::vector<TensorId> visited_ ABSL_GUARDED_BY(mutex_);  // those with a visit under way
   Tick latest_next_use_ ABSL_GUARDED_BY(mutex_) = 0;
   // By the optimizer whose step comes before.
   absl::btree_map<uint64_t, std::vector<Known>> first_reads_ ABSL_GUARDED_BY(mutex_);

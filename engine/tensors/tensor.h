@@ -115,6 +115,8 @@ class Tensor final : public tier::Original {
   // See engine/train/masters.h. The key is a block's first element.
   std::map<uint64_t, ReplacedWeights> replaced ABSL_GUARDED_BY(mutex);
   std::vector<Log> logs ABSL_GUARDED_BY(mutex);
+  // The states that may update it. Each counts as a writer of `values`.
+  int states ABSL_GUARDED_BY(mutex) = 0;
   // How often one state has had to fold another's log.
   std::atomic<uint64_t> log_conflicts = 0;
   // Callers' writes, counted as they begin and as they end, so that a save can notice them.

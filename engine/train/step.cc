@@ -79,6 +79,7 @@ absl::Status Step::take(TensorPtr weights, uint64_t offset_elements, TensorPtr g
   {
     const MutexLock lock(tensor.mutex);
     SPILLWAY_RETURN_IF_ERROR(tensor.check_unleased());
+    SPILLWAY_RETURN_IF_ERROR(stepper_.store_.make_writable(*tensor.values));
     if (!rehearsal_) SPILLWAY_RETURN_IF_ERROR(stepper_.masters_.settle(tensor, range));
   }
   participants_.push_back(

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "spillway/types.h"
+#include "spillway/source_file.h"
 
 namespace spillway {
 
@@ -47,6 +47,8 @@ class SafetensorsReader {
   // payload. A call takes at most 256 KiB of memory, and `out` need not be aligned.
   absl::Status read(const StoredTensor& tensor, DType dtype, uint64_t offset_elements,
                     std::span<std::byte> out) const;
+  // Where a tensor lies, for `Store::back_with_files`. All but F32, F16 and BF16 count as bytes.
+  absl::StatusOr<FileRange> locate(const StoredTensor& tensor) const;
 
  private:
   struct Impl;

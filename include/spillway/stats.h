@@ -107,6 +107,8 @@ struct Stats {
 
   // How many micro-batches were to take turns with each other, when they were last interleaved.
   uint64_t group_size = 1;
+  // Of the chunks that are only read from source files, and so take no spill space.
+  uint64_t in_place_bytes = 0;
 };
 
 }  // namespace spillway

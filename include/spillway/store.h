@@ -10,6 +10,7 @@
 
 #include "spillway/config.h"
 #include "spillway/memory_report.h"
+#include "spillway/source_file.h"
 
 namespace spillway {
 
@@ -138,11 +139,24 @@ class Store {
                      uint64_t offset_elements = 0);
   absl::Status read(TensorId tensor, std::span<std::byte> bytes, uint64_t offset_elements = 0);
 
+  // Gives a tensor the values in those ranges, laid end to end, without reading them. They are read
+  // from there whenever they are needed, and take no spill space until they are written. Floating-
+  // point values are rounded to the tensor's dtype. A file that changes makes such reads kDataLoss.
+  //
+  // It returns false and changes nothing for a tensor that is empty, leased, kept on the host or
+  // shared by ranks, for a gradient, and for weights that have masters or a log. Use `write` then.
+  absl::StatusOr<bool> back_with_files(TensorId tensor, std::span<const FileRange> ranges);
+
   // Starts to bring up what is needed soon, as far as there is room. It waits for no transfer, but
   // may for another thread's call on that tensor. A tensor or a tile goes to the device only if it
   // has been leased there before.
   void prefetch(const Range& range, Tier tier = Tier::kHost);
   void prefetch(TensorId tensor, Tier tier = Tier::kHost) { prefetch(Range{tensor}, tier); }
+
+  // A hint that each pass reads only some of a tensor's equal parts, as a router chooses experts.
+  // Such parts are then fetched only when they are asked for, and those that are chosen most often
+  // stay. It does nothing for a tensor that ranks share.
+  void set_routed(TensorId tensor, uint64_t part_elements);
 
   // Hints for micro-batches that take turns. What is used within a block stays in its tier until
   // the block ends, as far as half of the budget allows, and only its first use enters the order of

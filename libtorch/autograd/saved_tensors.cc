@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/engine.h>
 
+#include "libtorch/autograd/dequantized.h"
 #include "libtorch/platform/accelerator.h"
 #include "libtorch/platform/internals.h"
 #include "libtorch/storage/runtime.h"
@@ -20,28 +21,31 @@ class Spilling final : public autograd::SavedVariableHooks {
   void call_pack_hook(const at::Tensor& tensor) override {
     const std::shared_ptr<Runtime> runtime = std::move(runtime_);
     version_ = VersionCheck(tensor);
-    activation_ = runtime->activations.save(tensor);
-    if (activation_ && !is_tagged(tensor)) {
+    recipe_ = tensor.is_neg() || tensor.is_conj() ? nullptr : Dequantized::of(tensor);
+    if (runtime && !recipe_) activation_ = runtime->activations.save(tensor);
+    if (recipe_ || (activation_ && !is_tagged(tensor))) {
       layout_.emplace(tensor);
       type_ = tensor.scalar_type();
     } else {
       whole_ = tensor.tensor_data();
     }
-    if (!tensor.is_cuda() || !is_capturing()) runtime->activations.drain();
+    if (runtime && (!tensor.is_cuda() || !is_capturing())) runtime->activations.drain();
   }
 
   at::Tensor call_unpack_hook() override {
-    c10::Storage storage =
-        activation_ ? activation_->fetch(activation_.use_count() == 1) : c10::Storage();
+    c10::Storage storage = recipe_       ? recipe_->compute()
+                           : activation_ ? activation_->fetch(activation_.use_count() == 1)
+                                         : c10::Storage();
     at::Tensor tensor = layout_ ? tensor_on(std::move(storage), type_, *layout_) : whole_;
     version_.check(tensor);
     return tensor;
   }
 
  private:
-  std::shared_ptr<Runtime> runtime_;  // until it is packed
+  std::shared_ptr<Runtime> runtime_;  // until it is packed, and null if nothing may spill
   VersionCheck version_;
   std::shared_ptr<Activation> activation_;
+  std::shared_ptr<const Dequantized> recipe_;
   // Either of these.
   at::Tensor whole_;
   std::optional<Layout> layout_;
@@ -76,7 +80,8 @@ struct HookedEngine final : autograd::Engine {
     if (scope != nullptr) return scope->make();
     if (Hooks own = behind.get_default_saved_variable_hooks()) return own;
     std::shared_ptr<Runtime> runtime = Runtime::last_used();
-    if (!runtime || !runtime->activations.may_spill()) return nullptr;
+    if (runtime && !runtime->activations.may_spill()) runtime = nullptr;
+    if (!runtime && !Dequantized::any_alive()) return nullptr;
     return std::make_unique<Spilling>(std::move(runtime));
   }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "libtorch/autograd/dequantized.h"
 #include "libtorch/autograd/gradient_hook.h"
 #include "libtorch/autograd/journal.h"
 #include "libtorch/dispatch/collective_ops.h"
@@ -56,13 +57,16 @@ class Call {
     if (is_set_to_tensor()) keep_managed(tensor(0), tensor(1));
     survey(outermost);
     const Storages given = journal != nullptr ? storages() : Storages();
+    auto recipe =
+        touches_managed_ && rule_.repeatable ? Dequantized::result_of(op_, values()) : nullptr;
 
     if (touches_managed_ && (schema_.is_mutable() || rule_.kind == OpKind::kCollective)) {
       run_writing(outermost);
-    } else if (!run_specially()) {
+    } else if (!(!outermost && try_rearranging()) && !run_specially()) {
       run_whole();
     }
 
+    if (recipe) Dequantized::note(std::move(recipe), tensor(0));
     if (journal != nullptr)
       each_new(given, [&](const at::Tensor& result) { journal->note_made(result); });
     if (outermost && weights_ && !schema_.is_mutable() && !values().empty() &&
@@ -122,12 +126,12 @@ class Call {
   void survey(bool outermost) {
     each_value([&](const at::Tensor& value) {
       ManagedStorage* const storage = is_tagged(value) ? ManagedStorage::of(value) : nullptr;
+      touches_managed_ |= storage != nullptr || Dequantized::of(value);
       if (storage == nullptr) return;
       // The alias that kept it out of the store may be gone. Ranks move what they share together.
       if (storage->mirrored() && outermost && !storage->shared() && value.numel() > 0 &&
           !is_set_to_tensor())
         storage->try_take_over();
-      touches_managed_ = true;
       touches_tiled_ |= storage->tiled();
       if (weights_ || storage->role() != Role::kParameter) return;
       weights_ = storage->runtime();
@@ -144,7 +148,13 @@ class Call {
   }
   bool finish_with_self() { return finish_with(torch::jit::Stack{tensor(0)}); }
 
+  bool try_rearranging() {
+    return weights_ && rule_.in_tiles == &copy_in_tiles && schema_.name() == "aten::clone" &&
+           finish_with(rearrange_weights({op_, values()}));
+  }
+
   void run_writing(bool outermost) {
+    each_written(&Dequantized::forget);
     Building* const building = Building::current();
     const DifferingWrites differing(building != nullptr ? DifferingWrites::kAlways
                                     : rule_.replaces    ? DifferingWrites::kUntilBackward
@@ -183,6 +193,8 @@ class Call {
     if (rule_.kind == OpKind::kZero && try_zero(tensor(0))) return finish_with_self();
     if (rule_.kind == OpKind::kFactory) return make_large(building);
     if (rule_.on_gradients != nullptr && finish_with(rule_.on_gradients({op_, values()})))
+      return true;
+    if (weights_ && rule_.on_weights != nullptr && finish_with(rule_.on_weights({op_, values()})))
       return true;
     return (touches_tiled_ || is_too_large_for_card()) && run_in_tiles();
   }

@@ -107,6 +107,14 @@ auto way_with_gradients(const c10::OperatorHandle& op) -> Results (*)(const Invo
   return name == "_amp_foreach_non_finite_check_and_unscale_" ? &unscale_gradients : nullptr;
 }
 
+auto way_with_weights(const c10::OperatorHandle& op) -> Results (*)(const Invocation&) {
+  const std::string_view name = name_of(op);
+  if (among(name, {"copy_", "clone", "_to_copy", "cat", "stack"})) return &copy_from_files;
+  return among(name, {"_grouped_mm", "index", "index_select", "linear", "matmul", "mm"})
+             ? &use_experts
+             : nullptr;
+}
+
 bool decomposes(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
   return !op.schema().is_mutable() &&
@@ -120,8 +128,12 @@ Rule make_rule(const c10::OperatorHandle& op) {
   Rule rule{.kind = kind,
             .in_tiles = way_to_tile(op, kind),
             .on_gradients = way_with_gradients(op),
+            .on_weights = way_with_weights(op),
             .decomposes = decomposes(op),
             .replaces = is_fill(op) || name_of(op) == "copy_" || has_out(op.schema())};
+  rule.repeatable = (rule.in_tiles == &map_in_tiles || rule.in_tiles == &copy_in_tiles) &&
+                    !op.schema().is_mutable() && op.schema().returns().size() == 1 &&
+                    !op.hasTag(at::Tag::nondeterministic_seeded);
   if (!op.schema().is_mutable() || kind == OpKind::kShapeOnly || name_of(op) == "copy_")
     return rule;
   rule.functional = functional_form_of(op);

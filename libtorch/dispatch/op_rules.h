@@ -30,12 +30,16 @@ struct Rule {
   Results (*in_tiles)(const Invocation&) = nullptr;
   // Null if it has no way to do without leases of gradients.
   Results (*on_gradients)(const Invocation&) = nullptr;
+  // Null if it has no way to leave weights unread that it is given, whether they are tiled or not.
+  Results (*on_weights)(const Invocation&) = nullptr;
   // For one that writes its result, the form that returns it, if that can go by tiles.
   std::optional<c10::OperatorHandle> functional;
   // Whether its kernel only calls other operations, which may need less at a time than it does.
   bool decomposes = false;
   // Whether what it writes does not depend on what was there.
   bool replaces = false;
+  // Whether it works element by element, and gives the same one result whenever it is repeated.
+  bool repeatable = false;
 };
 
 const Rule& rule_for(const c10::OperatorHandle& op);

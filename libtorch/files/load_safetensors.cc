@@ -56,6 +56,12 @@ void read_into(const SafetensorsReader& reader, const StoredTensor& stored, DTyp
 
 void stream_into(const SafetensorsReader& reader, const StoredTensor& stored,
                  libtorch::ManagedStorage& storage) {
+  // What is stored as fp64 has no dtype of the engine's to be converted from.
+  if (FileRange range = check(reader.locate(stored));
+      (range.dtype == DType::kByte) == (storage.dtype() == DType::kByte) &&
+      storage.back_with({std::move(range)})) {
+    return;
+  }
   const auto fill = storage.take_fill();
   try {
     storage.before_write();

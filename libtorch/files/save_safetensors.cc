@@ -2,12 +2,27 @@
 #include <ATen/ops/from_blob.h>
 
 #include "libtorch/files/named_tensors.h"
-#include "libtorch/storage/managed_storage.h"
+#include "libtorch/storage/in_place.h"
 #include "spillway/libtorch.h"
 #include "spillway/safetensors.h"
 
 namespace spillway {
 namespace {
+
+// Those that are still in their files as they are go past the store, where they would push out what
+// the run needs.
+bool read_past_store(const at::Tensor& view, std::span<std::byte> out) {
+  const auto ranges = libtorch::ranges_of(view, view.scalar_type());
+  const auto is_as_stored = [&](const FileRange& range) {
+    return range.dtype == libtorch::dtype_of(view.scalar_type());
+  };
+  if (!ranges || !std::ranges::all_of(*ranges, is_as_stored)) return false;
+  for (const auto& [file, offset_bytes, elements, dtype] : *ranges) {
+    libtorch::check(file->read(offset_bytes, out.first(elements * size_of(dtype))));
+    out = out.subspan(elements * size_of(dtype));
+  }
+  return true;
+}
 
 // That many elements of a dense tensor, in the order of its memory, on the CPU.
 at::Tensor stretch_of(const at::Tensor& tensor, int64_t first, int64_t count, bool masters) {
@@ -21,11 +36,15 @@ at::Tensor stretch_of(const at::Tensor& tensor, int64_t first, int64_t count, bo
   if (masters && first == 0) managed->settle_masters();
   Engine& engine = managed->engine();
   const uint64_t scale = tensor.itemsize() / size_of(dtype);
-  const auto ahead = static_cast<uint64_t>(std::min(4 * count, tensor.numel() - first));
-  engine.prefetch({managed->id(), Access::kRead, offset * scale, ahead * scale});
   const at::Tensor values =
       at::detail::empty_cpu({count}, masters ? c10::kFloat : tensor.scalar_type());
   void* const data = values.mutable_data_ptr();
+  if (!masters && read_past_store(libtorch::view_of(tensor, {count, 1, tensor.storage_offset() + first}),
+                                  {static_cast<std::byte*>(data), values.nbytes()})) {
+    return values;
+  }
+  const auto ahead = static_cast<uint64_t>(std::min(4 * count, tensor.numel() - first));
+  engine.prefetch({managed->id(), Access::kRead, offset * scale, ahead * scale});
   libtorch::check(
       masters
           ? engine.read_masters(managed->id(), {static_cast<float*>(data), size_t(count)}, offset)

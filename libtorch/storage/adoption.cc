@@ -36,7 +36,7 @@ bool is_dense(const at::Tensor& tensor) {
 void check_dense(const at::Tensor& tensor, const std::string& name) {
   TORCH_CHECK(
       !is_subclass(tensor), "spillway: ", name, " is of a tensor subclass with operations ",
-      "of its own, such as a DTensor or a quantized weight, and those cannot be offloaded; ",
+      "of its own, such as a DTensor or a quantized weight, and those cannot be trained here; ",
       "freeze it, or train it with another optimizer");
   TORCH_CHECK(is_dense(tensor), "spillway: ", name, " is sparse, nested or quantized; only dense ",
               "tensors can be offloaded, so convert it or leave it out");
@@ -45,12 +45,7 @@ void check_dense(const at::Tensor& tensor, const std::string& name) {
 }
 
 ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name, bool shared) {
-  if (is_subclass(tensor) && !tensor.requires_grad()) {
-    TORCH_WARN_ONCE("spillway: ", name,
-                    " stays in ordinary memory, outside the budget, as does any ",
-                    "other tensor of a subclass with operations of its own");
-    return nullptr;
-  }
+  if (is_subclass(tensor) && !tensor.requires_grad()) return nullptr;
   check_dense(tensor, name);
   if (tensor.numel() == 0) return nullptr;
 

@@ -23,7 +23,7 @@ class Adoption {
   Adoption& operator=(const Adoption&) = delete;
   ~Adoption();
 
-  // Null for a tensor with no bytes, and for a frozen one of a subclass, which stays where it is.
+  // Null for a tensor with no bytes, and for a frozen one of a subclass, whose bytes are in others.
   // The caller keeps the tensor until this object is gone.
   ManagedStorage* add(const at::Tensor& tensor, const std::string& name, bool shared);
   // Reserves the disk for all that the engine knows of, then moves what can be moved. Returns the

@@ -9,8 +9,6 @@
 namespace spillway::libtorch {
 namespace {
 
-// Smaller results are scalars and the like. Those that end up in the module are managed with it.
-constexpr size_t kMinMovedBytes = Bytes::kib(1).count();
 // Smaller buffers, such as running statistics, follow each rank's own batches.
 constexpr size_t kMinSharedBufferBytes = Bytes::kib(64).count();
 // How much may stay in ordinary memory besides the newest tensor.
@@ -36,7 +34,10 @@ Building* Building::current() { return innermost; }
 
 void Building::note_made(const at::Tensor& tensor) {
   const size_t bytes = tensor.storage().nbytes();
-  if (!is_supported(tensor.device()) || dtype_of(tensor.scalar_type()) == DType::kByte ||
+  // Wider integers are indices, and single bytes are quantized weights.
+  const bool may_be_weights = dtype_of(tensor.scalar_type()) != DType::kByte ||
+                              (tensor.itemsize() == 1 && tensor.scalar_type() != c10::kBool);
+  if (!is_supported(tensor.device()) || !may_be_weights || is_subclass(tensor) ||
       bytes < kMinMovedBytes) {
     return;
   }

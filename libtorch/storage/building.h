@@ -9,6 +9,9 @@
 
 namespace spillway::libtorch {
 
+// Smaller results are scalars and the like. Those that end up in the module are managed with it.
+inline constexpr size_t kMinMovedBytes = Bytes::kib(1).count();
+
 // While one exists, every operation of its thread is intercepted.
 //
 // The newest tensors are left in ordinary memory for a moment. Code often fills a tensor through

@@ -78,6 +78,7 @@ void ManagedStorage::before_write() const {
   {
     const UnwindableLock lock(mutex_);
     casts = casts_;
+    origin_ = nullptr;
   }
   for (const auto& cast : casts) {
     if (const auto alive = cast.lock()) of(alive.get())->store_cast();

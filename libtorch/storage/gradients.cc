@@ -36,7 +36,16 @@ void accumulate(const at::Tensor& gradient, const at::Tensor& values, bool lends
   if (!storage.tiled() && stored(values) == nullptr)
     return add_to_gradient(gradient, values, lends);
   const at::Tensor in_order = in_order_of(values, gradient);
-  each_tile(split(gradient), {gradient, in_order}, Tier::kHost, [&](const Tile& tile) {
+  std::vector<Tile> tiles = split(gradient);
+  // The gradient of one expert comes as that of them all.
+  if (const ManagedStorage* const source = whole_gradient(in_order)) {
+    const auto is_zero = [&](const Tile& tile) {
+      const Layout part = tile.of(Layout(in_order));
+      return source->is_untouched(part.offset, part.span());
+    };
+    if (!std::ranges::all_of(tiles, is_zero)) std::erase_if(tiles, is_zero);
+  }
+  each_tile(tiles, {gradient, in_order}, Tier::kHost, [&](const Tile& tile) {
     add_to_gradient(tile.of(gradient),
                     *Window(tile.of(in_order), Access::kRead, Window::Route::kOnHost), lends);
   });
@@ -44,9 +53,20 @@ void accumulate(const at::Tensor& gradient, const at::Tensor& values, bool lends
 
 }  // namespace
 
+void ManagedStorage::note_added(int64_t first, int64_t count) {
+  const UnwindableLock lock(mutex_);
+  added_ = {std::min(added_.first, first), std::max(added_.second, first + count)};
+}
+
+bool ManagedStorage::is_untouched(int64_t first, int64_t count) const {
+  const UnwindableLock lock(mutex_);
+  return writes_ == 0 && !shared() && (first >= added_.second || first + count <= added_.first);
+}
+
 void add_to_gradient(const at::Tensor& part, const at::Tensor& given, bool lends) {
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
   const int64_t span = Layout(part).span();
+  stored(part)->note_added(part.storage_offset(), span);
   const c10::Device device = given.device() == part.device() ? part.device() : c10::kCPU;
   at::Tensor values = given;
   if (values.device() != device || values.dtype() != part.dtype() || values.is_neg() ||

@@ -19,6 +19,7 @@ struct Purpose {
   TensorId weights = TensorId::kNone;  // of a gradient
 };
 
+using FileRanges = std::vector<FileRange>;
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 // Says, while it lasts, whether ranks may write different values to a tensor that they share. If
@@ -103,6 +104,16 @@ class ManagedStorage {
   void defer(std::shared_ptr<const DeferredFill> fill) const;
   // For whoever replaces all of its values. Null if it has none.
   std::shared_ptr<const DeferredFill> take_fill() const;
+
+  // In in_place.cc. It gets those values, which stay in their files. False if it cannot.
+  bool back_with(FileRanges ranges);
+  // Null unless it still has the values that it got that way.
+  std::shared_ptr<const FileRanges> origin() const;
+
+  // For a gradient: those elements have been added to.
+  void note_added(int64_t first, int64_t count);
+  // Whether they are all zeros that nobody has added to or written.
+  bool is_untouched(int64_t first, int64_t count) const;
 
   // In assignment.cc. A tensor is about to leave this storage for that one.
   void hand_over(const at::Tensor& tensor, ManagedStorage& next);
@@ -223,6 +234,8 @@ class ManagedStorage {
 
   mutable Mutex mutex_{LockLevel::kStorage};
   int leases_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable std::shared_ptr<const FileRanges> origin_ ABSL_GUARDED_BY(mutex_);
+  std::pair<int64_t, int64_t> added_ ABSL_GUARDED_BY(mutex_){INT64_MAX, 0};  // from, and up to
   mutable std::optional<Cast> cast_ ABSL_GUARDED_BY(mutex_);
   mutable std::atomic<bool> is_cast_ = false;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> casts_ ABSL_GUARDED_BY(mutex_);  // of it

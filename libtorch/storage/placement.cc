@@ -4,6 +4,7 @@
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/devices.h"
 #include "libtorch/storage/gradients.h"
+#include "libtorch/storage/in_place.h"
 #include "libtorch/storage/tiles.h"
 
 namespace spillway::libtorch {
@@ -37,7 +38,7 @@ void move(const std::shared_ptr<Runtime>& runtime, const at::Tensor& tensor,
                             target.dtype() != DType::kByte && storage->has_one_user();
   if (auto fill = carries_fill ? storage->take_fill() : nullptr) {
     target.defer(std::move(fill));
-  } else {
+  } else if (!copy_in_place(copy, tensor)) {
     copy_by_tiles(split(copy), copy, tensor);
   }
   tensor.set_data(copy);

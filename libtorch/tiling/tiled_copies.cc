@@ -19,27 +19,6 @@ namespace {
 
 using at::Tensor;
 
-// As the `memory_format` of the call asks, and otherwise as `pattern` is, if that is defined.
-Layout layout_asked_for(const Invocation& call, c10::IntArrayRef sizes, const Tensor& pattern) {
-  const auto format = call["memory_format"].toOptional<c10::MemoryFormat>().value_or(
-      pattern.defined() ? c10::MemoryFormat::Preserve : c10::MemoryFormat::Contiguous);
-  if (format == c10::MemoryFormat::Preserve && pattern.defined()) return dense_like(pattern);
-  return at::empty(sizes, at::device(c10::kMeta), format);
-}
-
-c10::Device device_asked_for(const Invocation& call, c10::Device usual) {
-  const c10::Device device = call["device"].toOptional<c10::Device>().value_or(usual);
-  if (device.is_cpu()) return c10::kCPU;
-  return device.has_index() || !is_supported(device)
-             ? device
-             : c10::impl::VirtualGuardImpl(device.type()).getDevice();
-}
-
-bool asks_for_plain_memory(const Invocation& call) {
-  return call["layout"].toOptional<c10::Layout>().value_or(c10::kStrided) == c10::kStrided &&
-         !call["pin_memory"].toOptional<bool>().value_or(false);
-}
-
 Results overwrite(const Tensor& target, const Tensor& source) {
   if (!is_dense(target) || !is_dense(source) ||
       !at::is_expandable_to(source.sizes(), target.sizes()) ||
@@ -64,6 +43,26 @@ Results overwrite(const Tensor& target, const Tensor& source) {
 }
 
 }  // namespace
+
+Layout layout_asked_for(const Invocation& call, c10::IntArrayRef sizes, const Tensor& pattern) {
+  const auto format = call["memory_format"].toOptional<c10::MemoryFormat>().value_or(
+      pattern.defined() ? c10::MemoryFormat::Preserve : c10::MemoryFormat::Contiguous);
+  if (format == c10::MemoryFormat::Preserve && pattern.defined()) return dense_like(pattern);
+  return at::empty(sizes, at::device(c10::kMeta), format);
+}
+
+c10::Device device_asked_for(const Invocation& call, c10::Device usual) {
+  const c10::Device device = call["device"].toOptional<c10::Device>().value_or(usual);
+  if (device.is_cpu()) return c10::kCPU;
+  return device.has_index() || !is_supported(device)
+             ? device
+             : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+}
+
+bool asks_for_plain_memory(const Invocation& call) {
+  return call["layout"].toOptional<c10::Layout>().value_or(c10::kStrided) == c10::kStrided &&
+         !call["pin_memory"].toOptional<bool>().value_or(false);
+}
 
 Results copy_in_tiles(const Invocation& call) {
   if (!call.op.schema().overload_name().empty() || !asks_for_plain_memory(call))

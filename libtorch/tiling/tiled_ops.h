@@ -4,6 +4,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "libtorch/platform/internals.h"
 #include "libtorch/storage/runtime.h"
 
 namespace spillway::libtorch {
@@ -42,6 +43,23 @@ struct Invocation {
 };
 
 using Results = std::optional<torch::jit::Stack>;
+
+// As the `memory_format` of the call asks, and otherwise as `pattern` is, if that is defined.
+Layout layout_asked_for(const Invocation& call, c10::IntArrayRef sizes, const at::Tensor& pattern);
+c10::Device device_asked_for(const Invocation& call, c10::Device usual);
+bool asks_for_plain_memory(const Invocation& call);
+// The dtype in which the tensor takes part in a product.
+c10::ScalarType cast_type(const at::Tensor& tensor);
+// The tensor, or a copy that is not in the store.
+at::Tensor ordinary(const at::Tensor& tensor);
+
+// _grouped_mm, indexing, and products with one expert. The experts need not be tiled.
+Results use_experts(const Invocation& call);
+// copy_, and within a build clone, _to_copy, cat and stack, of weights that are still in their files.
+Results copy_from_files(const Invocation& call);
+// The clone with which `contiguous` or `reshape` rearranges a weight. Savers do that to a whole
+// model at once, so these results go into the store once they pile up.
+Results rearrange_weights(const Invocation& call);
 
 // linear, matmul and their kin.
 Results multiply_in_tiles(const Invocation& call);

@@ -26,11 +26,6 @@ Tensor columns(const Tensor& matrix, const Tile& tile, size_t dim) {
   return matrix.narrow(1, tile.starts[dim], tile.sizes[dim]);
 }
 
-Tensor ordinary(const Tensor& tensor) {
-  if (stored(tensor) == nullptr) return tensor;
-  return at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
-}
-
 // [n, k] times a tiled [k, m], computed in the dtype of `x` and not yet rounded to it.
 Tensor multiply_matrices(const Tensor& x, const Tensor& weight) {
   const std::vector<Tile> tiles = split(weight);
@@ -68,14 +63,6 @@ Tensor multiply_matrices(const Tensor& x, const Tensor& weight) {
   return record(product, {x, weight},
                 {weight.requires_grad() ? x : Tensor(), x.requires_grad() ? weight : Tensor()},
                 backward, derivative);
-}
-
-// The dtype in which the tensor takes part in a product.
-c10::ScalarType cast_type(const Tensor& tensor) {
-  const c10::DeviceType device = tensor.device().type();
-  const bool cast =
-      at::autocast::is_autocast_enabled(device) && at::autocast::is_eligible(tensor, device);
-  return cast ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
 }
 
 // As matmul, for a tiled `weight` of one or two dimensions on the right.
@@ -177,6 +164,18 @@ constexpr Form kForms[] = {{"linear", false, 0, 0}, {"matmul", false, 0, 0},
                            {"baddbmm", true, 3, 3}, {"_addmm_activation", true, 2, 2}};
 
 }  // namespace
+
+Tensor ordinary(const Tensor& tensor) {
+  if (stored(tensor) == nullptr) return tensor;
+  return at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
+}
+
+c10::ScalarType cast_type(const Tensor& tensor) {
+  const c10::DeviceType device = tensor.device().type();
+  const bool cast =
+      at::autocast::is_autocast_enabled(device) && at::autocast::is_eligible(tensor, device);
+  return cast ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
+}
 
 Results multiply_in_tiles(const Invocation& call) {
   const Form* const form = std::ranges::find(kForms, call.name(), &Form::name);

@@ -11,6 +11,8 @@ from torch.nn.modules import module as hooks
 
 from spillway import _C
 from spillway._dtypes import ChosenDtypes
+from spillway._modules import is_dense
+from spillway._quantized import has_own_operations, parts_of
 
 # With threads, transformers reads every weight before it assigns the first.
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -18,11 +20,7 @@ _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is one that the store can take."""
-    return (
-        type(tensor) in {torch.Tensor, torch.nn.Parameter}
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-    )
+    return is_dense(tensor) and not tensor.is_meta
 
 
 class ModuleWatch:
@@ -61,7 +59,9 @@ class ModuleWatch:
         if isinstance(value, torch.nn.Parameter):
             # No operation made it, so nothing has caught it. A copy is caught as it is made.
             copy_if_in_mapped_file(value)
-            self._building.note_parameter(value)
+            own = [] if has_own_operations(value) else [value]
+            for tensor in own + [part.tensor for part in parts_of(name, value)]:
+                self._building.note_parameter(tensor)
         elif self._dtypes is not None and isinstance(value, torch.Tensor):
             self._dtypes.note_buffer(module, name, value)
 

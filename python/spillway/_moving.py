@@ -5,11 +5,14 @@ first, and torch then finds nothing left to do for them.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from spillway import _C
+from spillway._modules import any_managed
+from spillway._quantized import has_own_operations, parts_in, parts_of
 from spillway._wrapping import Function, wrap
 
 _DTYPES = {
@@ -26,6 +29,11 @@ def start_cuda(device: torch.device | None) -> None:
         torch.cuda.init()  # type: ignore[no-untyped-call]
 
 
+def moves_itself(tensor: torch.Tensor) -> bool:
+    """A quantized weight does, and may be quantized only on its way to a device."""
+    return has_own_operations(tensor) or type(tensor).to is not torch.Tensor.to
+
+
 def _move(module: torch.nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
     if device is not None and device.type not in {"cpu", "cuda"}:
         return
@@ -40,8 +48,31 @@ def _move(module: torch.nn.Module, device: torch.device | None, dtype: torch.dty
             if _changes(buffer, device, dtype):
                 owner._buffers[name] = buffer.data
         for tensor in (*owner._parameters.values(), *owner._buffers.values()):
-            if tensor is not None and _is_tagged(tensor):
+            if tensor is None:
+                continue
+            if _is_tagged(tensor) and not (moves_itself(tensor) and tensor.is_floating_point()):
                 _C.move_if_managed(tensor, device, dtype)
+            for part in parts_of("", tensor):
+                _C.move_if_managed(part.tensor, device, None)
+
+
+def _moved(
+    module: torch.nn.Module,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    move: Callable[[], Any],
+) -> Any:
+    _move(module, device, dtype)
+    result = move()
+    # What a quantized weight has made on the way is managed as the rest of it is.
+    for owner in module.modules():
+        if any(moves_itself(each) for each in owner.parameters(recurse=False)):
+            parts = [part.tensor for part in parts_in(owner)]
+            managed = any_managed([*owner.parameters(recurse=False), *parts])
+            for part in parts:
+                if managed is not None and not _C.is_offloaded(part):
+                    _C.manage_in_place_of(managed, part)
+    return result
 
 
 def _is_tagged(tensor: object) -> bool:
@@ -55,16 +86,15 @@ def _changes(tensor: torch.Tensor, device: torch.device | None, dtype: torch.dty
 
 def _to(original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
-    _move(module, device, dtype)
-    return original(module, *args, **kwargs)
+    return _moved(module, device, dtype, lambda: original(module, *args, **kwargs))
 
 
 def _cuda(original: Function, module: torch.nn.Module, /, device: Any = None) -> Any:
     named = device is not None and not isinstance(device, int)
     target = torch.device(device) if named else torch.device("cuda", device)
-    if target.type == "cuda":  # torch refuses any other
-        _move(module, target, None)
-    return original(module, device)
+    if target.type != "cuda":  # torch refuses it
+        return original(module, device)
+    return _moved(module, target, None, lambda: original(module, device))
 
 
 def _fixed(
@@ -73,8 +103,7 @@ def _fixed(
     original: Function,
     module: torch.nn.Module,
 ) -> Any:
-    _move(module, device, dtype)
-    return original(module)
+    return _moved(module, device, dtype, lambda: original(module))
 
 
 def _flatten_parameters(original: Function, module: torch.nn.RNNBase) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 
-from spillway import _C, _distributed, _interleaving, _moving, _raw_readers
+from spillway import _C, _distributed, _interleaving, _moving, _quantized, _raw_readers, _source_files
 from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
 from spillway._dtypes import ChosenDtypes
 from spillway._interleaving import Batch, Result
@@ -57,6 +57,7 @@ def _listed(tensors: Tensors) -> list[torch.Tensor]:
 
 def _wrap_torch() -> None:
     _raw_readers.install()
+    _source_files.install()
     _moving.install()
     _distributed.install()
 
@@ -157,9 +158,11 @@ class Offload:
         finally:
             building.end(succeeded)
         for module in watch.outermost():
-            named = named_tensors(module, only_persistent=False)
+            named = list(named_tensors(module, only_persistent=False))
+            _quantized.warn_of_closed(named)
             wanted = {} if dtypes is None else dtypes.exceptions(module)
-            self._place([each for each in named if is_plain(each.tensor)], device, dtype, wanted)
+            plain = [each for each in named if is_plain(each.tensor)]
+            self._place(module, plain, device, dtype, wanted)
 
     def manage(
         self,
@@ -174,21 +177,34 @@ class Offload:
         what its `to` would, one tensor at a time.
         """
         if isinstance(what, torch.nn.Module):
-            self._place(list(named_tensors(what, only_persistent=False)), device, dtype, {})
+            named = list(named_tensors(what, only_persistent=False))
+            _quantized.warn_of_closed(named)
+            self._place(what, named, device, dtype, {})
         elif device is None and dtype is None:
-            self._handle.manage(_listed(what))
+            tensors = _listed(what)
+            self._handle.manage(tensors)
+            self._manage_parts(tensors)
         else:
             raise ValueError("spillway: manage can move or convert only a module")
 
+    def _manage_parts(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Those of the quantized ones among them."""
+        named = [NamedTensor(f"tensor {i}", each, False) for i, each in enumerate(tensors)]
+        _quantized.warn_of_closed(named)
+        parts = [part for name, each, _ in named for part in _quantized.parts_of(name, each)]
+        if parts:
+            self._handle.manage([part.tensor for part in parts])
+
     def _place(
         self,
+        module: torch.nn.Module,
         named: list[NamedTensor],
         device: torch.device | str | None,
         dtype: torch.dtype | None,
         other_dtypes: Mapping[int, torch.dtype],
     ) -> None:
         """`other_dtypes` are by a tensor's id."""
-        view = view_of(named)
+        view = view_of(named + _quantized.parts_in(module))
         for each in named:
             # A loader leaves buffers as views, whose bases would keep them out of the store.
             if each.tensor._is_view():
@@ -197,10 +213,13 @@ class Offload:
         _moving.start_cuda(target)
         by_dtype: dict[torch.dtype | None, list[NamedTensor]] = {dtype: []}
         for each in named:
-            by_dtype.setdefault(other_dtypes.get(id(each.tensor), dtype), []).append(each)
+            if not _moving.moves_itself(each.tensor):
+                by_dtype.setdefault(other_dtypes.get(id(each.tensor), dtype), []).append(each)
         for wanted, tensors in by_dtype.items():
             self._handle.move_module(view_of(tensors), target, wanted)
         self._handle.manage_module(view)
+        if target is not None and any(map(_moving.moves_itself, module.parameters())):
+            module.to(target)
 
     @contextmanager
     def lease(

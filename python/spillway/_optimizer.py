@@ -38,6 +38,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups = self._groups(self.param_groups)
         prepare_for_ranks(self.offload._handle, self._parameters())
         self._handle = _C.Optimizer(groups, self.offload._handle)
+        self.offload._manage_parts(self._parameters())
         self._keeper = StateKeeper(self, self.offload, self._handle, self._NAMES)
         self.state = self._keeper.new_state()
 

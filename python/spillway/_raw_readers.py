@@ -7,8 +7,11 @@ tensor each wrapper just calls what was there.
 import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -121,6 +124,20 @@ def _save(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     return original(_all_readable(tensors), *args, **kwargs)
 
 
+def _are_apart(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether they share no byte. Experts are saved as parts of one tensor."""
+    by_storage = defaultdict(list)
+    for each in tensors:
+        by_storage[each.untyped_storage()._cdata].append(each)
+    for views in by_storage.values():
+        views.sort(key=lambda view: view.storage_offset() * view.itemsize)
+        for view, following in itertools.pairwise(views):
+            end = view.storage_offset() * view.itemsize + max(view.nbytes, 1)
+            if not view.is_contiguous() or end > following.storage_offset() * following.itemsize:
+                return False
+    return True
+
+
 def _can_stream(tensors: Any, filename: Any, metadata: Any) -> bool:
     """Whether Spillway's writer makes the file that the safetensors package would."""
     return (
@@ -129,7 +146,7 @@ def _can_stream(tensors: Any, filename: Any, metadata: Any) -> bool:
         and os.fsdecode(filename).endswith(".safetensors")
         and metadata in (None, {"format": "pt"})
         and all(can_be_streamed(name, each) for name, each in tensors.items())
-        and len({each.untyped_storage()._cdata for each in tensors.values()}) == len(tensors)
+        and _are_apart(tensors.values())
     )
 
 

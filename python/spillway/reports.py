@@ -91,6 +91,7 @@ class Stats:
     guessed_steps: int
     wrong_guesses: int
     group_size: int
+    in_place_bytes: int
 
 
 @dataclass(frozen=True)

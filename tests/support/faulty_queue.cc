@@ -83,7 +83,8 @@ class FaultyQueue final : public io::Queue {
       return {request.tag, absl::DataLossError("injected read fault: Input/output error"),
               request.buffer, std::byte{0x5a}};
     }
-    if (happens(faults_->corrupt_read_rate) && !request.buffer.empty()) {
+    // Nothing could tell that the first read of a source file is wrong.
+    if (happens(faults_->corrupt_read_rate) && !request.buffer.empty() && request.source.fd < 0) {
       const uint64_t bit = fault_random_() % (request.buffer.size() * 8);
       return {request.tag, absl::OkStatus(), request.buffer.subspan(bit / 8, 1),
               std::byte{1} << (bit % 8)};

@@ -34,6 +34,7 @@ Mover::Mover(std::unique_ptr<io::Queue> queue, int depth, Finished finished)
       finished_(std::move(finished)),
       flights_(depth),
       active_(depth),
+      source_reads_(depth),
       free_tags_(depth) {
   std::iota(free_tags_.begin(), free_tags_.end(), 0);
 }
@@ -77,13 +78,18 @@ void Mover::set_memory(std::span<std::byte> memory) {
   while (new_memory_) changed_.wait(mutex_);
 }
 
+Backing Mover::last_stalled() const {
+  const MutexLock lock(mutex_);
+  return last_stalled_;
+}
+
 std::vector<Transfer> Mover::abandon_overdue() {
   const MutexLock lock(mutex_);
   bool stalled = abandoned_ > 0;
   for (Flight& flight : flights_) {
     if (flight.chunk == nullptr || ++flight.age <= kPatience) continue;
     stalled = true;
-    stalled_file_ = flight.backing.file;
+    last_stalled_ = flight.backing;
   }
   std::vector<Transfer> unfinished;
   if (!stalled) return unfinished;
@@ -114,11 +120,11 @@ void Mover::run() {
       const MutexLock lock(mutex_);
       awake_ = true;
     }
-    ended_.clear();
     for (uint64_t summed_bytes = 0; next < completions.size() && summed_bytes < kBatchBytes;) {
       summed_bytes += finish(completions[next++]);
     }
     if (!ended_.empty()) finished_(ended_);
+    ended_.clear();
   }
   const MutexLock lock(mutex_);
   stopped_ = true;
@@ -140,6 +146,7 @@ bool Mover::take_waiting() {
     Transfer& transfer = active_[taken_.back()] = std::move(waiting.front());
     transfer.started = std::chrono::steady_clock::now();
     flights_[taken_.back()] = {transfer.chunk, transfer.lane, transfer.backing};
+    source_reads_[taken_.back()].begin();
     waiting.pop_front();
     ++in_flight_[static_cast<size_t>(*lane)];
   }
@@ -159,35 +166,52 @@ void Mover::adopt_changes() {
 void Mover::submit_taken() {
   if (taken_.empty()) return;
   // Registering touches the whole arena, which is full anyway by the time anything spills.
-  if (!unregistered_.empty()) queue_->register_memory(std::exchange(unregistered_, {}));
+  const auto uses_slot = [this](uint64_t tag) { return !active_[tag].backing.runs; };
+  if (!unregistered_.empty() && std::ranges::any_of(taken_, uses_slot))
+    queue_->register_memory(std::exchange(unregistered_, {}));
 
   // Reads go out first, so that the drive works while the writes are hashed.
   for (const io::Op op : {io::Op::kRead, io::Op::kWrite}) {
     requests_.clear();
     for (const uint64_t tag : taken_) {
-      Transfer& transfer = active_[tag];
-      if ((transfer.lane == Lane::kWriteBack) != (op == io::Op::kWrite)) continue;
-      if (transfer.prepare) std::exchange(transfer.prepare, {})();
-      if (op == io::Op::kWrite && !transfer.summed_elsewhere)
-        transfer.backing.checksum = checksum(transfer.memory);
-      requests_.push_back(
-          {op, transfer.backing.file, transfer.backing.offset_bytes, transfer.memory, tag});
+      if ((active_[tag].lane == Lane::kWriteBack) != (op == io::Op::kWrite)) continue;
+      requests_.push_back(request_for(tag));
     }
     if (!requests_.empty()) queue_->submit(requests_);
   }
   taken_.clear();
 }
 
+io::Request Mover::request_for(uint64_t tag) {
+  Transfer& transfer = active_[tag];
+  if (transfer.prepare) std::exchange(transfer.prepare, {})();
+  if (transfer.backing.runs) {
+    io::Request request = source_reads_[tag].next_request(transfer.backing);
+    request.tag = tag;
+    return request;
+  }
+  const bool writes = transfer.lane == Lane::kWriteBack;
+  if (writes && !transfer.summed_elsewhere) transfer.backing.checksum = checksum(transfer.memory);
+  return {writes ? io::Op::kWrite : io::Op::kRead, transfer.backing.file,
+          transfer.backing.offset_bytes, transfer.memory, tag};
+}
+
 // False if the transfer was abandoned.
 bool Mover::land(uint64_t tag) {
   const MutexLock lock(mutex_);
-  if (std::exchange(flights_[tag].chunk, nullptr) != nullptr) return true;
+  if (std::exchange(flights_[tag], {}).chunk != nullptr) return true;
   --abandoned_;
   return false;
 }
 
 // Returns the bytes that it summed.
 uint64_t Mover::finish(const io::Completion& completion) {
+  SourceRead& source = source_reads_[completion.tag];
+  if (const Transfer& own = active_[completion.tag];
+      own.backing.runs && completion.status.ok() && !source.take(own.backing, own.memory)) {
+    taken_.push_back(completion.tag);
+    return io::UnalignedRead::kMostBytes;
+  }
   Transfer transfer = std::move(active_[completion.tag]);
   free_tags_.push_back(completion.tag);
   --in_flight_[static_cast<size_t>(transfer.lane)];
@@ -197,7 +221,9 @@ uint64_t Mover::finish(const io::Completion& completion) {
   const bool checked =
       transfer.status.ok() && transfer.lane != Lane::kWriteBack && !transfer.summed_elsewhere;
   const uint64_t summed_bytes = checked ? transfer.memory.size() : 0;
-  if (checked && checksum(transfer.memory) != transfer.backing.checksum) {
+  if (transfer.backing.runs) {
+    transfer.status = source.finish(transfer.backing, completion.status);
+  } else if (checked && checksum(transfer.memory) != transfer.backing.checksum) {
     transfer.status = absl::DataLossError(
         "a block fails its checksum, so the drive did not return what was written; "
         "check the drive, or set spill_dirs to another");

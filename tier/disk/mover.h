@@ -11,7 +11,7 @@
 
 #include "core/mutex.h"
 #include "io/queue.h"
-#include "tier/disk/backing.h"
+#include "tier/disk/source_read.h"
 
 namespace spillway::tier {
 
@@ -63,7 +63,7 @@ class Mover {
   std::vector<Transfer> abandon_overdue();
   // Whether the kernel still has the memory of an abandoned transfer.
   bool stalled() const { return abandoned_ > 0; }
-  uint32_t last_stalled_file() const { return stalled_file_; }
+  Backing last_stalled() const;
 
  private:
   // What other threads may know of an active transfer.
@@ -78,13 +78,14 @@ class Mover {
   bool take_waiting();
   void adopt_changes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void submit_taken();
+  io::Request request_for(uint64_t tag);
   bool land(uint64_t tag);
   uint64_t finish(const io::Completion& completion);
 
   const std::unique_ptr<io::Queue> queue_;
   const Finished finished_;
 
-  Mutex mutex_{LockLevel::kMover};
+  mutable Mutex mutex_{LockLevel::kMover};
   CondVar changed_;
   std::array<std::deque<Transfer>, kLanes> waiting_ ABSL_GUARDED_BY(mutex_);
   std::vector<Flight> flights_ ABSL_GUARDED_BY(mutex_);  // by tag; no chunk if free or abandoned
@@ -94,10 +95,11 @@ class Mover {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<size_t> abandoned_ = 0;
-  std::atomic<uint32_t> stalled_file_ = 0;
+  Backing last_stalled_ ABSL_GUARDED_BY(mutex_);
 
   // The thread's own. A request's tag is its index in `active_`.
   std::vector<Transfer> active_;
+  std::vector<SourceRead> source_reads_;
   std::vector<uint64_t> free_tags_;
   std::vector<uint64_t> taken_;
   std::vector<io::Request> requests_;

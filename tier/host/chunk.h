@@ -105,13 +105,16 @@ constexpr bool valid_on_disk(ChunkState state) {
 
 // The chunks of one tensor are adjacent in an array. After ChunkCache::add, its mutex guards them.
 struct Chunk {
+  bool needs_slot() const { return !in_place || writers > 0; }
+
   Role role = Role::kParameter;
   uint32_t bytes = 0;  // what a transfer moves: a multiple of io::kAlignment
   // Of a tensor that is leased whole: how many of its chunks come before and after this one.
   uint32_t before = 0;
   uint32_t behind = 0;
   uint64_t smallest_tensor_bytes = 0;
-  bool spare = false;  // the run could do without it
+  bool spare = false;     // the run could do without it
+  bool in_place = false;  // it starts out backed by source files
 
   ChunkState state = ChunkState::kEmpty;
   bool wished = false;      // in the prefetch queue
@@ -122,6 +125,7 @@ struct Chunk {
   uint32_t pins = 0;        // it may neither move nor leave
   uint32_t held_pins = 0;   // those of `pins` that callers hold for as long as they like
   uint32_t keepers = 0;     // tensors in it whose own lowest tier is the host
+  uint32_t writers = 0;     // if it is in place, those who have written it or may
   Frame frame = kNoFrame;
   Tick next_use = kNever;
   uint64_t serial = 0;  // the order of adding

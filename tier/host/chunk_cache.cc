@@ -42,6 +42,7 @@ void ChunkCache::add(std::span<Chunk> chunks) {
     chunk.serial = last_serial_;
     ++ledger_.existing[chunk.role];
     if (chunk.spare) ++ledger_.spare[chunk.role];
+    if (!chunk.needs_slot()) ++ledger_.in_place[chunk.role];
   }
 }
 
@@ -55,6 +56,7 @@ void ChunkCache::remove(std::span<Chunk> chunks) {
     while (in_flight(chunk.state) || chunk.filling) wait(unseen);
     --ledger_.existing[chunk.role];
     if (chunk.spare) --ledger_.spare[chunk.role];
+    if (!chunk.needs_slot()) --ledger_.in_place[chunk.role];
     residency_.forget(chunk);
   }
   --brief_requests_;
@@ -90,8 +92,7 @@ absl::Status ChunkCache::overdue_error() const {
 // The stall may have ended since the verdict.
 absl::Status ChunkCache::drive_error() const {
   if (!residency_.write_error().ok()) return residency_.write_error();
-  return annotate(overdue_error(),
-                  "cannot use " + disk_->folder(mover_.last_stalled_file()).string());
+  return annotate(overdue_error(), "cannot use " + residency_.place_of(mover_.last_stalled()));
 }
 
 ChunkCache::Verdict ChunkCache::verdict_on(FrameUse obstacle) {
@@ -155,6 +156,17 @@ bool ChunkCache::share(std::span<const Chunk> sources, std::span<Chunk> targets)
     residency_.forget(targets[i]);
     if (sources[i].state != ChunkState::kEmpty) residency_.share(sources[i], targets[i]);
   }
+  settle();
+  return true;
+}
+
+bool ChunkCache::edit_runs(Chunk& chunk, absl::FunctionRef<void(SourceRuns&)> edit) {
+  const MutexLock lock(mutex_);
+  if (!is_idle(chunk) || chunk.needs_slot() || chunk.keepers > 0) return false;
+  SourceRuns runs = chunk.backing ? *chunk.backing->runs : SourceRuns();
+  edit(runs);
+  residency_.forget(chunk);
+  if (!runs.empty()) residency_.back_with(chunk, std::move(runs));
   settle();
   return true;
 }
@@ -372,8 +384,12 @@ void ChunkCache::watch_drive() {
 // Not every chunk has a frame.
 bool ChunkCache::crowded() const {
   uint64_t existing = 0;
-  for (const Role role : kRoles) existing += ledger_.existing[role];
-  return existing > frames_.size() && disk_->reserved_slots() > 0;
+  uint64_t places = disk_->reserved_slots();
+  for (const Role role : kRoles) {
+    existing += ledger_.existing[role];
+    places += ledger_.in_place[role];
+  }
+  return existing > frames_.size() && places > 0;
 }
 
 // Called after anything that may let background work or a waiter go on.
@@ -451,6 +467,7 @@ void ChunkCache::report(Stats& stats) const {
   stats.host.peak_bytes = std::min(frames_.peak_used() + withdrawn_, most_frames_) * chunk;
   stats.disk.used_bytes = disk_->reserved_slots() * chunk;
   stats.disk.peak_bytes = disk_->most_reserved_slots() * chunk;
+  for (const Role role : kRoles) stats.in_place_bytes += ledger_.in_place[role] * chunk;
   stats.relocated_bytes = frames_.relocated_bytes();
 }
 

@@ -123,6 +123,12 @@ class ChunkCache {
   // Gives unpinned chunks the backings of others, in place of their own bytes. False, and nothing
   // changes, unless each of those is on disk or empty.
   bool share(std::span<const Chunk> sources, std::span<Chunk> targets);
+  // Changes what backs a chunk that is in place. False, and nothing changes, if it is in use or may
+  // be written.
+  bool edit_runs(Chunk& chunk, absl::FunctionRef<void(SourceRuns&)> edit);
+  // Counts one more or less who may write chunks that are in place. True if any needs a slot only
+  // now.
+  bool count_writer(std::span<Chunk> chunks, int change);
   // Makes the chunks empty that are idle. It never waits.
   void discard(std::span<Chunk> chunks, Discard which);
   // Whether one of them has its bytes on disk, or on their way there.

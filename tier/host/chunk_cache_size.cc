@@ -124,6 +124,18 @@ void ChunkCache::count_keeper(Chunk& chunk, bool kept) {
   if (chunk.held_pins > 0) held_chunks_[chunk.role] -= change;
 }
 
+bool ChunkCache::count_writer(std::span<Chunk> chunks, int change) {
+  const MutexLock lock(mutex_);
+  bool needs_more = false;
+  for (Chunk& chunk : chunks) {
+    chunk.writers += change;
+    if (chunk.writers != (change > 0 ? 1 : 0)) continue;
+    ledger_.in_place[chunk.role] -= change;
+    needs_more = change > 0;
+  }
+  return needs_more;
+}
+
 absl::Status ChunkCache::keep(std::span<Chunk> chunks, bool kept) {
   const MutexLock lock(mutex_);
   for (Chunk& chunk : chunks) count_keeper(chunk, kept);

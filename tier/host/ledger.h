@@ -39,6 +39,8 @@ struct Ledger {
   PerRole<uint64_t> kept;
   // Those of `existing` that the run could do without.
   PerRole<uint64_t> spare;
+  // Those of `existing` that are only read from source files, and so need no slot.
+  PerRole<uint64_t> in_place;
 
   Ledger without_spare() const {
     Ledger rest = *this;
@@ -67,8 +69,12 @@ struct Ledger {
   // No disk is needed while the frames hold everything. Beyond that, each chunk that may spill has
   // a slot of its own, so that a clean chunk can be dropped without a write.
   uint64_t slots_needed(uint64_t frames, const Thresholds& thresholds) const {
-    const uint64_t spillable = bound_for(Tier::kDisk, thresholds);
-    return spillable + bound_for(Tier::kHost, thresholds) > frames ? spillable : 0;
+    uint64_t slots = bound_for(Tier::kDisk, thresholds);
+    if (slots + bound_for(Tier::kHost, thresholds) <= frames) return 0;
+    for (const Role role : kRoles) {
+      if (thresholds.lowest_tier[role] == Tier::kDisk) slots -= in_place[role];
+    }
+    return slots;
   }
 };
 

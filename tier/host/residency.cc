@@ -47,7 +47,10 @@ void Residency::apply(Chunk& chunk, ChunkEvent event) {
   count(host_bytes_[chunk.role], valid_on_host);
   count(disk_bytes_[chunk.role], valid_on_disk);
   change(chunk, [&] { chunk.state = next; });
-  if (event == ChunkEvent::kModify && chunk.backing.use_count() > 1) set_backing(chunk, nullptr);
+  if (event == ChunkEvent::kModify && chunk.backing &&
+      (chunk.backing.use_count() > 1 || chunk.backing->runs)) {
+    set_backing(chunk, nullptr);
+  }
 }
 
 // Small tensors stay, unless they leave no room to read ahead or to write behind.
@@ -76,13 +79,26 @@ bool Residency::lacks_slot(const Chunk& victim) const {
 }
 
 void Residency::set_backing(Chunk& chunk, BackingPtr backing) {
-  slots_taken_[chunk.role] += (backing ? 1 : 0) - (chunk.backing ? 1 : 0);
+  const auto slots_of = [](const BackingPtr& each) { return each && !each->runs ? 1 : 0; };
+  slots_taken_[chunk.role] += slots_of(backing) - slots_of(chunk.backing);
   chunk.backing = std::move(backing);
 }
 
 void Residency::share(const Chunk& source, Chunk& target) {
   set_backing(target, source.backing);
   apply(target, ChunkEvent::kShare);
+}
+
+void Residency::back_with(Chunk& chunk, SourceRuns runs) {
+  auto backing = std::make_shared<Backing>(Backing{.has_checksum = false});
+  for (const SourceRun& run : runs) backing->bytes += run.range.elements * size_of(run.range.dtype);
+  backing->runs = std::make_shared<const SourceRuns>(std::move(runs));
+  set_backing(chunk, std::move(backing));
+  apply(chunk, ChunkEvent::kShare);
+}
+
+std::string Residency::place_of(const Backing& backing) const {
+  return backing.runs ? backing.runs->front().range.file->path() : disk_.folder(backing.file);
 }
 
 void Residency::evict(Chunk& chunk) {
@@ -139,7 +155,8 @@ void Residency::transfer(Chunk& chunk, Lane lane, std::function<void()> prepare)
   // cache.
   const bool summed_elsewhere =
       chunk.state == ChunkState::kSealed ||
-      (chunk.state == ChunkState::kOnDisk && chunk.role == Role::kOptimizerState);
+      (chunk.state == ChunkState::kOnDisk && chunk.role == Role::kOptimizerState &&
+       !chunk.backing->runs);
   apply(chunk, ChunkEvent::kTransfer);
   start_transfer_({&chunk, lane, *chunk.backing, frames_.memory_of(chunk), summed_elsewhere,
                    std::move(prepare)});
@@ -151,20 +168,24 @@ void Residency::finish(const Transfer& transfer) {
   --(write ? writing_ : reading_);
   if (transfer.status.ok()) {
     Traffic& traffic = disk_traffic_[chunk.role];
-    (write ? traffic.bytes_in : traffic.bytes_out) += chunk.bytes;
+    (write ? traffic.bytes_in : traffic.bytes_out) += transfer.backing.bytes;
     const auto seconds = [](std::chrono::steady_clock::time_point time) {
       return std::chrono::duration<double>(time.time_since_epoch()).count();
     };
-    meter_.note(write, chunk.bytes, seconds(transfer.started),
-                seconds(std::chrono::steady_clock::now()), reading_ + writing_);
+    // A source file may be on another drive.
+    if (!transfer.backing.runs) {
+      meter_.note(write, chunk.bytes, seconds(transfer.started),
+                  seconds(std::chrono::steady_clock::now()), reading_ + writing_);
+    }
     if (trace_ != nullptr) {
       trace_->span(write                            ? "write"
                    : transfer.lane == Lane::kDemand ? "read on demand"
                                                     : "read ahead",
                    to_string(chunk.role), transfer.started);
     }
-    if (transfer.lane == Lane::kDemand) demand_read_bytes_ += chunk.bytes;
-    if (write) chunk.backing->checksum = transfer.backing.checksum;
+    if (transfer.lane == Lane::kDemand) demand_read_bytes_ += transfer.backing.bytes;
+    if (write || !std::exchange(chunk.backing->has_checksum, true))
+      chunk.backing->checksum = transfer.backing.checksum;
     apply(chunk, !write && transfer.summed_elsewhere ? ChunkEvent::kArrive : ChunkEvent::kSucceed);
     // Others may be further away by now, but evicting those instead would cost another write.
     if (write && chunk.leaving && order_of(chunk) != nullptr) drop(chunk);
@@ -172,9 +193,12 @@ void Residency::finish(const Transfer& transfer) {
   }
 
   apply(chunk, ChunkEvent::kFail);
+  // The read of a source names its file itself, unless it never ended.
   absl::Status error =
-      annotate(transfer.status, (write ? "cannot spill to " : "cannot read back from ") +
-                                    disk_.folder(transfer.backing.file).string());
+      transfer.backing.runs && transfer.attempts > 0
+          ? transfer.status
+          : annotate(transfer.status, (write ? "cannot spill to " : "cannot read back from ") +
+                                          place_of(transfer.backing));
   if (write) {
     // It may have begun before the spill space moved.
     if (disk_.is_retired(transfer.backing.file) || !write_error_.ok()) return;

@@ -44,6 +44,8 @@ class Residency {
   void fill(Chunk& chunk, Access access, bool untrusted);
   // Gives an empty chunk the bytes of one that is valid on disk, without moving any.
   void share(const Chunk& source, Chunk& target);
+  // The same with the bytes of source files.
+  void back_with(Chunk& chunk, SourceRuns runs);
   // For a kChecking chunk. One that is wrong is read again, and then the mover checks it.
   void finish_check(Chunk& chunk, bool intact);
   void drop(Chunk& chunk);
@@ -70,6 +72,8 @@ class Residency {
   void forget_write_error();
   void count_use(const Chunk& chunk, Access access);
   void report(Stats& stats) const;
+  // The spill folder or the source file.
+  std::string place_of(const Backing& backing) const;
 
  private:
   EvictionOrder<Chunk>* order_of(const Chunk& chunk);

@@ -187,7 +187,8 @@ TensorStore::Pool& TensorStore::pool_of(const Buffer& buffer) {
 
 BufferPtr TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name, Family family) {
   BufferPtr buffer(new Buffer(*this, role, bytes, std::move(name), family));
-  const bool spare = family != kEssential;
+  const bool in_place = buffer->is_in_place();
+  const bool spare = family != kEssential && !in_place;
   const uint64_t chunk_bytes = settings_.chunk_bytes;
   const MutexLock lock(mutex_);
   buffers_.insert(buffer.get());
@@ -207,7 +208,7 @@ BufferPtr TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name, Fami
                                  .before = static_cast<uint32_t>(leased_whole ? i : 0),
                                  .behind = static_cast<uint32_t>(leased_whole ? count - 1 - i : 0),
                                  .smallest_tensor_bytes = bytes,
-                                 .spare = spare});
+                                 .spare = spare, .in_place = in_place});
     }
     cache_->add(buffer->chunks_);
     return buffer;
@@ -222,7 +223,7 @@ BufferPtr TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name, Fami
     pack.chunk = {.role = role,
                   .bytes = static_cast<uint32_t>(chunk_bytes),
                   .smallest_tensor_bytes = bytes,
-                  .spare = spare};
+                  .spare = spare, .in_place = in_place};
     cache_->add({&pack.chunk, 1});
   } else {
     cache_->note_tenant(pack.chunk, bytes);
@@ -256,6 +257,7 @@ void TensorStore::destroy(Buffer& buffer) {
     pack.next_uses.erase(pack.next_uses.find(buffer.next_use_));
     Pool& pool = pool_of(buffer);
     if (!pool.packer.give_back(buffer.place_, buffer.bytes_)) {
+      if (buffer.is_in_place()) leave_pack_in_place(buffer);
       rank(pack);
       return;
     }
@@ -355,6 +357,7 @@ absl::StatusOr<Pin> TensorStore::pin(std::span<const Extent> extents, Tenure ten
                                      Stalls& stalls) {
   for (const Extent& extent : extents) {
     if (extent.buffer->lazy_copy_) SPILLWAY_RETURN_IF_ERROR(complete_copy(extent, stalls));
+    if (extent.access != Access::kRead) SPILLWAY_RETURN_IF_ERROR(make_writable(*extent.buffer));
     if (extent.access != Access::kRead && extent.buffer->owes_copies_)
       SPILLWAY_RETURN_IF_ERROR(pay_copies(extent, stalls));
   }

@@ -19,12 +19,13 @@ namespace spillway::tier {
 
 class TensorStore;
 
-// Small buffers share chunks only within a family, whose members are written at the same times. All
-// families but the first are of spare buffers, which a run could do without.
+// Small buffers share chunks only within a family, whose members are written at the same times. Copies
+// and logs are spare buffers, which a run could do without.
 using Family = uint32_t;
 inline constexpr Family kEssential = 0;
 inline constexpr Family kCopies = 1;
 inline constexpr Family kFirstLogFamily = 2;
+inline constexpr Family kFirstInPlaceFamily = Family{1} << 31;
 
 // A chunk that small buffers share. It is next used when the nearest of them is, so that one whose
 // use is long overdue does not take the others away.
@@ -44,6 +45,8 @@ class Buffer {
   uint64_t bytes() const { return bytes_; }
   // Whether it shares a chunk with other small buffers.
   bool packed() const { return pack_ != nullptr; }
+  // Whether it was made with the bytes of source files.
+  bool is_in_place() const { return family_ >= kFirstInPlaceFamily; }
 
  private:
   friend class TensorStore;
@@ -71,6 +74,7 @@ class Buffer {
   const Family family_;
   std::vector<Chunk> chunks_;
   bool kept_ = false;  // guarded by the store's mutex
+  std::atomic<bool> only_read_ = false;  // it is in place, and has never been written
 
   std::unique_ptr<LazyCopy> lazy_copy_;        // null unless it is a copy
   std::vector<std::weak_ptr<Buffer>> copies_;  // guarded by the store's mutex
@@ -163,6 +167,14 @@ class TensorStore {
   PinnedRanges& pinned_ranges() { return pinned_ranges_; }
 
   BufferPtr make_buffer(Role role, uint64_t bytes, NamePtr name, Family family = kEssential);
+  // One whose bytes are those runs, which lie end to end from its start and are not empty. They are
+  // read from their files, and take no spill space until they are written.
+  BufferPtr make_in_place(Role role, const NamePtr& name, std::span<const SourceRun> runs);
+  // While it has a writer, such a buffer counts as needing spill space. True if that is new. It
+  // does nothing to any other.
+  bool count_writer(Buffer& buffer, int change);
+  // Reserves that space for good. The first pin that writes implies it.
+  absl::Status make_writable(Buffer& buffer);
   // Makes sure that the tiers can hold every buffer. The first pin of a new buffer implies it.
   absl::Status reserve();
   // The same, for good, for any activations that are no more and no larger than those so far.
@@ -227,6 +239,10 @@ class TensorStore {
     return with_room([&] { return cache_->set_disk_budget(bytes); });
   }
   // Whether a buffer stays off the disk once it is in memory.
+  bool is_kept(const Buffer& buffer) const {
+    const MutexLock lock(mutex_);
+    return buffer.kept_;
+  }
   absl::Status set_kept(Buffer& buffer, bool kept);
   bool cannot_write() const { return cache_->cannot_write(); }
   absl::Status spill_to(const std::filesystem::path& folder) { return cache_->spill_to(folder); }
@@ -265,6 +281,8 @@ class TensorStore {
   absl::Status pay_copies(const Extent& source, Stalls& stalls);
   Extent source_of_chunk(const Buffer& copy, size_t index) const;
   bool share_chunk(Buffer& copy, size_t index);
+  void back_chunks(Buffer& buffer, std::span<const SourceRun> runs);
+  void leave_pack_in_place(const Buffer& buffer);
 
   const Settings settings_;
   std::shared_ptr<TraceLog> trace_;
@@ -276,6 +294,7 @@ class TensorStore {
   Stats constants_;
   std::function<bool(Tier)> free_spare_ = [](Tier /*tier*/) { return false; };
   std::atomic<Tick> now_ = 0;
+  std::atomic<Family> in_place_family_ = kFirstInPlaceFamily;
   std::atomic<uint64_t> read_ahead_bytes_ = 0;
 
   mutable Mutex mutex_{LockLevel::kTensorStore};

@@ -1,0 +1,143 @@
+#include "spillway/source_file.h"
+
+#include <absl/strings/str_cat.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <tuple>
+
+#include "core/mutex.h"
+#include "core/paths.h"
+#include "core/status.h"
+#include "io/backends.h"
+#include "io/transfer.h"
+#include "io/unaligned_read.h"
+#include "io/unique_fd.h"
+
+namespace spillway {
+
+// What a file system says of a file. Every change of any kind moves `changed`.
+struct FileStamp {
+  std::chrono::nanoseconds modified{};
+  std::chrono::nanoseconds changed{};
+  uint64_t bytes = 0;
+  // Its links, its mode, its owners and its path.
+  std::tuple<nlink_t, mode_t, uid_t, gid_t, std::filesystem::path> standing;
+};
+
+namespace {
+
+std::string path_of_descriptor(int fd) { return absl::StrCat("/proc/self/fd/", fd); }
+
+absl::StatusOr<FileStamp> stamp_of(int fd) {
+  struct stat found{};
+  if (fstat(fd, &found) != 0) return absl::ErrnoToStatus(errno, "fstat");
+  const auto time_of = [](const timespec& time) {
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  };
+  std::error_code ignored;
+  return FileStamp{time_of(found.st_mtim),
+                   time_of(found.st_ctim),
+                   static_cast<uint64_t>(found.st_size),
+                   {found.st_nlink, found.st_mode, found.st_uid, found.st_gid,
+                    std::filesystem::read_symlink(path_of_descriptor(fd), ignored)}};
+}
+
+// A file's times advance in ticks, so a write within the tick of the last one would not show.
+void await_next_tick(std::chrono::nanoseconds changed) {
+  using std::chrono::milliseconds;
+  const bool is_coarse = (changed % std::chrono::seconds(1)).count() == 0;
+  const milliseconds tick(is_coarse ? 2000 : 20);
+  const auto age = std::chrono::system_clock::now().time_since_epoch() - changed;
+  if (age > -tick && age < tick) std::this_thread::sleep_for(tick - age);
+}
+
+}  // namespace
+
+struct SourceFile::Impl {
+  std::filesystem::path path;
+  io::UniqueFd fd;
+  bool is_direct = false;
+  FileStamp first;
+
+  Mutex mutex;
+  FileStamp accepted ABSL_GUARDED_BY(mutex);
+};
+
+SourceFile::SourceFile(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+SourceFile::~SourceFile() = default;
+
+const std::filesystem::path& SourceFile::path() const { return impl_->path; }
+uint64_t SourceFile::bytes() const { return impl_->first.bytes; }
+int SourceFile::fd() const { return impl_->fd.get(); }
+bool SourceFile::is_direct() const { return impl_->is_direct; }
+
+absl::StatusOr<std::shared_ptr<const SourceFile>> SourceFile::open(
+    const std::filesystem::path& path) {
+  const io::UniqueFd fd(::open(expand_home(path).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!fd.valid()) return absl::ErrnoToStatus(errno, "cannot open " + path.string());
+  return reopen(fd.get(), path);
+}
+
+absl::StatusOr<std::shared_ptr<const SourceFile>> SourceFile::reopen(int fd,
+                                                                     std::filesystem::path path) {
+  auto impl = std::make_unique<Impl>();
+  SPILLWAY_ASSIGN_OR_RETURN(impl->first, stamp_of(fd));
+  if (!S_ISREG(std::get<1>(impl->first.standing)))
+    return absl::InvalidArgumentError(path.string() + " is not a regular file");
+  impl->fd = io::UniqueFd(::open(path_of_descriptor(fd).c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+  // Some file systems take the flag, and refuse the reads.
+  alignas(io::kAlignment) std::array<std::byte, io::kAlignment> block;
+  impl->is_direct = impl->fd.valid() && pread(impl->fd.get(), block.data(), block.size(), 0) >= 0;
+  if (!impl->is_direct) {
+    impl->fd = io::UniqueFd(::open(path_of_descriptor(fd).c_str(), O_RDONLY | O_CLOEXEC));
+    if (!impl->fd.valid()) return absl::ErrnoToStatus(errno, "cannot open " + path.string());
+    io::stop_read_ahead({impl->fd.get()});
+  }
+  await_next_tick(impl->first.changed);
+  impl->path = std::move(path);
+  {
+    const MutexLock lock(impl->mutex);
+    impl->accepted = impl->first;
+  }
+  return std::shared_ptr<const SourceFile>(new SourceFile(std::move(impl)));
+}
+
+// A writer can put the time of modification back, and not the time of change. So a new time of
+// change counts as a write, unless something else has happened that explains it.
+absl::Status SourceFile::check_unchanged() const {
+  const MutexLock lock(impl_->mutex);
+  SPILLWAY_ASSIGN_OR_RETURN(const FileStamp now, stamp_of(fd()));
+  FileStamp& accepted = impl_->accepted;
+  if (now.modified != accepted.modified || now.bytes != accepted.bytes ||
+      (now.changed != accepted.changed && now.standing == accepted.standing)) {
+    return absl::DataLossError(
+        "the file has been changed since its weights were loaded, and they are still read from it; "
+        "load them again, and next time write a new file and rename it");
+  }
+  if (now.changed != accepted.changed) accepted = now;
+  return absl::OkStatus();
+}
+
+bool SourceFile::is_untouched() const {
+  const absl::StatusOr<FileStamp> now = stamp_of(fd());
+  return now.ok() && now->changed == impl_->first.changed && now->modified == impl_->first.modified;
+}
+
+absl::Status SourceFile::read(uint64_t offset_bytes, std::span<std::byte> out) const {
+  io::UnalignedRead reader;
+  absl::Status status;
+  for (uint64_t done = 0; done < out.size() && status.ok(); done += io::UnalignedRead::kMostBytes) {
+    const uint64_t bytes = std::min(out.size() - done, io::UnalignedRead::kMostBytes);
+    status = io::run_blocking(io::Transfer(reader.request(*this, offset_bytes + done, bytes), {}));
+    if (status.ok()) std::ranges::copy(reader.result(), &out[done]);
+  }
+  absl::Status unchanged = check_unchanged();
+  unchanged.Update(status);
+  return annotate(unchanged, "cannot read " + path().string());
+}
+
+}  // namespace spillway

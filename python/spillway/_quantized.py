@@ -1,0 +1,101 @@
+"""Finds the plain tensors that a quantized weight consists of, so that those can be managed.
+
+A subclass with operations of its own, as torchao has them, names its parts by `__tensor_flatten__`.
+A subclass of Parameter, as bitsandbytes has them, is itself the packed values, and keeps its scales
+in attributes.
+"""
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from spillway import _C
+from spillway._modules import NamedTensor, is_dense
+
+# Smaller parts are tables of codes and the like, which libraries share between their weights.
+_SMALLEST_BYTES = 4097
+# A scale may be quantized in its turn, and so lie this many objects deep.
+_DEPTH = 2
+
+
+def has_own_operations(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def _can_be_opened(tensor: torch.Tensor) -> bool:
+    """Torch's own subclasses, such as DTensor, work on their parts where nothing can step in."""
+    return hasattr(tensor, "__tensor_flatten__") and not type(tensor).__module__.startswith("torch.")
+
+
+@functools.cache
+def _intercept_within(subclass: Any) -> None:
+    original = subclass.__torch_dispatch__.__func__
+
+    @functools.wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return _C.call_intercepted(original, *args, **kwargs)
+
+    subclass.__torch_dispatch__ = classmethod(dispatch)
+
+
+def _in_attributes(owner: object, prefix: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in vars(owner).items():
+        if isinstance(value, torch.Tensor):
+            yield f"{prefix}.{name}", value
+        elif depth > 0 and hasattr(value, "__dict__") and not callable(value):
+            yield from _in_attributes(value, f"{prefix}.{name}", depth - 1)
+
+
+def _all_parts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    if not has_own_operations(tensor):
+        if isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter:
+            yield from _in_attributes(tensor, name, _DEPTH)
+    elif _can_be_opened(tensor):
+        _intercept_within(type(tensor))
+        for key in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+            yield f"{name}.{key}", getattr(tensor, key)
+            yield from _all_parts(f"{name}.{key}", getattr(tensor, key))
+
+
+def _worth_managing(found: Iterable[tuple[str, torch.Tensor]]) -> list[NamedTensor]:
+    return [
+        NamedTensor(name, part, is_parameter=True)
+        for name, part in found
+        if is_dense(part) and not part.is_meta and not part.requires_grad
+        if part.nbytes >= _SMALLEST_BYTES or _C.is_tagged(part)
+    ]
+
+
+def parts_of(name: str, tensor: torch.Tensor) -> list[NamedTensor]:
+    """Those beside the tensor itself. From now on its class can work with managed ones."""
+    if type(tensor) in {torch.Tensor, torch.nn.Parameter}:
+        return []
+    return _worth_managing(_all_parts(name, tensor))
+
+
+def parts_in(module: torch.nn.Module) -> list[NamedTensor]:
+    """Those of all its tensors. An 8-bit layer takes them over from its weight at its first use."""
+    parts = []
+    for prefix, owner in module.named_modules():
+        own = dict(owner.named_parameters(prefix, recurse=False))
+        own.update(owner.named_buffers(prefix, recurse=False))
+        for name, tensor in own.items():
+            parts += parts_of(name, tensor)
+        state = vars(owner).get("state")
+        if hasattr(state, "__dict__") and any(each.itemsize == 1 for each in own.values()):
+            parts += _worth_managing(_in_attributes(state, f"{prefix}.state".lstrip("."), 0))
+    return parts
+
+
+def warn_of_closed(named: Iterable[NamedTensor]) -> None:
+    for name, tensor, _ in named:
+        if has_own_operations(tensor) and not _can_be_opened(tensor):
+            warnings.warn(
+                f"spillway: {name} stays in ordinary memory, outside the budget, since a "
+                f"{type(tensor).__name__} does not let Spillway reach the tensors within it",
+                stacklevel=4,
+            )
+            return

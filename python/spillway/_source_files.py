@@ -1,0 +1,77 @@
+"""Has `safetensors.safe_open` leave weights in their files, for whatever loads within a build."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from typing import Any, Self
+
+import torch
+
+from spillway import _C
+from spillway._moving import start_cuda
+from spillway._wrapping import Function, wrap_everywhere
+
+
+class _File:
+    """Stands in front of the package's own open file, which does all but give large tensors."""
+
+    def __init__(self, opened: Any, filename: Any, device: Any) -> None:
+        self._opened = opened
+        self._weights = _C.WeightsFile(os.fsencode(filename))
+        self._device = torch.device("cpu" if device is None else device)
+        start_cuda(self._device)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._opened, name)
+
+    def __enter__(self) -> Self:
+        self._opened.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._opened.__exit__(*error)
+        vars(self).pop("_weights", None)
+
+    def in_place(self, name: str) -> torch.Tensor | None:
+        weights: _C.WeightsFile | None = vars(self).get("_weights")
+        return None if weights is None else weights.load_in_place(name, self._device)
+
+    def get_tensor(self, name: str) -> Any:
+        tensor = self.in_place(name)
+        return self._opened.get_tensor(name) if tensor is None else tensor
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self._opened.offset_keys()}
+
+    def get_slice(self, name: str) -> "_Slice":
+        return _Slice(self, name, self._opened.get_slice(name))
+
+
+class _Slice:
+    def __init__(self, file: _File, name: str, own: Any) -> None:
+        self._file, self._name, self._own = file, name, own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_whole = index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+        tensor = self._file.in_place(self._name) if is_whole else None
+        return self._own[index] if tensor is None else tensor
+
+
+def _safe_open(
+    original: Function, filename: Any, framework: str, *args: Any, **kwargs: Any
+) -> Any:
+    opened = original(filename, framework, *args, **kwargs)
+    if not _C.is_building() or framework not in {"pt", "torch", "pytorch"}:
+        return opened
+    return _File(opened, filename, args[0] if args else kwargs.get("device"))
+
+
+@functools.cache
+def install() -> None:
+    """Does nothing after the first time."""
+    if importlib.util.find_spec("safetensors") is not None:
+        wrap_everywhere(importlib.import_module("safetensors"), {"safe_open": _safe_open})
