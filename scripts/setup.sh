@@ -74,7 +74,7 @@ need_python_packages() {
 need_python_test_packages() {
   need_python_packages expecttest huggingface_hub psutil tokenizers transformers
   # All that these would bring besides is a torch, and the user may have one.
-  PIP_NO_DEPS=1 need_python_packages accelerate peft
+  PIP_NO_DEPS=1 need_python_packages accelerate bitsandbytes peft torchao
 }
 
 venv_site_packages() { "$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }

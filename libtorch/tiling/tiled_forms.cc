@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/native/Resize.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include <algorithm>
@@ -44,12 +45,16 @@ std::optional<c10::OperatorHandle> functional_form_of(const c10::OperatorHandle&
 
 Results write_result_in_tiles(const Invocation& call, const c10::OperatorHandle& functional) {
   const c10::FunctionSchema& schema = call.op.schema();
-  if (schema.returns().empty() ||
+  // The form that returns its result may be a clone and then this very operation.
+  static thread_local const c10::FunctionSchema* innermost = nullptr;
+  if (innermost == &schema || schema.returns().empty() ||
       !std::ranges::all_of(schema.returns(), [](const c10::Argument& each) {
         return each.type()->kind() == c10::TypeKind::TensorType;
       })) {
     return std::nullopt;
   }
+  const auto leave =
+      c10::make_scope_exit([outer = std::exchange(innermost, &schema)] { innermost = outer; });
   torch::jit::Stack stack, targets;
   for (size_t i = 0; i < call.arguments.size(); ++i)
     (schema.arguments()[i].is_out() ? targets : stack).push_back(call.arguments[i]);

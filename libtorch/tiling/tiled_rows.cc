@@ -90,6 +90,11 @@ bool is_table(const Tensor& table) {
          table.element_size() % size_of(storage->dtype()) == 0;
 }
 
+bool is_mask_for(const Tensor& index, const Tensor& table) {
+  return index.defined() && index.scalar_type() == c10::kBool && index.sizes() == table.sizes() &&
+         index.device() == table.device();
+}
+
 }  // namespace
 
 Results use_rows_in_tiles(const Invocation& call) {
@@ -103,6 +108,11 @@ Results use_rows_in_tiles(const Invocation& call) {
   const c10::IValue first = !listed                     ? given
                             : given.toListRef().empty() ? c10::IValue()
                                                         : given.toListRef()[0];
+  if (call.name() == "index_put_" && first.isTensor() && given.toListRef().size() == 1 &&
+      is_mask_for(first.toTensor(), table) && call.tensor(2).dim() == 0 &&
+      !call["accumulate"].toBool() && !is_recorded(call.tensors())) {
+    return torch::jit::Stack{table.masked_fill_(first.toTensor(), call.tensor(2).item())};
+  }
   if (!is_table(table) || has_out(schema) || !first.isTensor() || !first.toTensor().defined() ||
       (call["dim"].isInt() && c10::maybe_wrap_dim(call["dim"].toInt(), 2) != 0) ||
       (schema.is_mutable() && is_recorded(call.tensors()))) {

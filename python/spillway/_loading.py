@@ -22,6 +22,7 @@ from spillway._parts import (
     python_state,
     random_state,
 )
+from spillway._quantized import take_scales
 from spillway._state_dicts import (
     can_stream_tensors,
     dense_tensors,
@@ -165,7 +166,8 @@ class Loading:
         else:
             given.update({key: own[key] for key in own if key.endswith("_extra_state")})
         actions = self._afterwards if is_like(given, own) else self._doubtful
-        actions.append(lambda: module.load_state_dict(given))
+        load_scales = take_scales(module, given, own)
+        actions += [lambda: module.load_state_dict(given), load_scales]
         self._give_masters_later(name, dense_tensors(own))
         self._give_masters_later(name + MASTERS, dense_tensors(dict(module.named_parameters())))
         return not is_state_dict

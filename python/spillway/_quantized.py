@@ -7,13 +7,13 @@ in attributes.
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from spillway import _C
-from spillway._modules import NamedTensor, is_dense
+from spillway._modules import NamedTensor, is_dense, place_of
 
 # Smaller parts are tables of codes and the like, which libraries share between their weights.
 _SMALLEST_BYTES = 4097
@@ -76,18 +76,56 @@ def parts_of(name: str, tensor: torch.Tensor) -> list[NamedTensor]:
     return _worth_managing(_all_parts(name, tensor))
 
 
+def _parts_of_layer(prefix: str, layer: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """An 8-bit layer takes them over from its weight at its first use."""
+    own = dict(layer.named_parameters(prefix, recurse=False))
+    own.update(layer.named_buffers(prefix, recurse=False))
+    for name, tensor in own.items():
+        yield from _all_parts(name, tensor)
+    state = vars(layer).get("state")
+    if hasattr(state, "__dict__") and any(each.itemsize == 1 for each in own.values()):
+        yield from _in_attributes(state, f"{prefix}.state".lstrip("."), 0)
+
+
 def parts_in(module: torch.nn.Module) -> list[NamedTensor]:
-    """Those of all its tensors. An 8-bit layer takes them over from its weight at its first use."""
-    parts = []
-    for prefix, owner in module.named_modules():
-        own = dict(owner.named_parameters(prefix, recurse=False))
-        own.update(owner.named_buffers(prefix, recurse=False))
-        for name, tensor in own.items():
-            parts += parts_of(name, tensor)
-        state = vars(owner).get("state")
-        if hasattr(state, "__dict__") and any(each.itemsize == 1 for each in own.values()):
-            parts += _worth_managing(_in_attributes(state, f"{prefix}.state".lstrip("."), 0))
-    return parts
+    """Those of all its tensors."""
+    layers = module.named_modules()
+    return _worth_managing(part for each in layers for part in _parts_of_layer(*each))
+
+
+def take_scales(
+    module: torch.nn.Module, given: MutableMapping[str, Any], own: Mapping[str, Any]
+) -> Callable[[], None]:
+    """Takes what bitsandbytes saves beside a weight out of `given`, and returns what loads that.
+
+    Its layers refuse or ignore their own entries. `own` is the module's `state_dict`.
+    """
+    pairs = []
+    for prefix, layer in module.named_modules():
+        if not type(layer._parameters.get("weight")).__module__.startswith("bitsandbytes"):
+            continue
+        start = f"{prefix}." if prefix else ""
+        places = {place_of(part) for _, part in _parts_of_layer(prefix, layer)}
+        for name in own:
+            key = name.removeprefix(start)
+            if not name.startswith(start) or key in layer._parameters or name not in given:
+                continue
+            target, values = own[name], given.pop(name)
+            # It makes some entries anew for each save, so those can only be compared.
+            is_made = place_of(target) not in places
+            if target.shape != values.shape or (is_made and not target.cpu().equal(values.cpu())):
+                raise RuntimeError(
+                    f"spillway: {name} differs, so these weights were quantized from other values "
+                    "or in another way. Nothing was loaded; make the model from the same files"
+                )
+            pairs.append((target, values))
+
+    @torch.no_grad()
+    def load() -> None:
+        for target, values in pairs:
+            target.copy_(values)
+
+    return load
 
 
 def warn_of_closed(named: Iterable[NamedTensor]) -> None:

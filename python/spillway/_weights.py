@@ -10,6 +10,7 @@ import torch
 from spillway import _C
 from spillway._modules import any_managed, can_be_streamed, named_tensors, view_of, view_of_dict
 from spillway._offload import Path, Size
+from spillway._quantized import take_scales
 from spillway._state_dicts import (
     dense_tensors,
     has_extra_state,
@@ -68,6 +69,8 @@ def _load_state_dict(
                 f"{own[name].dtype}. Nothing was loaded"
             )
     report = LoadReport([], unused)
+    is_safe = is_like(given, own)
+    load_scales = take_scales(module, given, own)
 
     def load() -> None:
         missing, unexpected = module.load_state_dict(given, strict=False)
@@ -84,8 +87,9 @@ def _load_state_dict(
                 "missing. Nothing was loaded; give the module the file's names, or set "
                 "file_name_of or allow_missing"
             )
+        load_scales()
 
-    load() if is_like(given, own) else _C.undoing_on_error(load)
+    load() if is_safe else _C.undoing_on_error(load)
     if report.missing and not allow_missing:
         message = (
             f"spillway: these are not in the file and keep their values: {report.missing[:10]}"

@@ -1,7 +1,8 @@
 # training_test.cc runs on the host and on each device, so it is built in ../tier/device.
 spillway_test(engine_test SOURCES ../support/file_calls.cc
               LINK spillway_engine spillway_faulty_queue)
-spillway_together(engine_test store access/beyond_test.cc faults_test.cc access/store_test.cc schedule/use_order_test.cc)
+spillway_together(engine_test store
+  access/beyond_test.cc access/in_place_test.cc faults_test.cc access/store_test.cc schedule/use_order_test.cc)
 spillway_together(engine_test checkpoints
   checkpoint/checkpoint_crash_test.cc checkpoint/checkpoint_test.cc ../core/config/config_test.cc platform_test.cc checkpoint/rescue_test.cc
   simulation_test.cc train/state_access_test.cc tuning_test.cc)

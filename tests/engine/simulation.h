@@ -4,6 +4,7 @@
 
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/engine/plain_parameter.h"
+#include "tests/support/safetensors_file.h"
 
 namespace spillway::testing {
 
@@ -23,6 +24,9 @@ class Simulation {
   // False if a fault ended it.
   bool run(int operations) {
     add_parameters();
+    for (size_t p = 0; p < plain_.size(); ++p) {
+      if (below(3) == 0) must(load_in_place(p));
+    }
     for (int i = 0; i < operations; ++i) {
       const size_t chosen = below(plain_.size());
       const absl::Status status = operate(chosen);
@@ -134,6 +138,7 @@ class Simulation {
     EXPECT_TRUE(faulty_) << status;
     // A rank ends its run at its first error, which the others may not have had.
     EXPECT_THAT(error_of(status), ::testing::AnyOf(::testing::HasSubstr(dir_.path().string()),
+                                                   ::testing::HasSubstr("/source: injected"),
                                                    ::testing::HasSubstr("a rank has ended")));
   }
 
@@ -158,7 +163,9 @@ class Simulation {
   }
 
   absl::Status operate(size_t chosen) {
-    const uint64_t kind = below(30);
+    const uint64_t kind = below(32);
+    if (kind == 31) return load_in_place(chosen);
+    if (kind == 30) return read_chosen_parts(chosen);
     if (kind >= 28) return interleave();
     if (kind >= 26) return fine_tune(chosen);
     if (kind < 6) return accumulate(chosen);
@@ -279,6 +286,53 @@ class Simulation {
     std::ranges::copy(fresh, &plain_[p].weights[range.offset_elements * size_of(plain_[p].dtype)]);
     if (fits_a_lease(p, range)) return write_in_lease(range, fresh);
     return engine_.write(range.tensor, std::as_bytes(std::span(fresh)), range.offset_elements);
+  }
+
+  // It gets two ranges of a file that has other bytes too, unless it has been trained or is shared.
+  absl::Status load_in_place(size_t p) {
+    const DType dtype = plain_[p].dtype;
+    const uint64_t cut = below(plain_[p].elements);
+    const uint64_t start = below(2 * io::kAlignment);
+    // Each run of all seeds reads the same file, since a new one has to age before it is used.
+    static const ByteVector contents = source_values();
+    static const std::shared_ptr<const SourceFile> file = [] {
+      const ScratchDir own;
+      write_file(own.path() / "source", bytes_of(contents));
+      return must(SourceFile::open(own.path() / "source"));
+    }();
+    const uint64_t width = size_of(dtype);
+    const std::array ranges = {FileRange{file, start + 3 * width, cut, dtype},
+                               FileRange{file, start, plain_[p].elements - cut, dtype}};
+    SPILLWAY_ASSIGN_OR_RETURN(const bool backed,
+                              engine_.back_with_files(parameters_[p].weights, ranges));
+    if (!backed) return absl::OkStatus();
+    auto place = plain_[p].weights.begin();
+    for (const FileRange& range : ranges)
+      place = std::copy_n(&contents[range.offset_bytes], range.elements * width, place);
+    return absl::OkStatus();
+  }
+
+  // Whichever of these bytes holds an exponent, the value is finite and below 2.
+  static ByteVector source_values() {
+    ByteVector bytes = random_bytes(Bytes::kib(512).count(), 0);
+    for (uint8_t& byte : bytes) byte = 0x38 | (byte & 0x87);
+    return bytes;
+  }
+
+  // As a router chooses experts.
+  absl::Status read_chosen_parts(size_t p) {
+    uint64_t parts = 8;
+    while (plain_[p].elements % parts != 0) --parts;
+    const uint64_t each = plain_[p].elements / parts;
+    engine_.set_routed(parameters_[p].weights, each);
+    for (uint64_t part = 0; part < parts; ++part) {
+      const Range range{parameters_[p].weights, Access::kRead, part * each, each, /*tile=*/true};
+      if (below(2) == 0 || !fits_a_lease(p, range)) continue;
+      SPILLWAY_ASSIGN_OR_RETURN(const ByteVector bytes, read_in_lease(range));
+      EXPECT_TRUE(std::equal(bytes.begin(), bytes.end(), &plain_[p].weights[part * bytes.size()]))
+          << "part " << part << " of parameter " << p;
+    }
+    return absl::OkStatus();
   }
 
   absl::Status write_the_last_steps_weights_back(size_t p) {

@@ -1,8 +1,8 @@
 spillway_program(other_language SOURCES other_language.cc LINK spillway::libtorch)
 target_compile_options(other_language PRIVATE -O0)
 
-foreach(name assignment everyday files huggingface interleave log offload opinfo optimizer process ranks saving sgd state
-             tiling twin)
+foreach(name assignment everyday experts files huggingface in_place interleave log offload opinfo optimizer process
+             quantized ranks saving sgd state tiling twin)
   add_test(NAME python_${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
   # CTest starts the costly tests first, so that none runs alone at the end.
   set_tests_properties(python_${name} PROPERTIES COST 100 ENVIRONMENT "${python_environment}")

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -290,6 +291,47 @@ class Traffic(CudaTest):
 
 
 @unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
+class Frozen(CudaTest):
+    def test_weights_from_a_file_go_up_in_their_small_form_and_are_never_written(self) -> None:
+        torch.manual_seed(0)
+        plain = {str(i): torch.randint(-9, 9, (WIDTH, WIDTH), dtype=torch.int8) for i in range(24)}
+        safetensors.torch.save_file(plain, self.folder / "int8.safetensors")
+        offload = self.make_offload(host_budget="4MiB", device_budget="2MiB")
+        with offload.build():
+            weights = safetensors.torch.load_file(self.folder / "int8.safetensors", "cuda")
+
+        def gradient(matrices: dict[str, Tensor]) -> Tensor:
+            x = first = torch.ones(2, WIDTH, device=matrices["0"].device, requires_grad=True)
+            for name in plain:
+                x = (x @ matrices[name].to(x.dtype) / 200).tanh()
+            return torch.autograd.grad(x.sum(), first)[0].cpu()
+
+        gradient(weights)
+        with card.counting(offload) as done:
+            found = gradient(weights)
+        torch.testing.assert_close(found, gradient(plain), rtol=1e-3, atol=1e-6)
+        self.assertLessEqual(done["weights_up_bytes"], 2 * 24 * WIDTH * WIDTH)
+        self.assertEqual(offload.stats().disk_written_bytes, 0)
+
+    def test_only_chosen_experts_go_up_and_they_train(self) -> None:
+        offload = self.roomy(device_budget="8MiB")
+        torch.manual_seed(0)
+        plain = nn.ParameterList([torch.randn(16, WIDTH, WIDTH) / 32])
+        model = copy.deepcopy(plain)
+        offload.manage(model, device="cuda")
+        for chosen in ([1, 1, 5], [9, 12, 12]):
+            found = []
+            with card.counting(offload) as done:
+                for experts in (model[0], plain[0]):
+                    x = torch.ones(3, WIDTH, device=experts.device, requires_grad=True)
+                    counts = torch.bincount(torch.tensor(chosen), minlength=16)
+                    y = torch._grouped_mm(x, experts, counts.cumsum(0).int().to(x.device))
+                    found.append(torch.autograd.grad(y.square().sum(), [x, experts]))
+            self.assertEqual(done["weights_up_bytes"], 2 * MIB)
+            for own, expected in zip(*found, strict=True):
+                torch.testing.assert_close(own.cpu().clone(), expected, rtol=1e-3, atol=1e-3)
+
+
 class Interleaving(CudaTest):
     """The card holds a third of the weights."""
 

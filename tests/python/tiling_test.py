@@ -58,6 +58,7 @@ WRITES: list[Callable[[Tensor], object]] = [
     lambda w: torch.mm(ones(2, ROWS), w, out=torch.empty(0)),
     lambda w: torch.sum(w, 0, out=torch.empty(COLUMNS)),
     lambda w: w.index_fill_(0, ROW_NUMBERS, 7),
+    lambda w: w.index_put_((w > 0,), torch.tensor(7.0)),
     lambda w: w.index_add_(0, ROW_NUMBERS, ones(4, COLUMNS)),
     lambda w: w.__setitem__(ROW_NUMBERS[1:], ones(COLUMNS)),
     lambda w: w[1:].copy_(w[:-1].clone()),
@@ -97,6 +98,14 @@ class Tiling(OffloadTest):
                 self.assert_near(*weights)
                 if results[1] is not None:
                     self.assert_near(*results)
+
+    def test_a_write_that_cannot_go_by_tiles_is_refused(self) -> None:
+        cube = ones(ROWS, COLUMNS).view(3, 512, 512)
+        weight = cube.clone()
+        self.offload.manage(weight)
+        with self.assertRaisesRegex(torch.OutOfMemoryError, "index_put"):
+            weight[torch.tensor([0, 2]), :, torch.tensor([1, 5])] = 3
+        self.assert_equal(weight.clone(), cube)
 
     def test_an_encoder_layer_evaluates(self) -> None:
         plain = nn.TransformerEncoderLayer(512, 4, 1536, batch_first=True).eval()
