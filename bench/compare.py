@@ -7,12 +7,14 @@ import argparse
 import math
 import shutil
 import statistics
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import parts
-from machine import HERE, Setup, json_of, print_table
+from machine import HERE, Setup, json_of, median_of_each, print_table
 from steps import IN_RAM, ZERO_INFINITY, Race, Side, bytes_of_layer, time_passes
 
 NEAR_FLOOR = 1.1
@@ -139,6 +141,39 @@ def budgets(setup: Setup) -> Iterator[Target]:
     yield from ()
 
 
+def frozen(setup: Setup) -> Iterator[Target]:
+    """A Llama of 1.2B parameters in bf16. Whole runs alternate."""
+    sides = {
+        "Spillway": ["spillway"],
+        "accelerate": ["accelerate"],
+        "accelerate, from the page cache": ["accelerate", "--cached"],
+    }
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    answers = set()
+    with tempfile.TemporaryDirectory(dir=setup.spill_dir) as folder:
+        json_of([sys.executable, HERE / "generated_model.py", folder])
+        options = [folder, f"--budget-mib={setup.budget_mib}", f"--passes={setup.steps}"]
+        for _ in range(setup.rounds):
+            for name, words in sides.items():
+                found = json_of([sys.executable, HERE / "frozen_side.py", *words, *options])
+                answers.add(tuple(found.pop("tokens")))
+                runs[name].append(found)
+    if len(answers) > 1:
+        sys.exit(f"error: the sides generate different tokens: {answers}")
+    figures = {name: median_of_each(each) for name, each in runs.items()}
+    times = {"load_seconds": "Load", "forward_seconds": "Forward pass", "token_seconds": "Token"}
+    rows = [
+        [name, *(f"{each[key]:.2f}" for key in times)]
+        + [f"{each[key] / 2**30:.2f}" for key in ("token_bytes", RSS)]
+        for name, each in figures.items()
+    ]
+    header = ["Side", *(f"{title}, s" for title in times.values())]
+    print_table([*header, "GiB read for a token", "Peak RSS, GiB"], rows)
+    for key, title in (times | {RSS: "Peak RSS"}).items():
+        ratio = figures["Spillway"][key] / figures["accelerate"][key]
+        yield Target(f"{title} ÷ accelerate's", ratio, at_most=1)
+
+
 def kernels(setup: Setup) -> Iterator[Target]:
     rates = parts.kernels(setup)
     names = {
@@ -219,7 +254,7 @@ def many(setup: Setup) -> Iterator[Target]:
 
 SUITES: dict[str, Callable[[Setup], Iterator[Target]]] = {
     suite.__name__: suite
-    for suite in (peers, python, plan, batches, budgets, kernels, drive, large, many)
+    for suite in (peers, python, plan, batches, budgets, frozen, kernels, drive, large, many)
 }
 
 

@@ -158,8 +158,7 @@ absl::StatusOr<tier::SourceRuns> runs_for(const TensorAccess& tensor,
       return refuse(" was given a range that is not within ",
                     range.file ? range.file->path().string() : "any file");
     }
-    if (dtype == DType::kByte)
-      range.elements *= size_of(std::exchange(range.dtype, DType::kByte));
+    if (dtype == DType::kByte) range.elements *= size_of(std::exchange(range.dtype, DType::kByte));
     const uint64_t width = size_of(range.dtype == DType::kByte ? DType::kByte : dtype);
     if (bytes % width != 0) return refuse(" was given a range that starts within an element");
     const auto convert = checkpoint::find_conversion(range.dtype, dtype).run;

@@ -1,5 +1,6 @@
 """What scripts/gpu-check runs. The cases that tell most come first."""
 
+import importlib.util
 import json
 import math
 import socket
@@ -96,6 +97,20 @@ def llama(size: str, options: dict[str, str], like: str | None, runner: Runner) 
             raise FailedError("it passed its device_limit")
     except FailedError as error:
         raise FailedError(f"{error} ({text})") from error
+    return text, found
+
+
+def large_lora(runner: Runner) -> Result:
+    """It fails by itself unless the loss falls."""
+    if runner.stand_in:
+        raise NotRunError("the stand-in cannot run the kernels of bitsandbytes")
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise NotRunError("it needs bitsandbytes")
+    found = last_json(python(runner, ROOT / "bench/large_lora.py", runner.folder))
+    text = (
+        f"{found['step_seconds']:.2f} s/step, {found['peak_rss_bytes'] / GIB:.1f} GiB of RSS; "
+        f"loss {found['first_loss']:.3f} to {found['last_loss']:.3f}"
+    )
     return text, found
 
 
@@ -220,6 +235,8 @@ CASES = [
     Case("lease", "An operation on a resident weight", PACKAGE, lease, 60),
     of_python("turns", "Micro-batches that take turns", "cuda_test.py Interleaving"),
     *many_micro_batches(),
+    of_python("frozen", "Weights from files, and experts", "cuda_test.py Frozen"),
+    Case("qlora", "LoRA on a 4-bit model of 7B parameters", PACKAGE, large_lora, 240),
     *llamas("1b", "autocast"),
     of_cpp("engine", "The engine's tests", "gpu_test", "DeviceStore.*:*/Device", 120),
     of_cpp("libtorch", "The LibTorch layer's tests", "libtorch_gpu_test", "-Host*", 240),

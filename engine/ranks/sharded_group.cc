@@ -129,7 +129,8 @@ absl::StatusOr<StateAccessPtr> ShardedGroup::add_state(const TensorAccessPtr& we
   SPILLWAY_ASSIGN_OR_RETURN(const Barrier met, barrier(absl::StrCat("make optimizer state for ",
                                                                     own.name(), " (", rule, ")"),
                                                        std::string()));
-  const absl::StatusOr<StateAccessPtr> state = tensors_.make_state(weights->tensor, own.elements, options);
+  const absl::StatusOr<StateAccessPtr> state =
+      tensors_.make_state(weights->tensor, own.elements, options);
   SPILLWAY_RETURN_IF_ERROR(peers_.fail(state.status()));
   const auto shard = std::make_shared<Shard>();
   shard->values = sharded->claim->shard->values;

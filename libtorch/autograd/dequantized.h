@@ -1,4 +1,5 @@
-// Values that a forward pass computes from frozen quantized weights alone, as `w.to(dtype) * scale`.
+// Values that a forward pass computes from frozen quantized weights alone, as `w.to(dtype) *
+// scale`.
 //
 // Autograd would save them all, and so hold the whole model in its large form. It gets a recipe for
 // each instead, and backward computes them again. Each thread knows of those that it has made.

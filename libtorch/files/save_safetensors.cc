@@ -39,8 +39,9 @@ at::Tensor stretch_of(const at::Tensor& tensor, int64_t first, int64_t count, bo
   const at::Tensor values =
       at::detail::empty_cpu({count}, masters ? c10::kFloat : tensor.scalar_type());
   void* const data = values.mutable_data_ptr();
-  if (!masters && read_past_store(libtorch::view_of(tensor, {count, 1, tensor.storage_offset() + first}),
-                                  {static_cast<std::byte*>(data), values.nbytes()})) {
+  if (!masters &&
+      read_past_store(libtorch::view_of(tensor, {count, 1, tensor.storage_offset() + first}),
+                      {static_cast<std::byte*>(data), values.nbytes()})) {
     return values;
   }
   const auto ahead = static_cast<uint64_t>(std::min(4 * count, tensor.numel() - first));

@@ -237,11 +237,14 @@ void Member::note_pass() {
 
 bool Member::sum_on_device(const at::Tensor& part, const at::Tensor& values, bool lends) {
   const auto key = reinterpret_cast<SharedKey>(arrived_.unsafeGetTensorImpl());
-  const bool more_follow = arrived_.defined() && block_fits() &&
-                           std::ranges::any_of(group_.members, [&](const auto& other) {
-                             return other->index_ > index_ && !other->has_ended_ &&
-                                    ChangeOrder::owes_gradient(other->accesses_, key);
-                           });
+  // In the block in which the passes turn round, the others have yet to use the parameter at all.
+  const auto may_add = [&](const auto& other) {
+    return other->index_ > index_ && !other->has_ended_ &&
+           (other->accesses_.find(key) == nullptr ||
+            ChangeOrder::owes_gradient(other->accesses_, key));
+  };
+  const bool more_follow =
+      arrived_.defined() && block_fits() && std::ranges::any_of(group_.members, may_add);
   return group_.sums.add(part, values, lends, more_follow);
 }
 

@@ -13,12 +13,11 @@ constexpr uint64_t kShortestRunBytes = Bytes::kib(4).count();
 
 // A value that was rounded on its way into the tensor must not skip that rounding.
 bool converts_once(const FileRanges& ranges, c10::ScalarType from, c10::ScalarType to) {
-  return from == to ||
-         (dtype_of(from) != DType::kByte && dtype_of(to) != DType::kByte &&
-          std::ranges::all_of(ranges, [&](const FileRange& range) {
-            return range.dtype != DType::kByte &&
-                   (from == c10::kFloat || range.dtype == dtype_of(from));
-          }));
+  return from == to || (dtype_of(from) != DType::kByte && dtype_of(to) != DType::kByte &&
+                        std::ranges::all_of(ranges, [&](const FileRange& range) {
+                          return range.dtype != DType::kByte &&
+                                 (from == c10::kFloat || range.dtype == dtype_of(from));
+                        }));
 }
 
 bool are_untouched(const FileRanges& ranges) {

@@ -51,9 +51,9 @@ std::vector<Tile> tiles_of_experts(const Tensor& experts, std::span<const int64_
   const uint64_t bytes = one.numel() * experts.itemsize();
   storage.engine().set_routed(storage.id(), bytes / size_of(storage.dtype()));
   const TileSizes& sizes = storage.tiles();
-  const std::vector<Tile> each = split(
-      one.sizes, one, 2 * bytes <= sizes.tiled_above_bytes ? bytes : sizes.tile_bytes,
-      experts.itemsize());
+  const std::vector<Tile> each =
+      split(one.sizes, one, 2 * bytes <= sizes.tiled_above_bytes ? bytes : sizes.tile_bytes,
+            experts.itemsize());
   std::vector<Tile> tiles;
   for (const int64_t expert : chosen) {
     for (const Tile& tile : each) tiles.emplace_back(tile).starts[0] = expert;
@@ -61,7 +61,8 @@ std::vector<Tile> tiles_of_experts(const Tensor& experts, std::span<const int64_
   return tiles;
 }
 
-// The rows of a matrix that belong to each expert. Those of expert e begin where those of e - 1 end.
+// The rows of a matrix that belong to each expert. Those of expert e begin where those of e - 1
+// end.
 struct Groups {
   int64_t begin(int64_t expert) const { return expert == 0 ? 0 : ends[expert - 1]; }
   Tensor rows(const Tensor& matrix, int64_t expert) const {
@@ -87,8 +88,8 @@ Tensor grouped_product(const Tensor& x, const Tensor& experts, const Groups& gro
   const std::vector<int64_t> chosen = groups.chosen();
   const std::vector<Tile> tiles = tiles_of_experts(experts, chosen);
   const bool whole = tiles.size() == chosen.size();
-  const Tensor sum = at::zeros({x.size(0), experts.size(2)},
-                               whole ? x.options() : x.options().dtype(at::kFloat));
+  const Tensor sum =
+      at::zeros({x.size(0), experts.size(2)}, whole ? x.options() : x.options().dtype(at::kFloat));
   each_tile(tiles, experts, [&](const Tile& tile) {
     const Window weights(tile.of(experts));
     const Tensor right = weights->squeeze(0).to(x.dtype());
@@ -161,7 +162,8 @@ Results grouped_mm(const Invocation& call) {
     return std::nullopt;
   }
   const Tensor ends = offsets.to(c10::kCPU, c10::kLong).contiguous();
-  const Groups groups{{ends.const_data_ptr<int64_t>(), ends.const_data_ptr<int64_t>() + ends.numel()}};
+  const Groups groups{
+      {ends.const_data_ptr<int64_t>(), ends.const_data_ptr<int64_t>() + ends.numel()}};
   TORCH_CHECK(groups.ends.front() >= 0 && std::ranges::is_sorted(groups.ends) &&
                   groups.ends.back() <= x.size(0),
               "spillway: the offsets of a grouped product with ", stored(experts)->name(),
@@ -191,8 +193,9 @@ Results select_experts(const Invocation& call) {
       (listed ? call["indices"].toListRef().size() != 1 : call["dim"].toInt() != 0)) {
     return std::nullopt;
   }
-  const Tensor index =
-      (listed ? call["indices"].toListRef()[0] : call["index"]).toOptional<Tensor>().value_or(Tensor());
+  const Tensor index = (listed ? call["indices"].toListRef()[0] : call["index"])
+                           .toOptional<Tensor>()
+                           .value_or(Tensor());
   if (!index.defined() || index.numel() == 0 || (!listed && index.dim() != 1) ||
       (index.scalar_type() != c10::kLong && index.scalar_type() != c10::kInt)) {
     return std::nullopt;
@@ -243,7 +246,8 @@ Results select_experts(const Invocation& call) {
   };
   std::vector<int64_t> sizes = index.sizes().vec();
   sizes.insert(sizes.end(), {experts.size(1), experts.size(2)});
-  return torch::jit::Stack{at::_unsafe_view(record(found, experts, {}, backward, derivative), sizes)};
+  return torch::jit::Stack{
+      at::_unsafe_view(record(found, experts, {}, backward, derivative), sizes)};
 }
 
 }  // namespace

@@ -55,7 +55,8 @@ at::Tensor ordinary(const at::Tensor& tensor);
 
 // _grouped_mm, indexing, and products with one expert. The experts need not be tiled.
 Results use_experts(const Invocation& call);
-// copy_, and within a build clone, _to_copy, cat and stack, of weights that are still in their files.
+// copy_, and within a build clone, _to_copy, cat and stack, of weights that are still in their
+// files.
 Results copy_from_files(const Invocation& call);
 // The clone with which `contiguous` or `reshape` rearranges a weight. Savers do that to a whole
 // model at once, so these results go into the store once they pile up.

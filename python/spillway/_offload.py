@@ -8,7 +8,15 @@ from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import torch
 
-from spillway import _C, _distributed, _interleaving, _moving, _quantized, _raw_readers, _source_files
+from spillway import (
+    _C,
+    _distributed,
+    _interleaving,
+    _moving,
+    _quantized,
+    _raw_readers,
+    _source_files,
+)
 from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
 from spillway._dtypes import ChosenDtypes
 from spillway._interleaving import Batch, Result

@@ -27,7 +27,9 @@ def has_own_operations(tensor: torch.Tensor) -> bool:
 
 def _can_be_opened(tensor: torch.Tensor) -> bool:
     """Torch's own subclasses, such as DTensor, work on their parts where nothing can step in."""
-    return hasattr(tensor, "__tensor_flatten__") and not type(tensor).__module__.startswith("torch.")
+    return hasattr(tensor, "__tensor_flatten__") and not type(tensor).__module__.startswith(
+        "torch."
+    )
 
 
 @functools.cache

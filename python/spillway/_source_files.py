@@ -61,9 +61,7 @@ class _Slice:
         return self._own[index] if tensor is None else tensor
 
 
-def _safe_open(
-    original: Function, filename: Any, framework: str, *args: Any, **kwargs: Any
-) -> Any:
+def _safe_open(original: Function, filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
     opened = original(filename, framework, *args, **kwargs)
     if not _C.is_building() or framework not in {"pt", "torch", "pytorch"}:
         return opened

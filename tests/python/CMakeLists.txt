@@ -7,6 +7,9 @@ foreach(name assignment everyday experts files huggingface in_place interleave l
   # CTest starts the costly tests first, so that none runs alone at the end.
   set_tests_properties(python_${name} PROPERTIES COST 100 ENVIRONMENT "${python_environment}")
 endforeach()
+add_test(NAME python_qlora_example COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/bench/large_lora.py
+         ${PROJECT_BINARY_DIR} --size=small --host-budget=4MiB)
+set_tests_properties(python_qlora_example PROPERTIES COST 100 ENVIRONMENT "${python_environment}")
 set_tests_properties(python_ranks PROPERTIES PROCESSORS 2)
 
 # spillway_cuda_test(<name> <card's MiB> <file and arguments> [<variable>=<value>...]) runs a test of

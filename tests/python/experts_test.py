@@ -50,7 +50,9 @@ class Operations(PretrainedTest):
             "by tile": {"host_budget": "512KiB", "tile_size": "8KiB"},
         }
         dtypes = (torch.float32, torch.bfloat16)
-        for form, budget, dtype, trained in itertools.product(FORMS, budgets, dtypes, (True, False)):
+        for form, budget, dtype, trained in itertools.product(
+            FORMS, budgets, dtypes, (True, False)
+        ):
             with self.subTest(form=form.__name__, budget=budget, dtype=dtype, trained=trained):
                 found = []
                 for offload in (self.make_offload(chunk_size="8KiB", **budgets[budget]), None):
@@ -73,7 +75,9 @@ class Operations(PretrainedTest):
                 if managed:
                     self.make_offload(host_budget="8MiB").manage(experts)
                 x = torch.ones(6, WIDTH, requires_grad=True)
-                first = torch.autograd.grad(form(x, experts, CHOSEN).sin().sum(), x, None, True, True)
+                first = torch.autograd.grad(
+                    form(x, experts, CHOSEN).sin().sum(), x, None, True, True
+                )
                 found.append(torch.autograd.grad(first[0].square().sum(), experts))
             torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
 

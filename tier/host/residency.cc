@@ -153,10 +153,9 @@ void Residency::transfer(Chunk& chunk, Lane lane, std::function<void()> prepare)
   ++(lane == Lane::kWriteBack ? writing_ : reading_);
   // Optimizer state is checked by the thread that updates it, which brings it into that core's
   // cache.
-  const bool summed_elsewhere =
-      chunk.state == ChunkState::kSealed ||
-      (chunk.state == ChunkState::kOnDisk && chunk.role == Role::kOptimizerState &&
-       !chunk.backing->runs);
+  const bool summed_elsewhere = chunk.state == ChunkState::kSealed ||
+                                (chunk.state == ChunkState::kOnDisk &&
+                                 chunk.role == Role::kOptimizerState && !chunk.backing->runs);
   apply(chunk, ChunkEvent::kTransfer);
   start_transfer_({&chunk, lane, *chunk.backing, frames_.memory_of(chunk), summed_elsewhere,
                    std::move(prepare)});

@@ -208,7 +208,8 @@ BufferPtr TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name, Fami
                                  .before = static_cast<uint32_t>(leased_whole ? i : 0),
                                  .behind = static_cast<uint32_t>(leased_whole ? count - 1 - i : 0),
                                  .smallest_tensor_bytes = bytes,
-                                 .spare = spare, .in_place = in_place});
+                                 .spare = spare,
+                                 .in_place = in_place});
     }
     cache_->add(buffer->chunks_);
     return buffer;
@@ -223,7 +224,8 @@ BufferPtr TensorStore::make_buffer(Role role, uint64_t bytes, NamePtr name, Fami
     pack.chunk = {.role = role,
                   .bytes = static_cast<uint32_t>(chunk_bytes),
                   .smallest_tensor_bytes = bytes,
-                  .spare = spare, .in_place = in_place};
+                  .spare = spare,
+                  .in_place = in_place};
     cache_->add({&pack.chunk, 1});
   } else {
     cache_->note_tenant(pack.chunk, bytes);

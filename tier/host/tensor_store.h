@@ -19,8 +19,8 @@ namespace spillway::tier {
 
 class TensorStore;
 
-// Small buffers share chunks only within a family, whose members are written at the same times. Copies
-// and logs are spare buffers, which a run could do without.
+// Small buffers share chunks only within a family, whose members are written at the same times.
+// Copies and logs are spare buffers, which a run could do without.
 using Family = uint32_t;
 inline constexpr Family kEssential = 0;
 inline constexpr Family kCopies = 1;
@@ -73,7 +73,7 @@ class Buffer {
   const NamePtr name_;
   const Family family_;
   std::vector<Chunk> chunks_;
-  bool kept_ = false;  // guarded by the store's mutex
+  bool kept_ = false;                    // guarded by the store's mutex
   std::atomic<bool> only_read_ = false;  // it is in place, and has never been written
 
   std::unique_ptr<LazyCopy> lazy_copy_;        // null unless it is a copy

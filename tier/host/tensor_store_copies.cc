@@ -16,8 +16,7 @@ bool TensorStore::share_backing(const Extent& source, const Extent& target) {
   const uint64_t count = divide_up(source.bytes, chunk_bytes);
   return source.offset_bytes % chunk_bytes == 0 && target.offset_bytes % chunk_bytes == 0 &&
          from.size() == count && to.size() == count && !target.buffer->owes_copies_ &&
-         !target.buffer->only_read_ &&
-         cache_->share(from, to);
+         !target.buffer->only_read_ && cache_->share(from, to);
 }
 
 void TensorStore::discard(const Extent& extent, Discard which) {
