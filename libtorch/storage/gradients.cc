@@ -30,25 +30,36 @@ void on_intra_op_threads(size_t count, BorrowedThreads::Work work) {
   at::TensorIteratorConfig().add_const_input(items).build().for_each(loop, /*grain_size=*/1);
 }
 
+void accumulate_tiles(const at::Tensor& gradient, const at::Tensor& values, uint64_t tile_bytes,
+                      bool lends) {
+  std::vector<Tile> tiles = split(gradient.sizes(), gradient, tile_bytes, gradient.itemsize());
+  // The gradient of one expert comes as that of them all.
+  if (const ManagedStorage* const source = whole_gradient(values)) {
+    const auto is_zero = [&](const Tile& tile) {
+      const Layout part = tile.of(Layout(values));
+      return source->is_untouched(part.offset, part.span());
+    };
+    if (!std::ranges::all_of(tiles, is_zero)) std::erase_if(tiles, is_zero);
+  }
+  each_tile(tiles, {gradient, values}, Tier::kHost, [&](const Tile& tile) {
+    add_to_gradient(tile.of(gradient),
+                    *Window(tile.of(values), Access::kRead, Window::Route::kOnHost), lends);
+  });
+}
+
 // Adds values to a whole managed gradient.
 void accumulate(const at::Tensor& gradient, const at::Tensor& values, bool lends) {
   const ManagedStorage& storage = *stored(gradient);
   if (!storage.tiled() && stored(values) == nullptr)
     return add_to_gradient(gradient, values, lends);
-  const at::Tensor in_order = in_order_of(values, gradient);
-  std::vector<Tile> tiles = split(gradient);
-  // The gradient of one expert comes as that of them all.
-  if (const ManagedStorage* const source = whole_gradient(in_order)) {
-    const auto is_zero = [&](const Tile& tile) {
-      const Layout part = tile.of(Layout(in_order));
-      return source->is_untouched(part.offset, part.span());
-    };
-    if (!std::ranges::all_of(tiles, is_zero)) std::erase_if(tiles, is_zero);
+  // A longer lease might have to join pinned memory, and that waits for the card.
+  if (gradient.is_cuda() && !storage.shared() && whole_gradient(values) != nullptr &&
+      same_layout(gradient.sizes(), gradient.strides(), values)) {
+    const Layout flat(gradient.numel(), 1);
+    return accumulate_tiles(view_of(gradient, flat), view_of(values, flat),
+                            storage.runtime()->chunk_bytes, lends);
   }
-  each_tile(tiles, {gradient, in_order}, Tier::kHost, [&](const Tile& tile) {
-    add_to_gradient(tile.of(gradient),
-                    *Window(tile.of(in_order), Access::kRead, Window::Route::kOnHost), lends);
-  });
+  accumulate_tiles(gradient, in_order_of(values, gradient), storage.tiles().tile_bytes, lends);
 }
 
 }  // namespace

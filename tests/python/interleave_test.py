@@ -411,6 +411,8 @@ class SharedState(InterleaveTest):
 class Calls(OffloadTest):
     def setUp(self) -> None:
         super().setUp()
+        # The length of a log would follow the drive's speed, and so would a plan's traffic.
+        self.offload = self.make_offload(log_length=1)
         torch.manual_seed(0)
         self.model = stack()
         self.optimizer = self.adamw(self.model)

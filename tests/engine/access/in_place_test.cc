@@ -126,6 +126,8 @@ TEST_F(InPlaceTest, AReadThatFailsNamesTheFileAndMayBeRepeated) {
   faults->read_error_rate = 1;
   EXPECT_THAT(error_of(engine.lease(id).status()), HasSubstr("cannot read " + path.string()));
   faults->read_error_rate = 0;
+  // Reads of its other chunks may still be failing.
+  EXPECT_TRUE(eventually([&] { return engine.lease(id).ok(); }));
   EXPECT_TRUE(copy_of(must(engine.lease(id))) == part(1, 100'000));
 }
 

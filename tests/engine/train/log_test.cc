@@ -144,13 +144,15 @@ TEST_F(LogTest, ItTakesOnlyTheSpillSpaceThatIsLeft) {
   SmallRun plain(with_log(1), kElements);
   plain.train(6);
   const uint64_t needed = plain.engine.stats().disk.used_bytes;
+  // Spill files grow in steps, so what the plain run takes has some room to spare.
   for (const auto& [bytes, length] :
-       {std::pair(needed, 1), {needed + 3 * 8 * kElements + 50'000, 3}}) {
+       {std::pair(needed, 1), {needed + 3 * 8 * kElements + 50'000, 4}}) {
     Config own = with_log(6);
     own.disk_budget = Bytes(bytes);
     SmallRun run(own, kElements);
     run.train(6);
     EXPECT_EQ(run.engine.stats().log_length, length);
+    EXPECT_LE(run.engine.stats().disk.peak_bytes, bytes);
     EXPECT_TRUE(files_of(run) == files_of(plain));
   }
 }
