@@ -294,10 +294,11 @@ struct LoadReport {
   std::vector<std::string> unused;   // the file's
 };
 
-// Streams weights from a safetensors file, an index of shards or a folder into the parameters and
-// buffers of the same names, converting between floating-point dtypes. A tied weight may be stored
-// under any one of its names. A damaged header, a missing parameter or a wrong shape throws before
-// any weight changes.
+// Loads weights from a safetensors file, an index of shards or a folder into the parameters and
+// buffers of the same names, converting between floating-point dtypes. Managed ones stay in their
+// files until they are written, so those may be replaced but not changed. A tied weight may be
+// stored under any one of its names. A damaged header, a missing parameter or a wrong shape throws
+// before any weight changes.
 LoadReport load_safetensors(const std::filesystem::path& path, torch::nn::Module& module,
                             const LoadOptions& options = {});
 

@@ -113,7 +113,8 @@ def load_safetensors(
 
     It converts between floating-point dtypes, and gives tensors on the meta device memory on the
     CPU. After a damaged header, a wrong shape or, unless `allow_missing`, a missing parameter, no
-    weight has changed.
+    weight has changed. Managed weights stay in their files until they are written, so those may
+    be replaced but not changed.
     """
     with off_meta(tensors_to_fill(module)) as were_on_meta:
         load = _stream if _is_its_tensors(module) else _load_state_dict
