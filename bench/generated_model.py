@@ -58,7 +58,7 @@ def write_llama(folder: Path, size: str, *, quantized: bool) -> None:
         {name.replace(first, f"model.layers.{i}."): each for name, each in layer.items()}
         for i in range(layers)
     ]
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         safetensors.torch.save_file(shard, folder / file, {"format": "pt"})

@@ -88,9 +88,10 @@ StoredPatch PatchStore::allocate(uint64_t bytes) {
                           bytes -= part;
                         };
   if (used_bytes_ < page_bytes) fill(page);
-  for (; bytes > 0; free_pages_.pop_back()) {
+  while (bytes > 0) {
     used_bytes_ = 0;
     fill(std::make_shared<StoredPatch::Page>(shared_from_this(), free_pages_.back()));
+    free_pages_.pop_back();
   }
   return patch;
 }

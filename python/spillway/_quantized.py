@@ -80,7 +80,7 @@ def parts_of(name: str, tensor: torch.Tensor) -> list[NamedTensor]:
 
 def _parts_of_layer(prefix: str, layer: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """An 8-bit layer takes them over from its weight at its first use."""
-    own = dict(layer.named_parameters(prefix, recurse=False))
+    own: dict[str, torch.Tensor] = dict(layer.named_parameters(prefix, recurse=False))
     own.update(layer.named_buffers(prefix, recurse=False))
     for name, tensor in own.items():
         yield from _all_parts(name, tensor)

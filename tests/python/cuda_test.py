@@ -320,7 +320,7 @@ class Frozen(CudaTest):
         model = copy.deepcopy(plain)
         offload.manage(model, device="cuda")
         for chosen in ([1, 1, 5], [9, 12, 12]):
-            found = []
+            found: list[tuple[Tensor, ...]] = []
             with card.counting(offload) as done:
                 for experts in (model[0], plain[0]):
                     x = torch.ones(3, WIDTH, device=experts.device, requires_grad=True)

@@ -62,7 +62,9 @@ class Operations(PretrainedTest):
                     x = torch.arange(6 * WIDTH).sin().view(6, -1).to(dtype).requires_grad_()
                     y = form(x, experts, CHOSEN)
                     y.square().sum().backward()
-                    found.append((y, x.grad, experts.grad.clone() if trained else 0))
+                    found.append(
+                        (y, x.grad, None if experts.grad is None else experts.grad.clone())
+                    )
                 loose = 0.05 if dtype == torch.bfloat16 else 1e-4
                 tolerance = loose if budget == "by tile" or dtype == torch.bfloat16 else 0
                 torch.testing.assert_close(*found, rtol=tolerance, atol=10 * tolerance)
@@ -115,16 +117,16 @@ class Operations(PretrainedTest):
     def test_those_that_are_chosen_most_often_stay(self) -> None:
         layers = self.routed_layers(16)
         generator = torch.Generator().manual_seed(0)
-        misses = 0
-        for token in range(80):
+        read_bytes = []
+        for _ in range(80):
             # Two experts get half of the tokens each, and the other choice is any of the rest.
             rare = torch.randint(2, EXPERTS, (), generator=generator)
             chosen = torch.stack([torch.randint(2, (), generator=generator), rare])
             before = self.offload.stats().disk_read_bytes
             for experts in layers:
                 grouped(torch.ones(2, WIDTH), experts, chosen)
-            misses += (token >= 30) * (self.offload.stats().disk_read_bytes - before)
-        self.assertLess(misses / EXPERT_BYTES / len(layers) / 50, 1.0)
+            read_bytes.append(self.offload.stats().disk_read_bytes - before)
+        self.assertLess(sum(read_bytes[-50:]) / 50, len(layers) * EXPERT_BYTES)
 
 
 class Models(PretrainedTest):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import unittest
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -106,13 +107,14 @@ class InPlace(PretrainedTest):
     def test_a_source_may_be_replaced_moved_or_deleted(self) -> None:
         expected = loss_of(self.plain(self.path))
         other = self.saved(llama(seed=1), "other") / self.file.name
-        for what, change in {
+        changes: dict[str, Callable[[Path], object]] = {
             "replaced": lambda file: Path(shutil.copy(other, self.folder / "new")).replace(file),
             "moved": lambda file: file.rename(self.folder / "moved"),
             "deleted": lambda file: shutil.rmtree(file.parent),
             "protected": lambda file: file.chmod(0o400),
-            "linked": lambda file: (self.folder / "link").hardlink_to(file),
-        }.items():
+            "linked": (self.folder / "link").hardlink_to,
+        }
+        for what, change in changes.items():
             with self.subTest(what):
                 path = Path(shutil.copytree(self.path, self.folder / what.upper()))
                 model = self.load(path)
@@ -125,7 +127,10 @@ class InPlace(PretrainedTest):
             overwrite_the_end(file)
             os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-        changes = (overwrite_the_end, hidden, lambda file: os.truncate(file, 2**20))
+        def cut(file: Path) -> None:
+            os.truncate(file, 2**20)
+
+        changes: list[Callable[[Path], None]] = [overwrite_the_end, hidden, cut]
         for index, change in enumerate(2 * changes):
             with self.subTest(index):
                 self.offload = self.make_offload()
@@ -134,9 +139,9 @@ class InPlace(PretrainedTest):
                 if index >= len(changes):
                     loss_of(model)
                 change(path / self.file.name)
-                for use in (loss_of, lambda each: each.save_pretrained(self.folder / "out")):
-                    with self.assertRaisesRegex(RuntimeError, f"{path / self.file.name}.*changed"):
-                        use(model)
+                named = f"{path / self.file.name}.*changed"
+                self.assertRaisesRegex(RuntimeError, named, loss_of, model)
+                self.assertRaisesRegex(RuntimeError, named, model.save_pretrained, path / "out")
 
     def test_saving_over_the_source(self) -> None:
         plain = self.plain(self.path)

@@ -445,7 +445,7 @@ class Calls(OffloadTest):
         variable.set("the caller's")
 
         def work(index: int) -> object:
-            output = self.model[0].layers(self.model(rows(index)))
+            output = self.model[0].get_submodule("layers")(self.model(rows(index)))
             return variable.get(), output.dtype, output.requires_grad
 
         with (
@@ -530,7 +530,7 @@ class Calls(OffloadTest):
             calls.add_(1)
 
         def step(*, plain: bool = False) -> None:
-            _ = [work(index) for index in range(COUNT)] if plain else self.interleave(work)
+            _ = list(map(work, range(COUNT))) if plain else self.interleave(work)
             self.optimizer.step()
             self.optimizer.zero_grad()
 

@@ -100,7 +100,7 @@ class Quantized(PretrainedTest):
         bnb: Any = bitsandbytes
         with self.offload.build():
             options = {"compress_statistics": False}
-            layers = nn.Sequential(*[bnb.nn.Linear4bit(256, 512, **options) for _ in range(3)])
+            layers: Any = nn.Sequential(*[bnb.nn.Linear4bit(256, 512, **options) for _ in range(3)])
         layers.to("cpu")
         for layer in layers:
             self.assertEqual(layer.weight.dtype, torch.uint8)

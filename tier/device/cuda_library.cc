@@ -30,7 +30,7 @@ absl::StatusOr<CudaLibrary> find_runtime() {
   CudaLibrary library;
   // The header may have replaced the name by that of a later version of the function.
 #define SPILLWAY_TEXT_OF(name) #name
-#define SPILLWAY_FIND(name) library.name = linked_or_loaded(&name, SPILLWAY_TEXT_OF(name));
+#define SPILLWAY_FIND(name) library.name = linked_or_loaded(&(name), SPILLWAY_TEXT_OF(name));
   SPILLWAY_CUDA_FUNCTIONS(SPILLWAY_FIND)
   return library;
 }

@@ -148,7 +148,8 @@ TEST_F(Ranks, EachStoresAndMovesItsShare) {
   const auto with_budget = [&](int count) {
     Config each = config_of(StateFormat::kExact, Bytes::kib(1080 / count));
     each.chunk_size = Bytes::kib(4);
-    each.log_length = 3;  // or each would choose one by the drive's speed of the moment
+    each.log_length = 3;        // or each would choose one by the drive's speed of the moment
+    each.update_ahead = false;  // or idle cores would decide how much of the next step is counted
     return each;
   };
   const auto whole = stored_and_moved(must(Engine::create(with_budget(1))));
