@@ -103,9 +103,9 @@ void compare_micro_batches(const Options& options, uint64_t count,
     for (size_t i = 0; i <= saved_mib.size(); ++i) {
       const MicroBatches& batches = trainer.micro_batches = {
           count, i > 0, i > 0 ? Bytes::mib(saved_mib[i - 1]).count() / kScale : 0};
-      // The store needs a step to learn another order.
-      trainer.step(compute_seconds);
-      const Figures run = trainer.measure(compute_seconds, i == 1 ? steps : std::min(steps, 7));
+      // The store has to learn another order, and stop resting from the guesses that were wrong.
+      for (int warm = 0; warm < (i == 1 ? kWarmUpSteps : 1); ++warm) trainer.step(compute_seconds);
+      const Figures run = trainer.measure(compute_seconds, i == 0 ? std::min(steps, 7) : steps);
       if (i == 0) plain_seconds = run.seconds;
       absl::PrintF(
           "| %g | %s | %d | %.2f | %.2f | %.0f%% | %.1f | %.1f | %.1f | %.1f | %.0f%% | %.2f |\n",

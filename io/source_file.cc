@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
+#include <map>
 #include <thread>
 #include <tuple>
 
@@ -24,6 +24,7 @@ struct FileStamp {
   std::chrono::nanoseconds modified{};
   std::chrono::nanoseconds changed{};
   uint64_t bytes = 0;
+  std::pair<dev_t, ino_t> identity;
   // Its links, its mode, its owners and its path.
   std::tuple<nlink_t, mode_t, uid_t, gid_t, std::filesystem::path> standing;
 };
@@ -42,6 +43,7 @@ absl::StatusOr<FileStamp> stamp_of(int fd) {
   return FileStamp{time_of(found.st_mtim),
                    time_of(found.st_ctim),
                    static_cast<uint64_t>(found.st_size),
+                   {found.st_dev, found.st_ino},
                    {found.st_nlink, found.st_mode, found.st_uid, found.st_gid,
                     std::filesystem::read_symlink(path_of_descriptor(fd), ignored)}};
 }
@@ -53,6 +55,20 @@ void await_next_tick(std::chrono::nanoseconds changed) {
   const milliseconds tick(is_coarse ? 2000 : 20);
   const auto age = std::chrono::system_clock::now().time_since_epoch() - changed;
   if (age > -tick && age < tick) std::this_thread::sleep_for(tick - age);
+}
+
+// A loader may open a file once for each of its tensors, and they then share a descriptor.
+struct OpenFiles {
+  using Key = std::tuple<std::pair<dev_t, ino_t>, std::chrono::nanoseconds, std::filesystem::path>;
+
+  Mutex mutex;
+  std::map<Key, std::weak_ptr<const SourceFile>> by_key ABSL_GUARDED_BY(mutex);
+};
+
+// Never destroyed, since another thread may be loading as the process ends.
+OpenFiles& open_files() {
+  static auto* const instance = new OpenFiles;
+  return *instance;
 }
 
 }  // namespace
@@ -88,6 +104,13 @@ absl::StatusOr<std::shared_ptr<const SourceFile>> SourceFile::reopen(int fd,
   SPILLWAY_ASSIGN_OR_RETURN(impl->first, stamp_of(fd));
   if (!S_ISREG(std::get<1>(impl->first.standing)))
     return absl::InvalidArgumentError(path.string() + " is not a regular file");
+  OpenFiles& known = open_files();
+  const OpenFiles::Key key(impl->first.identity, impl->first.changed, path);
+  {
+    const UnwindableLock lock(known.mutex);
+    std::erase_if(known.by_key, [](const auto& entry) { return entry.second.expired(); });
+    if (auto same = known.by_key[key].lock()) return same;
+  }
   impl->fd = io::UniqueFd(::open(path_of_descriptor(fd).c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
   // Some file systems take the flag, and refuse the reads.
   alignas(io::kAlignment) std::array<std::byte, io::kAlignment> block;
@@ -103,7 +126,10 @@ absl::StatusOr<std::shared_ptr<const SourceFile>> SourceFile::reopen(int fd,
     const MutexLock lock(impl->mutex);
     impl->accepted = impl->first;
   }
-  return std::shared_ptr<const SourceFile>(new SourceFile(std::move(impl)));
+  std::shared_ptr<const SourceFile> file(new SourceFile(std::move(impl)));
+  const UnwindableLock lock(known.mutex);
+  known.by_key[key] = file;
+  return file;
 }
 
 // A writer can put the time of modification back, and not the time of change. So a new time of

@@ -1,4 +1,5 @@
 #include "core/notice.h"
+#include "libtorch/autograd/dequantized.h"
 #include "libtorch/autograd/gradient_hook.h"
 #include "libtorch/autograd/journal.h"
 #include "libtorch/autograd/saved_tensors.h"
@@ -121,6 +122,7 @@ TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access acc
     if (auto* const journal = libtorch::Journal::current();
         journal != nullptr && access != Access::kRead)
       journal->before_write(tensor);
+    if (access != Access::kRead) libtorch::Dequantized::forget(tensor);
     result.impl_->lease.want(tensor, access);
   }
   const libtorch::DifferingWrites differing(libtorch::DifferingWrites::kUntilBackward);

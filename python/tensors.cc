@@ -1,5 +1,6 @@
 // Modules and single tensors.
 
+#include "libtorch/autograd/dequantized.h"
 #include "libtorch/storage/assignment.h"
 #include "libtorch/storage/managed_storage.h"
 #include "libtorch/storage/ordinary.h"
@@ -98,6 +99,7 @@ void bind_tensors(py::module_& module) {
                const c10::impl::ForceDispatchKeyGuard guard(keys);
                return function(*arguments, **named);
              });
+  module.def("note_raw_access", &libtorch::Dequantized::forget);
   module.def("contents_of", &contents_of);
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
 }

@@ -54,13 +54,14 @@ std::shared_ptr<const Dequantized> Dequantized::result_of(const c10::OperatorHan
     const at::Tensor& tensor = arguments[i].toTensor();
     if (tensor.requires_grad() || !is_dense(tensor) || tensor.is_neg() || tensor.is_conj())
       return nullptr;
-    if (std::shared_ptr<const Dequantized> recipe = of(tensor)) {
-      made->operands_.push_back({i, 0, std::move(recipe), tensor, tensor.scalar_type()});
+    std::shared_ptr<const Dequantized> recipe = of(tensor);
+    if (const ManagedStorage* const weights = frozen_weights(tensor);
+        recipe || weights != nullptr) {
+      if (!recipe) std::ignore = weights->id();  // it has its values from now on
+      made->operands_.push_back({i, tensor.storage().getWeakStorageImpl(),
+                                 recipe ? 0 : weights->writes(), std::move(recipe), tensor,
+                                 tensor.scalar_type()});
       made->arguments_[i] = {};
-    } else if (const ManagedStorage* const weights = frozen_weights(tensor)) {
-      std::ignore = weights->id();  // it has its values from now on
-      made->operands_.push_back({i, weights->writes(), nullptr, tensor, tensor.scalar_type()});
-      made->arguments_[i] = view_of(tensor, tensor);
     } else if (tensor.nbytes() > kMostCopiedBytes) {
       return nullptr;
     } else if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
@@ -80,7 +81,32 @@ void Dequantized::note(std::shared_ptr<const Dequantized> recipe, const at::Tens
 std::shared_ptr<const Dequantized> Dequantized::of(const at::Tensor& tensor) {
   if (alive.empty() || !is_tagged(tensor)) return nullptr;
   const auto found = find_alive(tensor);
-  return found == alive.end() ? nullptr : found->recipe;
+  if (found == alive.end()) return nullptr;
+  // The engine writes a managed tensor without any operation.
+  if (ManagedStorage::of(tensor) == nullptr && found->recipe->is_current()) return found->recipe;
+  alive.erase(found);
+  return nullptr;
+}
+
+bool Dequantized::is_current() const {
+  return std::ranges::all_of(operands_, [](const Operand& operand) {
+    if (operand.recipe) return operand.recipe->is_current();
+    const auto storage = operand.storage.lock();
+    const ManagedStorage* const weights = ManagedStorage::of(storage.get());
+    return weights != nullptr && weights->writes() == operand.writes;
+  });
+}
+
+std::vector<c10::Storage> Dequantized::weights() const {
+  std::vector<c10::Storage> all;
+  for (const Operand& operand : operands_) {
+    if (operand.recipe) {
+      std::ranges::move(operand.recipe->weights(), std::back_inserter(all));
+    } else {
+      all.emplace_back(operand.storage.lock());
+    }
+  }
+  return all;
 }
 
 bool Dequantized::any_alive() {
@@ -96,13 +122,14 @@ c10::Storage Dequantized::compute() const {
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   torch::jit::Stack stack = arguments_;
-  for (const auto& [index, writes, recipe, layout, type] : operands_) {
-    if (recipe) {
-      stack[index] = tensor_on(recipe->compute(), type, layout);
-      continue;
-    }
-    const ManagedStorage& weights = *ManagedStorage::of(stack[index].toTensor());
-    TORCH_CHECK(weights.writes() == writes, "spillway: ", weights.name(),
+  for (const auto& [index, storage, writes, recipe, layout, type] : operands_) {
+    const at::Tensor operand =
+        tensor_on(recipe ? recipe->compute() : c10::Storage(storage.lock()), type, layout);
+    stack[index] = operand;
+    if (recipe) continue;
+    tag(operand);
+    const ManagedStorage& own = *ManagedStorage::of(operand);
+    TORCH_CHECK(own.writes() == writes, "spillway: ", own.name(),
                 " has been written since the forward pass, and backward needs its old values; "
                 "change it after backward");
   }

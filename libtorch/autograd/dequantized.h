@@ -19,12 +19,14 @@ class Dequantized {
                                                       c10::ArrayRef<c10::IValue> arguments);
   // Call it with that result, which it tags.
   static void note(std::shared_ptr<const Dequantized> recipe, const at::Tensor& result);
-  // Null for any other tensor.
+  // Null for any other tensor, and for one whose weights have changed or gone since.
   static std::shared_ptr<const Dequantized> of(const at::Tensor& tensor);
   static bool any_alive();
-  // It is about to be written.
+  // It is about to be written, or its memory handed to code that may write it.
   static void forget(const at::Tensor& tensor);
 
+  // It does not keep those alive itself, so whoever will call `compute` has to.
+  std::vector<c10::Storage> weights() const;
   // New memory with its values.
   c10::Storage compute() const;
 
@@ -32,13 +34,15 @@ class Dequantized {
   // An argument that is a managed weight, or a view of another result.
   struct Operand {
     size_t index;
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     uint64_t writes = 0;
-    std::shared_ptr<const Dequantized> recipe;
+    std::shared_ptr<const Dequantized> recipe;  // null for a weight
     Layout layout;
     c10::ScalarType type;
   };
 
   explicit Dequantized(const c10::OperatorHandle& op) : op_(op) {}
+  bool is_current() const;
 
   const c10::OperatorHandle op_;
   torch::jit::Stack arguments_;

@@ -22,6 +22,7 @@ class Spilling final : public autograd::SavedVariableHooks {
     const std::shared_ptr<Runtime> runtime = std::move(runtime_);
     version_ = VersionCheck(tensor);
     recipe_ = tensor.is_neg() || tensor.is_conj() ? nullptr : Dequantized::of(tensor);
+    if (recipe_) weights_ = recipe_->weights();
     if (runtime && !recipe_) activation_ = runtime->activations.save(tensor);
     if (recipe_ || (activation_ && !is_tagged(tensor))) {
       layout_.emplace(tensor);
@@ -46,6 +47,7 @@ class Spilling final : public autograd::SavedVariableHooks {
   VersionCheck version_;
   std::shared_ptr<Activation> activation_;
   std::shared_ptr<const Dequantized> recipe_;
+  std::vector<c10::Storage> weights_;  // that it is computed from
   // Either of these.
   at::Tensor whole_;
   std::optional<Layout> layout_;

@@ -35,7 +35,6 @@ Results join_in_place(const Invocation& call, Building& building) {
   const std::vector<Tensor> parts = call.arguments[0].toTensorVector();
   const Tensor& first = parts.front();
   const bool stacks = call.name() == "stack";
-  const int64_t dim = c10::maybe_wrap_dim(call["dim"].toInt(), first.dim() + (stacks ? 1 : 0));
   std::vector<FileRanges> sources;
   std::vector<Tensor> stand_ins;
   for (const Tensor& part : parts) {
@@ -47,6 +46,7 @@ Results join_in_place(const Invocation& call, Building& building) {
     sources.push_back(*std::move(ranges));
     stand_ins.push_back(at::empty(part.sizes(), part.options().device(c10::kMeta)));
   }
+  const int64_t dim = c10::maybe_wrap_dim(call["dim"].toInt(), first.dim() + (stacks ? 1 : 0));
   const Tensor shape = stacks ? at::stack(stand_ins, dim) : at::cat(stand_ins, dim);
   const int64_t rounds = c10::multiply_integers(shape.sizes().slice(0, dim));
   if (rounds > 1 && !is_long_run(shape.nbytes() / rounds / parts.size())) return std::nullopt;

@@ -46,14 +46,15 @@ bool is_expert(const Tensor& view) {
 
 // Those of the chosen experts, in their order. An expert is one tile if two fit the budget.
 std::vector<Tile> tiles_of_experts(const Tensor& experts, std::span<const int64_t> chosen) {
-  const ManagedStorage& storage = *stored(experts);
   const Layout one({1, experts.size(1), experts.size(2)}, experts.strides());
-  const uint64_t bytes = one.numel() * experts.itemsize();
-  storage.engine().set_routed(storage.id(), bytes / size_of(storage.dtype()));
-  const TileSizes& sizes = storage.tiles();
-  const std::vector<Tile> each =
-      split(one.sizes, one, 2 * bytes <= sizes.tiled_above_bytes ? bytes : sizes.tile_bytes,
-            experts.itemsize());
+  std::vector<Tile> each = {{{0, 0, 0}, one.sizes}};
+  // A hook for saved tensors may have given backward an ordinary copy.
+  if (const ManagedStorage* const storage = stored(experts)) {
+    const uint64_t bytes = one.numel() * experts.itemsize();
+    storage->engine().set_routed(storage->id(), bytes / size_of(storage->dtype()));
+    if (2 * bytes > storage->tiles().tiled_above_bytes)
+      each = split(one.sizes, one, storage->tiles().tile_bytes, experts.itemsize());
+  }
   std::vector<Tile> tiles;
   for (const int64_t expert : chosen) {
     for (const Tile& tile : each) tiles.emplace_back(tile).starts[0] = expert;

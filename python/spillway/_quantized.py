@@ -6,6 +6,7 @@ in attributes.
 """
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -27,8 +28,10 @@ def has_own_operations(tensor: torch.Tensor) -> bool:
 
 def _can_be_opened(tensor: torch.Tensor) -> bool:
     """Torch's own subclasses, such as DTensor, work on their parts where nothing can step in."""
-    return hasattr(tensor, "__tensor_flatten__") and not type(tensor).__module__.startswith(
-        "torch."
+    return (
+        hasattr(tensor, "__tensor_flatten__")
+        and inspect.ismethod(type(tensor).__torch_dispatch__)
+        and not type(tensor).__module__.startswith("torch.")
     )
 
 
@@ -107,15 +110,20 @@ def take_scales(
         if not type(layer._parameters.get("weight")).__module__.startswith("bitsandbytes"):
             continue
         start = f"{prefix}." if prefix else ""
+        if f"{start}weight" not in given:
+            continue
         places = {place_of(part) for _, part in _parts_of_layer(prefix, layer)}
-        for name in own:
-            key = name.removeprefix(start)
-            if not name.startswith(start) or key in layer._parameters or name not in given:
+        for name, target in own.items():
+            if not name.startswith(start) or name.removeprefix(start) in layer._parameters:
                 continue
-            target, values = own[name], given.pop(name)
+            values = given.pop(name, None)
             # It makes some entries anew for each save, so those can only be compared.
             is_made = place_of(target) not in places
-            if target.shape != values.shape or (is_made and not target.cpu().equal(values.cpu())):
+            if (
+                values is None
+                or target.shape != values.shape
+                or (is_made and not target.cpu().equal(values.cpu()))
+            ):
                 raise RuntimeError(
                     f"spillway: {name} differs, so these weights were quantized from other values "
                     "or in another way. Nothing was loaded; make the model from the same files"

@@ -48,6 +48,7 @@ def _tolist(original: Function, tensor: torch.Tensor) -> Any:
 
 
 def _numpy(original: Function, tensor: torch.Tensor, *, force: bool = False) -> Any:
+    _C.note_raw_access(tensor)
     refused = not force and (
         not tensor.is_cpu or (tensor.requires_grad and torch.is_grad_enabled())
     )
@@ -67,6 +68,8 @@ def _like_untagged(original: Function, tensor: torch.Tensor, *args: Any, **kwarg
 
 
 def _data_ptr(original: Function, owner: torch.Tensor | torch.UntypedStorage) -> int:
+    if isinstance(owner, torch.Tensor):
+        _C.note_raw_access(owner)
     try:
         address: int = original(owner)
     except RuntimeError:
@@ -159,6 +162,8 @@ def _save_file(original: Function, tensors: Any, filename: Any, metadata: Any = 
 
 def _to_dlpack(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Its consumer keeps the pointer, so the tensor has memory of its own until that is done."""
+    if isinstance(tensor, torch.Tensor):
+        _C.note_raw_access(tensor)
     lends = _is_offloaded(tensor) and not (tensor.is_neg() or tensor.is_conj())
     return original(_C.lend(tensor) if lends else tensor, *args, **kwargs)
 

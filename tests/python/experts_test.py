@@ -83,6 +83,19 @@ class Operations(PretrainedTest):
                 found.append(torch.autograd.grad(first[0].square().sum(), experts))
             torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
 
+    def test_a_hook_may_copy_what_backward_saves(self) -> None:
+        for form in FORMS:
+            found = []
+            for managed in (True, False):
+                experts = make_experts()
+                if managed:
+                    self.offload.manage(experts)
+                x = torch.ones(6, WIDTH, requires_grad=True)
+                with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda each: each):
+                    y = form(x, experts, CHOSEN)
+                found.append(torch.autograd.grad(y.square().sum(), [x, experts]))
+            self.assert_equal(*found)
+
     def test_wrong_choices_are_named(self) -> None:
         experts = make_experts()
         self.offload.manage(experts)

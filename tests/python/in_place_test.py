@@ -143,6 +143,31 @@ class InPlace(PretrainedTest):
                 self.assertRaisesRegex(RuntimeError, named, loss_of, model)
                 self.assertRaisesRegex(RuntimeError, named, model.save_pretrained, path / "out")
 
+    def test_a_changed_source_can_be_loaded_again_beside_the_old_model(self) -> None:
+        self.offload = self.make_offload(host_budget="16MiB", chunk_size="512KiB")
+        old = self.load(self.path)
+        shutil.copyfile(self.saved(llama(seed=1), "other") / self.file.name, self.file)
+        self.assert_same(self.load(self.path), llama(seed=1))
+        self.assertRaisesRegex(RuntimeError, "changed", loss_of, old)
+
+    def test_small_tensors_share_chunks_and_descriptors(self) -> None:
+        file = self.folder / "small.safetensors"
+        model = nn.ParameterDict({f"w{i}": torch.zeros(256) for i in range(200)})
+        safetensors.torch.save_file({name: torch.ones(256) for name in model}, file)
+        self.adamw(model)
+        spillway.load_safetensors(file, model)
+        self.assertEqual(sum(each.sum().item() for each in model.values()), 200 * 256)
+        self.assertLess(self.offload.stats().host.used_bytes, 2**19)
+
+        descriptors, kept = len(list(Path("/proc/self/fd").iterdir())), []
+        with self.offload.build():
+            for name in model:
+                with safetensors.safe_open(file, "pt") as opened:
+                    kept.append(opened.get_tensor(name))
+            joined = torch.cat([torch.tensor([]), kept[0].view(2, -1)], dim=1)
+        self.assertLessEqual(len(list(Path("/proc/self/fd").iterdir())), descriptors + 1)
+        self.assert_equal(joined, torch.ones(2, 128))
+
     def test_saving_over_the_source(self) -> None:
         plain = self.plain(self.path)
         for save in (

@@ -1,6 +1,7 @@
 """Weights of bitsandbytes and torchao, and in FP8, beside the same without Spillway."""
 
 import copy
+import functools
 import unittest
 import warnings
 import weakref
@@ -121,6 +122,13 @@ class Quantized(PretrainedTest):
                 spillway.load_safetensors(stored, model)
             self.assert_equal(loss_of(model.train()), loss_of(expected.train()))
 
+    def test_a_file_in_another_code_is_refused(self) -> None:
+        nf4 = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        stored = self.saved(self.plain(self.path, quantization_config=nf4), "nf4")
+        model = self.load(self.path, quantization_config=quantizations()["fp4"])
+        with self.assertRaisesRegex(RuntimeError, "in another way"):
+            spillway.load_safetensors(stored, model)
+
     def test_backward_dequantizes_again_so_that_no_large_form_is_kept(self) -> None:
         plain: Any = nn.Sequential(*[Fp8Linear() for _ in range(4)])
         model = copy.deepcopy(plain)
@@ -152,6 +160,42 @@ class Quantized(PretrainedTest):
             weight.data[5].mul_(3)
             gradients.append(torch.autograd.grad((x @ weight).sum(), x))
         self.assert_equal(*gradients)
+
+    def test_one_that_is_trained_outdated_or_lent_is_saved_as_it_is(self) -> None:
+        def trained(layer: Fp8Linear, weight: Tensor) -> Tensor:
+            parameter = nn.Parameter(weight * 2)
+            parameter.grad = torch.ones_like(weight)
+            offloaded = is_offloaded(layer.weight)
+            kind = functools.partial(spillway.SGD, offload=self.offload)
+            (kind if offloaded else torch.optim.SGD)([parameter], lr=1.0).step()
+            return parameter
+
+        def outdated(layer: Fp8Linear, weight: Tensor) -> Tensor:
+            layer.weight.data.view(torch.uint8).zero_()
+            return weight
+
+        def lent(_: Fp8Linear, weight: Tensor) -> Tensor:
+            weight.numpy()[3] = 7
+            return weight
+
+        for change in (trained, outdated, lent):
+            plain = Fp8Linear()
+            layer = copy.deepcopy(plain)
+            self.offload.manage(layer)
+            gradients = []
+            for each in (layer, plain):
+                x = torch.ones(3, 256, requires_grad=True)
+                weight = change(each, each.weight.float())
+                gradients.append(torch.autograd.grad((x @ weight).sum(), x))
+            self.assert_equal(*gradients)
+
+    def test_a_recipe_keeps_no_weight_alive(self) -> None:
+        layer = Fp8Linear()
+        self.offload.manage(layer)
+        weight = layer.weight.float()
+        del layer
+        self.assertEqual(self.offload.stats().host.used_bytes, 0)
+        self.assertEqual(weight.shape, (256, 256))
 
 
 if __name__ == "__main__":

@@ -160,9 +160,16 @@ bool ChunkCache::share(std::span<const Chunk> sources, std::span<Chunk> targets)
   return true;
 }
 
+std::shared_ptr<const SourceRuns> ChunkCache::runs_of(const Chunk& chunk) const {
+  const MutexLock lock(mutex_);
+  return chunk.backing ? chunk.backing->runs : nullptr;
+}
+
 bool ChunkCache::edit_runs(Chunk& chunk, absl::FunctionRef<void(SourceRuns&)> edit) {
   const MutexLock lock(mutex_);
-  if (!is_idle(chunk) || chunk.needs_slot() || chunk.keepers > 0) return false;
+  const bool is_as_loaded =
+      chunk.state == ChunkState::kEmpty || (chunk.backing && chunk.backing->runs);
+  if (!is_idle(chunk) || !is_as_loaded || chunk.keepers > 0) return false;
   SourceRuns runs = chunk.backing ? *chunk.backing->runs : SourceRuns();
   edit(runs);
   residency_.forget(chunk);

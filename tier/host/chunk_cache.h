@@ -123,8 +123,10 @@ class ChunkCache {
   // Gives unpinned chunks the backings of others, in place of their own bytes. False, and nothing
   // changes, unless each of those is on disk or empty.
   bool share(std::span<const Chunk> sources, std::span<Chunk> targets);
-  // Changes what backs a chunk that is in place. False, and nothing changes, if it is in use or may
-  // be written.
+  // Null unless source files back it.
+  std::shared_ptr<const SourceRuns> runs_of(const Chunk& chunk) const;
+  // Changes what backs a chunk that is in place. False, and nothing changes, if it is in use or has
+  // been written.
   bool edit_runs(Chunk& chunk, absl::FunctionRef<void(SourceRuns&)> edit);
   // Counts one more or less who may write chunks that are in place. True if any needs a slot only
   // now.

@@ -15,6 +15,14 @@ void erase_tenant(SourceRuns& runs, uint64_t at_bytes, uint64_t bytes) {
   });
 }
 
+// A pack can be read only while all of its files are intact.
+bool may_be_joined(const std::shared_ptr<const SourceRuns>& runs) {
+  absl::flat_hash_set<const SourceFile*> checked;
+  return !runs || std::ranges::all_of(*runs, [&](const SourceRun& run) {
+    return !checked.insert(run.range.file.get()).second || run.range.file->check_unchanged().ok();
+  });
+}
+
 }  // namespace
 
 BufferPtr TensorStore::make_in_place(Role role, const NamePtr& name,
@@ -29,10 +37,12 @@ BufferPtr TensorStore::make_in_place(Role role, const NamePtr& name,
       return buffer;
     }
     const uint64_t start = buffer->place_.offset_bytes;
-    const bool joined = cache_->edit_runs(buffer->pack_->chunk, [&](SourceRuns& all) {
-      erase_tenant(all, start, bytes);
-      for (const SourceRun& run : runs) all.emplace_back(run).at_bytes += start;
-    });
+    Chunk& pack = buffer->pack_->chunk;
+    const bool joined =
+        may_be_joined(cache_->runs_of(pack)) && cache_->edit_runs(pack, [&](SourceRuns& all) {
+          erase_tenant(all, start, bytes);
+          for (const SourceRun& run : runs) all.emplace_back(run).at_bytes += start;
+        });
     buffer->untouched_ = !joined;
     if (joined) return buffer;
   }
