@@ -15,7 +15,7 @@ from pathlib import Path
 
 import parts
 from machine import HERE, Setup, json_of, median_of_each, print_table
-from steps import IN_RAM, ZERO_INFINITY, Race, Side, bytes_of_layer, time_passes
+from steps import IN_RAM, SHORT_SPINS, ZERO_INFINITY, Race, Side, bytes_of_layer, time_passes
 
 NEAR_FLOOR = 1.1
 DISK_BYTES = "disk_bytes_per_parameter"
@@ -143,19 +143,23 @@ def budgets(setup: Setup) -> Iterator[Target]:
 
 def frozen(setup: Setup) -> Iterator[Target]:
     """A Llama of 1.2B parameters in bf16. Whole runs alternate."""
+    # accelerate leaves a part of its budget unused, so Spillway is given less.
+    own, theirs = (f"--budget-mib={setup.budget_mib * quarters // 4}" for quarters in (3, 4))
     sides = {
-        "Spillway": ["spillway"],
-        "accelerate": ["accelerate"],
-        "accelerate, from the page cache": ["accelerate", "--cached"],
+        "Spillway": ["spillway", own],
+        "accelerate": ["accelerate", theirs],
+        "accelerate, from the page cache": ["accelerate", theirs, "--cached"],
     }
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
     answers = set()
     with tempfile.TemporaryDirectory(dir=setup.spill_dir) as folder:
         json_of([sys.executable, HERE / "generated_model.py", folder])
-        options = [folder, f"--budget-mib={setup.budget_mib}", f"--passes={setup.steps}"]
+        options = [folder, f"--passes={setup.steps}"]
         for _ in range(setup.rounds):
             for name, words in sides.items():
-                found = json_of([sys.executable, HERE / "frozen_side.py", *words, *options])
+                found = json_of(
+                    [sys.executable, HERE / "frozen_side.py", *words, *options], SHORT_SPINS
+                )
                 answers.add(tuple(found.pop("tokens")))
                 runs[name].append(found)
     if len(answers) > 1:

@@ -20,7 +20,7 @@ import transformers
 import spillway
 
 Llama: Any = transformers.LlamaForCausalLM
-PROMPT_TOKENS = 64
+PROMPT_TOKENS = 8
 NEW_TOKENS = 8
 
 

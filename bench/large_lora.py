@@ -16,7 +16,7 @@ from pathlib import Path
 from machine import HERE
 
 STEPS = 3
-TOKENS = 64
+TOKENS = 32
 
 
 def train(folder: Path, size: str, host_budget: str) -> dict[str, float]:
@@ -24,7 +24,7 @@ def train(folder: Path, size: str, host_budget: str) -> dict[str, float]:
     generate: list[str | Path] = [sys.executable, HERE / "generated_model.py", folder / "model"]
     subprocess.run([*generate, f"--size={size}", "--quantized"], check=True, stdout=sys.stderr)
     # Every step has the same row, so the loss falls at once.
-    (folder / "text").write_text("The quick brown fox jumps over the lazy dog. " * 2)
+    (folder / "text").write_text("The quick brown fox jumps over the lazy dog.")
     command: list[str | Path] = [
         sys.executable,
         HERE.parent / "examples/qlora.py",

@@ -38,13 +38,19 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load_base(name: str, offload: spillway.Offload) -> Any:
-    options: dict[str, Any] = {"dtype": torch.bfloat16, "use_kernels": False}
-    if getattr(hf.AutoConfig.from_pretrained(name), "quantization_config", None) is None:
+    device = offload.device()
+    # Most CPUs multiply in bf16 far more slowly than in fp32.
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    config = hf.AutoConfig.from_pretrained(name)
+    options = {"config": config, "dtype": dtype, "device_map": device, "use_kernels": False}
+    if stored := getattr(config, "quantization_config", None):
+        stored["bnb_4bit_compute_dtype"] = dtype
+    else:
         options["quantization_config"] = hf.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     with offload.build():
-        return hf.AutoModelForCausalLM.from_pretrained(name, device_map=offload.device(), **options)
+        return hf.AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 def train(args: argparse.Namespace) -> None:

@@ -154,12 +154,13 @@ bool SourceFile::is_untouched() const {
 }
 
 absl::Status SourceFile::read(uint64_t offset_bytes, std::span<std::byte> out) const {
-  io::UnalignedRead reader;
+  io::BlockBuffers blocks(1);
   absl::Status status;
-  for (uint64_t done = 0; done < out.size() && status.ok(); done += io::UnalignedRead::kMostBytes) {
-    const uint64_t bytes = std::min(out.size() - done, io::UnalignedRead::kMostBytes);
-    status = io::run_blocking(io::Transfer(reader.request(*this, offset_bytes + done, bytes), {}));
-    if (status.ok()) std::ranges::copy(reader.result(), &out[done]);
+  for (uint64_t done = 0; done < out.size() && status.ok(); done += io::kMostUnalignedBytes) {
+    const io::UnalignedRead part(*this, offset_bytes + done,
+                                 std::min(out.size() - done, io::kMostUnalignedBytes), blocks[0]);
+    status = io::run_blocking(io::Transfer(part.request, {}));
+    if (status.ok()) std::ranges::copy(part.result, &out[done]);
   }
   absl::Status unchanged = check_unchanged();
   unchanged.Update(status);

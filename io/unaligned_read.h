@@ -1,7 +1,9 @@
 // Reads any bytes of a source file, although direct I/O moves only whole blocks.
 #pragma once
 
-#include <array>
+#include <sys/mman.h>
+
+#include <new>
 
 #include "core/sizes.h"
 #include "io/queue.h"
@@ -9,32 +11,49 @@
 
 namespace spillway::io {
 
-// It has a buffer for the blocks of one request at a time.
-class UnalignedRead {
- public:
-  static constexpr uint64_t kMostBytes = Bytes::kib(512).count();
+// The most that one such read may ask for.
+inline constexpr uint64_t kMostUnalignedBytes = Bytes::kib(512).count();
 
-  Request request(const SourceFile& file, uint64_t offset_bytes, uint64_t bytes) {
-    // NOLINTNEXTLINE(modernize-make-unique): that would touch the pages which no read needs.
-    if (!blocks_) blocks_.reset(new Blocks);
-    const uint64_t skipped = offset_bytes % kAlignment;
-    const std::span all(blocks_->bytes);
-    result_ = all.subspan(skipped, bytes);
-    return {.offset_bytes = offset_bytes - skipped,
-            .buffer = all.first(round_up(skipped + bytes, kAlignment)),
-            .source = {file.fd(), file.is_direct()},
-            .needed_bytes = skipped + bytes};
+// Room for the blocks of so many reads at once, which is allocated at its first use. It is on huge
+// pages, since a drive takes a request on scattered small ones at as little as a third of its rate.
+class BlockBuffers {
+ public:
+  explicit BlockBuffers(size_t count) : bytes_(round_up(count * kEachBytes, kHugePageBytes)) {}
+
+  std::span<std::byte> operator[](size_t index) {
+    if (!memory_) {
+      memory_.reset(static_cast<std::byte*>(operator new(bytes_, kPageAlignment)));
+      madvise(memory_.get(), bytes_, MADV_HUGEPAGE);
+    }
+    return {memory_.get() + index * kEachBytes, kEachBytes};
   }
-  // The bytes that were asked for, once the request has ended.
-  std::span<const std::byte> result() const { return result_; }
 
  private:
-  struct alignas(kAlignment) Blocks {
-    std::array<std::byte, kMostBytes + kAlignment> bytes;
+  static constexpr size_t kEachBytes = kMostUnalignedBytes + kAlignment;
+  static constexpr std::align_val_t kPageAlignment{kHugePageBytes};
+  struct Free {
+    void operator()(std::byte* memory) const { operator delete(memory, kPageAlignment); }
   };
 
-  std::unique_ptr<Blocks> blocks_;
-  std::span<const std::byte> result_;
+  const size_t bytes_;
+  std::unique_ptr<std::byte, Free> memory_;
+};
+
+struct UnalignedRead {
+  UnalignedRead() = default;
+  UnalignedRead(const SourceFile& file, uint64_t offset_bytes, uint64_t bytes,
+                std::span<std::byte> blocks) {
+    const uint64_t skipped = offset_bytes % kAlignment;
+    request = {.offset_bytes = offset_bytes - skipped,
+               .buffer = blocks.first(round_up(skipped + bytes, kAlignment)),
+               .source = {file.fd(), file.is_direct()},
+               .needed_bytes = skipped + bytes};
+    result = blocks.subspan(skipped, bytes);
+  }
+
+  Request request;
+  // The bytes that were asked for, once the request has ended.
+  std::span<const std::byte> result;
 };
 
 }  // namespace spillway::io

@@ -35,6 +35,7 @@ Mover::Mover(std::unique_ptr<io::Queue> queue, int depth, Finished finished)
       flights_(depth),
       active_(depth),
       source_reads_(depth),
+      source_blocks_(depth),
       free_tags_(depth) {
   std::iota(free_tags_.begin(), free_tags_.end(), 0);
 }
@@ -186,7 +187,7 @@ io::Request Mover::request_for(uint64_t tag) {
   Transfer& transfer = active_[tag];
   if (transfer.prepare) std::exchange(transfer.prepare, {})();
   if (transfer.backing.runs) {
-    io::Request request = source_reads_[tag].next_request(transfer.backing);
+    io::Request request = source_reads_[tag].next_request(transfer.backing, source_blocks_[tag]);
     request.tag = tag;
     return request;
   }
@@ -210,7 +211,7 @@ uint64_t Mover::finish(const io::Completion& completion) {
   if (const Transfer& own = active_[completion.tag];
       own.backing.runs && completion.status.ok() && !source.take(own.backing, own.memory)) {
     taken_.push_back(completion.tag);
-    return io::UnalignedRead::kMostBytes;
+    return io::kMostUnalignedBytes;
   }
   Transfer transfer = std::move(active_[completion.tag]);
   free_tags_.push_back(completion.tag);

@@ -100,6 +100,7 @@ class Mover {
   // The thread's own. A request's tag is its index in `active_`.
   std::vector<Transfer> active_;
   std::vector<SourceRead> source_reads_;
+  io::BlockBuffers source_blocks_;
   std::vector<uint64_t> free_tags_;
   std::vector<uint64_t> taken_;
   std::vector<io::Request> requests_;

@@ -8,17 +8,18 @@
 
 namespace spillway::tier {
 
-io::Request SourceRead::next_request(const Backing& backing) {
+io::Request SourceRead::next_request(const Backing& backing, std::span<std::byte> blocks) {
   const SourceRun& run = (*backing.runs)[run_];
   const uint64_t width = size_of(run.range.dtype);
-  return reader_.request(
-      *run.range.file, run.range.offset_bytes + done_elements_ * width,
-      std::min((run.range.elements - done_elements_) * width, io::UnalignedRead::kMostBytes));
+  read_ = {*run.range.file, run.range.offset_bytes + done_elements_ * width,
+           std::min((run.range.elements - done_elements_) * width, io::kMostUnalignedBytes),
+           blocks};
+  return read_.request;
 }
 
 bool SourceRead::take(const Backing& backing, std::span<std::byte> memory) {
   const SourceRun& run = (*backing.runs)[run_];
-  const std::span<const std::byte> stored = reader_.result();
+  const std::span<const std::byte> stored = read_.result;
   const uint64_t elements = stored.size() / size_of(run.range.dtype);
   const std::span<std::byte> place =
       memory.subspan(run.at_bytes + done_elements_ * run.width, elements * run.width);

@@ -10,7 +10,7 @@ namespace spillway::tier {
 class SourceRead {
  public:
   void begin() { run_ = done_elements_ = checksum_ = 0; }
-  io::Request next_request(const Backing& backing);
+  io::Request next_request(const Backing& backing, std::span<std::byte> blocks);
   // Moves what that request has brought into the chunk. True if that was the last of it.
   bool take(const Backing& backing, std::span<std::byte> memory);
   // Call it after the last request, or one that has failed. The first read of a backing gives that
@@ -18,7 +18,7 @@ class SourceRead {
   absl::Status finish(Backing& backing, const absl::Status& status) const;
 
  private:
-  io::UnalignedRead reader_;
+  io::UnalignedRead read_;
   size_t run_ = 0;
   uint64_t done_elements_ = 0;  // of that run
   uint64_t checksum_ = 0;
