@@ -88,7 +88,7 @@ void Lookahead::offer(const Tensor& gradient, const Operand& values) {
   const MutexLock lock(mutex_);
   const DraftPtr draft = draft_for(gradient);
   if (!draft || !patches_ || gradient.gradient.added_elements != draft->added_elements) return;
-  spare_cores_.begin();
+  spare_cores_.note(age_.seconds(), process_cpu_seconds());
   discard(*draft);
   const LogPtr log = draft->log.lock();
   if (!log || !draft->guess || active_workers_ == 0 || full_) return;

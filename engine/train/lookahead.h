@@ -15,6 +15,7 @@
 #include <deque>
 #include <thread>
 
+#include "core/stopwatch.h"
 #include "engine/train/guesser.h"
 #include "engine/train/pipeline.h"
 #include "engine/train/spare_cores.h"
@@ -88,6 +89,7 @@ class Lookahead {
   std::deque<Task> fetched_ ABSL_GUARDED_BY(mutex_);
   uint64_t fetched_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int tasks_in_hand_ ABSL_GUARDED_BY(mutex_) = 0;
+  Stopwatch age_;
   SpareCores spare_cores_ ABSL_GUARDED_BY(mutex_);
   int active_workers_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

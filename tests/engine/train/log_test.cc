@@ -323,6 +323,23 @@ TEST(LogLength, FollowsTheDriveTheCoresAndTheDtypes) {
   EXPECT_EQ(compact_with_resident_weights.best_length(3, {7e9, 2e9}, 0), 1);
 }
 
+TEST(SpareCores, AreThoseIdleBetweenTheFirstGradientAndTheLast) {
+  engine::SpareCores cores(4);
+  cores.note(10, 100);
+  cores.note(11, 104);
+  cores.end();
+  EXPECT_EQ(cores.count(), 0);
+  // The long pause before this pass does not count, and nor does working ahead.
+  cores.note(50, 104);
+  cores.leave_out(1);
+  cores.note(51, 107);
+  cores.end();
+  EXPECT_EQ(cores.count(), 2);
+  cores.note(60, 108);
+  cores.end();
+  EXPECT_EQ(cores.count(), 2) << "one gradient tells nothing";
+}
+
 TEST(DriveMeter, TellsReadsFromWritesOnceTheirMixHasVaried) {
   tier::DriveMeter meter;
   double now = 0;
