@@ -350,7 +350,7 @@ class Interleaving(CudaTest):
             torch.autograd.backward(scaler.scale(loss))
             return loss.detach()
 
-        found = []
+        found: list[Tensor] = []
         for _ in range(3):
             with card.counting(offload) as done:
                 found += map(scaled, range(4)) if plain else offload.interleave(scaled, range(4))
