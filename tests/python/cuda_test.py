@@ -290,7 +290,6 @@ class Traffic(CudaTest):
         self.assertLess(self.offload.stats().pinned_bytes, 256 * MIB)
 
 
-@unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
 class Frozen(CudaTest):
     def test_weights_from_a_file_go_up_in_their_small_form_and_are_never_written(self) -> None:
         torch.manual_seed(0)
@@ -403,6 +402,7 @@ class Interleaving(CudaTest):
         self.assertLess(alone["weights_up_bytes"], done["weights_up_bytes"])
 
 
+@unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")
 class Calls(CudaTest):
     def test_an_operation_on_a_resident_weight_calls_the_runtime_no_more_than_plain(self) -> None:
         model = layers(8)
