@@ -6,7 +6,6 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 namespace spillway::libtorch {
 namespace {
@@ -15,8 +14,6 @@ namespace autograd = torch::autograd;
 
 // The calls of all process groups count as changes of one thing.
 constexpr SharedKey kCollectives = 0;
-
-bool is_in_backward() { return autograd::get_current_graph_task_id() >= 0; }
 
 // All micro-batches share a parameter's node, which is locked while it runs. Only such nodes have
 // the highest sequence number.
@@ -213,8 +210,7 @@ void Member::check_cancelled() {
 }
 
 void Member::before_gradient(const at::Tensor& parameter, const at::Tensor& incoming) {
-  if (!watched_ ||
-      accesses_.find(reinterpret_cast<SharedKey>(parameter.unsafeGetTensorImpl())) == nullptr) {
+  if (!watched_ || accesses_.find(gradient_key(parameter)) == nullptr) {
     return;
   }
   note_pass();
@@ -222,8 +218,7 @@ void Member::before_gradient(const at::Tensor& parameter, const at::Tensor& inco
   before_adding_to_gradient(parameter);
   if (const ManagedStorage* const weights = weights_of(parameter)) {
     name_next_use(*weights, /*of_gradient=*/true);
-    profiler_.add_use({reinterpret_cast<uintptr_t>(parameter.unsafeGetTensorImpl()),
-                       parameter.nbytes(), /*gradient=*/true});
+    profiler_.add_use({gradient_key(parameter), parameter.nbytes(), /*gradient=*/true});
   }
   arrived_ = parameter;
   has_point_due_ = true;
@@ -236,7 +231,7 @@ void Member::note_pass() {
 }
 
 bool Member::sum_on_device(const at::Tensor& part, const at::Tensor& values, bool lends) {
-  const auto key = reinterpret_cast<SharedKey>(arrived_.unsafeGetTensorImpl());
+  const SharedKey key = gradient_key(arrived_);
   // In the block in which the passes turn round, the others have yet to use the parameter at all.
   const auto may_add = [&](const auto& other) {
     return other->index_ > index_ && !other->has_ended_ &&

@@ -2,6 +2,8 @@
 // blocks, and waits wherever going on would leave the plain loop's order.
 #pragma once
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "libtorch/dispatch/op_rules.h"
 #include "libtorch/interleave/change_order.h"
 #include "libtorch/interleave/device_sums.h"
@@ -14,6 +16,12 @@
 namespace spillway::libtorch {
 
 class Member;
+
+inline bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+inline SharedKey gradient_key(const at::Tensor& parameter) {
+  return reinterpret_cast<SharedKey>(parameter.unsafeGetTensorImpl());
+}
 
 // What the micro-batches that take turns have in common. Only one thread at a time runs.
 struct Group {

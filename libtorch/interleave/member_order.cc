@@ -3,7 +3,6 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "core/notice.h"
 #include "libtorch/interleave/member.h"
@@ -13,13 +12,9 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-SharedKey gradient_key(const at::Tensor& parameter) {
-  return reinterpret_cast<SharedKey>(parameter.unsafeGetTensorImpl());
-}
-
 // Addresses are aligned, so these are no others' keys. A recomputation makes casts of its own.
 SharedKey cast_key(const at::Tensor& parameter) {
-  return gradient_key(parameter) + (autograd::get_current_graph_task_id() < 0 ? 1 : 2);
+  return gradient_key(parameter) + (is_in_backward() ? 2 : 1);
 }
 
 AddressPin pin_of_tensor(const at::Tensor& tensor) {
@@ -78,7 +73,7 @@ void Member::touch(const Operand& operand) {
 // that this one has not been seen to use. So it goes on alone, after the earlier ones.
 void Member::note_place_in_graph(const at::Tensor& tensor) {
   const c10::StorageImpl* const storage = plain_storage_of(tensor);
-  if (autograd::get_current_graph_task_id() >= 0 || profiler_.has_made(storage)) return;
+  if (is_in_backward() || profiler_.has_made(storage)) return;
   if (tensor.is_leaf()) {
     if ((tensor.requires_grad() || is_tagged(tensor)) && !tensor.is_view())
       group_.process.note_parameter(tensor);
@@ -148,7 +143,7 @@ void Member::note_parameter(const at::Tensor& parameter, bool may_be_cast) {
   const auto pin = [&] { return pin_of_tensor(parameter); };
   if (may_be_cast) count(entry_for(cast_key(parameter), pin)).is_bound = true;
   // The leaves that first appear in backward are the inputs of a recomputation.
-  if (autograd::get_current_graph_task_id() >= 0) return;
+  if (is_in_backward()) return;
   entry_for(gradient_key(parameter), pin).is_gradient = true;
   has_used_parameters_ = true;
 }

@@ -149,19 +149,11 @@ class Quantized(PretrainedTest):
         with self.assertRaisesRegex(RuntimeError, r"1\.scale has been written since the forward"):
             loss.backward()
 
-    def test_a_dequantized_weight_that_is_changed_is_saved_as_it_is(self) -> None:
-        plain = Fp8Linear()
-        layer = copy.deepcopy(plain)
-        self.offload.manage(layer)
-        gradients = []
-        for each in (layer, plain):
-            x = torch.ones(3, 256, requires_grad=True)
-            weight = each.weight.float()
+    def test_a_dequantized_weight_that_may_have_changed_is_saved_as_it_is(self) -> None:
+        def written(_: Fp8Linear, weight: Tensor) -> Tensor:
             weight.data[5].mul_(3)
-            gradients.append(torch.autograd.grad((x @ weight).sum(), x))
-        self.assert_equal(*gradients)
+            return weight
 
-    def test_one_that_is_trained_outdated_or_lent_is_saved_as_it_is(self) -> None:
         def trained(layer: Fp8Linear, weight: Tensor) -> Tensor:
             parameter = nn.Parameter(weight * 2)
             parameter.grad = torch.ones_like(weight)
@@ -178,7 +170,7 @@ class Quantized(PretrainedTest):
             weight.numpy()[3] = 7
             return weight
 
-        for change in (trained, outdated, lent):
+        for change in (written, trained, outdated, lent):
             plain = Fp8Linear()
             layer = copy.deepcopy(plain)
             self.offload.manage(layer)
