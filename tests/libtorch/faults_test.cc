@@ -16,6 +16,20 @@ namespace {
 using Mishaps = OffloadTest;
 using HostMishaps = OffloadTest;
 
+// The kernel's own workers for io_uring come and go. It also lists a thread for a moment after that
+// is joined, as exiting.
+uint64_t count_threads() {
+  constexpr unsigned kExiting = 0x4;
+  return std::ranges::count_if(
+      std::filesystem::directory_iterator("/proc/self/task"), [](const auto& task) {
+        std::ifstream stat(task.path() / "stat");
+        std::array<std::string, 8> fields;
+        unsigned flags = 0;
+        for (std::string& field : fields) stat >> field;
+        return stat >> flags && !fields[1].starts_with("(iou-") && (flags & kExiting) == 0;
+      });
+}
+
 struct FailsInBackward : torch::autograd::Function<FailsInBackward> {
   static torch::Tensor forward(torch::autograd::AutogradContext* /*context*/,
                                const torch::Tensor& x) {
@@ -131,18 +145,11 @@ TEST_F(HostMishaps, DescriptorsThreadsMemoryAndSpillSpaceStayFlat) {
     must(keep_last_checkpoints(folder, 2));
     load_checkpoint(*newest_checkpoint(folder), model, optimizer);
   };
-  // The kernel's own workers for io_uring come and go.
   const auto count = [](const char* entries) {
-    return std::ranges::count_if(std::filesystem::directory_iterator(entries),
-                                 [](const auto& entry) {
-                                   std::string name;
-                                   std::ifstream(entry.path() / "comm") >> name;
-                                   return !name.starts_with("iou-");
-                                 });
+    return std::ranges::distance(std::filesystem::directory_iterator(entries));
   };
   const auto measure = [&] {
-    const std::array<uint64_t, 4> now = {uint64_t(count("/proc/self/fd")),
-                                         uint64_t(count("/proc/self/task")),
+    const std::array<uint64_t, 4> now = {uint64_t(count("/proc/self/fd")), count_threads(),
                                          offload.stats().disk.used_bytes, resident_bytes()};
     std::cout << "round " << rounds << ": " << now[0] << " descriptors, " << now[1] << " threads, "
               << now[2] << " spill bytes, " << now[3] << " resident bytes\n";

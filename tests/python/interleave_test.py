@@ -9,7 +9,6 @@ import unittest
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import spillway
-from support import OffloadTest
+from support import OffloadTest, running_threads
 
 hf: Any = transformers
 hf.logging.set_verbosity_error()
@@ -568,8 +567,7 @@ class Calls(OffloadTest):
                 self.interleave(work)
             self.assertEqual(sorted(left), list(range(COUNT)))
             self.assertEqual(ended, [0] if failing == "forward" else [])
-            names = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
-            self.assertNotIn("spillway-batch\n", names)
+            self.assertNotIn("spillway-batch", running_threads())
             # A step is refused while any weight or gradient is leased.
             self.offload.plan(self.optimizer.step)
             self.optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """What the tests of the Python package share."""
 
+import contextlib
 import copy
 import os
 import tempfile
@@ -77,6 +78,17 @@ def is_offloaded(tensor: Tensor) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def running_threads() -> list[str]:
+    """Their names. The kernel lists a thread for a moment after it is joined, as exiting."""
+    exiting, names = 0x4, []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            name, fields = (task / "stat").read_text().partition("(")[2].rsplit(")", 1)
+            if not int(fields.split()[6]) & exiting:
+                names.append(name)
+    return names
 
 
 class OffloadTest(unittest.TestCase):
