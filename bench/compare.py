@@ -4,6 +4,7 @@ A machine's speed drifts, so the sides take turns, step by step, and each figure
 """
 
 import argparse
+import itertools
 import math
 import shutil
 import statistics
@@ -178,6 +179,47 @@ def frozen(setup: Setup) -> Iterator[Target]:
         yield Target(f"{title} ÷ accelerate's", ratio, at_most=1)
 
 
+def optimizers(setup: Setup) -> Iterator[Target]:
+    """Muon and Adafactor, which run their own code."""
+    options = [f"--layers={setup.layers}", f"--width={setup.width}", f"--steps={setup.steps}"]
+    options.append(f"--spill-dir={setup.spill_dir}")
+    if not setup.no_wide_matmul:
+        options.append(f"--wide-matmul={setup.bin_dir / 'libwide_matmul.so'}")
+    rows = []
+    for name, budget_mib in itertools.product(
+        ("muon", "adafactor"), (setup.budget_mib // 4, setup.budget_mib)
+    ):
+        side = [HERE / "optimizer_side.py", name, f"--budget-mib={budget_mib}"]
+        found = json_of([sys.executable, *side, *options], SHORT_SPINS)
+        if not found["losses"][-1] < found["losses"][0]:
+            sys.exit(f"error: the loss does not fall under {name}: {found['losses']}")
+        moved, least = found[DISK_BYTES], found["least_below_watermark"]
+        figures = (
+            moved,
+            least,
+            found["least_for_budget"],
+            found[RSS] / 2**30,
+            found["step_seconds"],
+        )
+        rows.append([name, str(budget_mib), *(f"{each:.2f}" for each in figures)])
+        if least > 0:
+            yield Target(
+                f"Bytes of {name} at {budget_mib} MiB ÷ the least", moved / least, at_most=1.1
+            )
+    print_table(
+        [
+            "Optimizer",
+            "Budget, MiB",
+            "Disk bytes",
+            "The least",
+            "With no room free",
+            "Peak RSS, GiB",
+            "s/step",
+        ],
+        rows,
+    )
+
+
 def kernels(setup: Setup) -> Iterator[Target]:
     rates = parts.kernels(setup)
     names = {
@@ -258,7 +300,19 @@ def many(setup: Setup) -> Iterator[Target]:
 
 SUITES: dict[str, Callable[[Setup], Iterator[Target]]] = {
     suite.__name__: suite
-    for suite in (peers, python, plan, batches, budgets, frozen, kernels, drive, large, many)
+    for suite in (
+        peers,
+        python,
+        plan,
+        batches,
+        budgets,
+        frozen,
+        optimizers,
+        kernels,
+        drive,
+        large,
+        many,
+    )
 }
 
 

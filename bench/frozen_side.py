@@ -18,6 +18,7 @@ import torch
 import transformers
 
 import spillway
+from machine import read_bytes
 
 Llama: Any = transformers.LlamaForCausalLM
 PROMPT_TOKENS = 8
@@ -29,11 +30,6 @@ def drop_pages(folder: Path) -> None:
         with path.open("rb") as file:
             os.fdatasync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def read_bytes() -> int:
-    lines = Path("/proc/self/io").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("read_bytes"))
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

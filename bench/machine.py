@@ -111,6 +111,23 @@ def take_turns(
         return results
 
 
+def proc_fields(name: str) -> dict[str, str]:
+    lines = Path("/proc/self", name).read_text().splitlines()
+    return dict(line.split(":", 1) for line in lines)
+
+
+def peak_rss_bytes() -> int:
+    return int(proc_fields("status")["VmHWM"].removesuffix("kB")) * 1024
+
+
+def read_bytes() -> int:
+    return int(proc_fields("io")["read_bytes"])
+
+
+def disk_bytes() -> int:
+    return read_bytes() + int(proc_fields("io")["write_bytes"])
+
+
 def median_of_each(taken: Sequence[Figures]) -> Figures:
     return {name: statistics.median(figures[name] for figures in taken) for name in taken[0]}
 

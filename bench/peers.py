@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from machine import disk_bytes, peak_rss_bytes
 from reference_model import SEQUENCE_TOKENS, VOCABULARY, Model
 
 WARM_UP_STEPS = 2
@@ -151,20 +152,6 @@ def deepspeed_config(spill_dir: str, largest_elements: int, mode: str) -> dict[s
         # The timer needs an accelerator's events.
         config["timers"] = {"throughput": {"enabled": False}}
     return config
-
-
-def proc_fields(name: str) -> dict[str, str]:
-    lines = Path("/proc/self", name).read_text().splitlines()
-    return dict(line.split(":", 1) for line in lines)
-
-
-def peak_rss_bytes() -> int:
-    return int(proc_fields("status")["VmHWM"].removesuffix("kB")) * 1024
-
-
-def disk_bytes() -> int:
-    fields = proc_fields("io")
-    return int(fields["read_bytes"]) + int(fields["write_bytes"])
 
 
 def await_turn() -> None:

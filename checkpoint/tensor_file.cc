@@ -104,7 +104,11 @@ absl::StatusOr<FileSums> write_tensor_file(const std::filesystem::path& path,
 
   FileSums sums{checksum(std::as_bytes(std::span(header)))};
   io::FileWriter writer(fd.get(), workspace);
-  const auto write = [&](std::span<const std::byte> piece) { writer.write(piece); };
+  Progress progress("writing " + path.filename().string(), bytes);
+  const auto write = [&](std::span<const std::byte> piece) {
+    writer.write(piece);
+    progress.advance(piece.size());
+  };
   write(std::as_bytes(std::span(header)));
   for (size_t i = 0; i < tensors.size() && writer.status().ok(); ++i) {
     SPILLWAY_ASSIGN_OR_RETURN(sums.tensors[tensors[i].tensor.name], produce(tensors[i], write));
@@ -139,7 +143,10 @@ absl::StatusOr<Shard> open_tensor_file(const std::filesystem::path& path, const 
 
 TensorFileReader::TensorFileReader(const Shard& file, const FileSums& sums,
                                    const io::Workspace& workspace)
-    : file_(file), sums_(sums), reader_(file.fd.get(), size_of_file(file), workspace) {
+    : file_(file),
+      sums_(sums),
+      reader_(file.fd.get(), size_of_file(file), workspace),
+      progress_("reading a checkpoint", size_of_file(file) - file.data_start_bytes) {
   for (uint64_t left = file.data_start_bytes; left > 0;) left -= reader_.next(left).size();
 }
 
@@ -147,6 +154,7 @@ std::span<const std::byte> TensorFileReader::take(uint64_t most) {
   const std::span<const std::byte> bytes = reader_.next(most);
   sum_.add(bytes);
   offset_bytes_ += bytes.size();
+  progress_.advance(bytes.size());
   return bytes;
 }
 

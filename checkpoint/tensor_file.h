@@ -8,6 +8,7 @@
 
 #include "checkpoint/weights_files.h"
 #include "core/checksum.h"
+#include "core/progress.h"
 #include "io/file_stream.h"
 
 namespace spillway::checkpoint {
@@ -66,6 +67,7 @@ class TensorFileReader {
   const Shard& file_;
   const FileSums& sums_;
   io::FileReader reader_;
+  Progress progress_;
   Checksum sum_;
   size_t entry_ = 0;
   uint64_t offset_bytes_ = 0;

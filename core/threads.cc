@@ -14,6 +14,7 @@ namespace spillway {
 namespace {
 
 std::atomic<unsigned> forks{0};
+thread_local bool in_background = false;
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   return std::thread([name, body = std::move(body)] {
@@ -23,6 +24,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     pthread_setname_np(pthread_self(), name);
     std::fesetenv(FE_DFL_ENV);
+    in_background = true;
     try {
       body();
     } catch (const std::bad_alloc&) {
@@ -42,6 +44,8 @@ absl::StatusOr<std::thread> try_start_thread(const char* name, std::function<voi
         "); raise the limit on threads (ulimit -u) or on address space (ulimit -v)");
   }
 }
+
+bool is_background_thread() { return in_background; }
 
 ForkWatch::ForkWatch() : generation_(forks.load()) {
   [[maybe_unused]] static const int watching = pthread_atfork(nullptr, nullptr, [] { ++forks; });

@@ -13,6 +13,9 @@ namespace spillway {
 // the system gives no more threads.
 absl::StatusOr<std::thread> try_start_thread(const char* name, std::function<void()> body);
 
+// Whether that has started the calling thread.
+bool is_background_thread();
+
 // Tells whether this is a forked child of the process that made the object. A child has none of the
 // background threads or pinned memory, and shares the ring, so it must leave them all alone.
 class ForkWatch {

@@ -8,6 +8,7 @@
 
 #include "core/status.h"
 #include "engine/components.h"
+#include "engine/plan/forecast.h"
 #include "engine/plan/planner.h"
 #include "engine/train/clipping.h"
 
@@ -193,6 +194,41 @@ absl::StatusOr<bool> Engine::step(std::span<const Parameter> parameters,
   const RuleGroup group{parameters, options};
   return step({&group, 1});
 }
+
+absl::StatusOr<Bytes> Engine::forecast_writes(std::span<const RuleGroup> groups) const {
+  engine::Workload workload;
+  for (const auto& [parameters, options] : groups) {
+    workload.rule = options;
+    for (const Parameter& parameter : parameters) {
+      if (parameter.state == StateId::kNone) continue;
+      SPILLWAY_ASSIGN_OR_RETURN(const auto weights, components_->registry.find(parameter.weights));
+      SPILLWAY_ASSIGN_OR_RETURN(const auto state, components_->registry.find(parameter.state));
+      workload.trained.push_back({weights->tensor->dtype, state->state->elements});
+    }
+  }
+  Settings now = components_->store->settings();
+  now.host_budget_bytes = components_->store->limit().budget_bytes();
+  return Bytes(engine::forecast(now, workload).written_bytes);
+}
+
+absl::Status Engine::begin_own_step(TensorId first_weights) {
+  Components& components = *components_;
+  SPILLWAY_ASSIGN_OR_RETURN(const auto turn, components.turns.take());
+  SPILLWAY_RETURN_IF_ERROR(components.health.status());
+  SPILLWAY_RETURN_IF_ERROR(components.latest_save.take_error());
+  components.schedule.begin_own_step();
+  if (first_weights == TensorId::kNone) return absl::OkStatus();
+  components.store->limit().end_step();
+  components.schedule.end_phase(first_weights);
+  if (components.turns.rehearsal() == nullptr) {
+    components.stepper.count_own_step();
+    end_step(components);
+  }
+  components.schedule.begin_phase({});
+  return absl::OkStatus();
+}
+
+void Engine::end_own_step() { components_->schedule.end_own_step(); }
 
 absl::StatusOr<Interleaving> Engine::plan_interleaving(const MicroBatchProfile& profile,
                                                        uint64_t micro_batches) {

@@ -28,6 +28,8 @@ Lease::~Lease() {
 
 std::span<std::byte> Lease::bytes(size_t range) const { return open_->bytes(range); }
 
+float Lease::scale(size_t range) const { return open_->scale(range); }
+
 absl::StatusOr<Store> Store::create(const Config& config) {
   SPILLWAY_ASSIGN_OR_RETURN(auto components, engine::Components::create(config, nullptr));
   return Store(std::move(components));

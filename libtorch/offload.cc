@@ -1,18 +1,17 @@
 #include "core/notice.h"
-#include "libtorch/autograd/dequantized.h"
-#include "libtorch/autograd/gradient_hook.h"
-#include "libtorch/autograd/journal.h"
 #include "libtorch/autograd/saved_tensors.h"
 #include "libtorch/dispatch/intercept.h"
 #include "libtorch/interleave/interleave.h"
+#include "libtorch/kernel_lease.h"
 #include "libtorch/platform/cpu_allocator.h"
 #include "libtorch/ranks/group_collectives.h"
 #include "libtorch/storage/adoption.h"
+#include "libtorch/storage/announcements.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/devices.h"
-#include "libtorch/storage/micro_batch.h"
 #include "libtorch/storage/placement.h"
 #include "libtorch/train/dry_run.h"
+#include "libtorch/train/other_optimizers.h"
 #include "spillway/libtorch.h"
 
 namespace spillway {
@@ -20,8 +19,7 @@ namespace spillway {
 using libtorch::check;
 
 struct TensorLease::Impl {
-  libtorch::MicroBatch::Hold hold;
-  libtorch::StorageLease lease;
+  libtorch::KernelLease lease;
 };
 
 void TensorLease::Deleter::operator()(Impl* impl) const { delete impl; }
@@ -33,6 +31,7 @@ std::shared_ptr<libtorch::Runtime> start(absl::StatusOr<Engine> engine) {
   libtorch::install_interceptor();
   libtorch::install_cpu_allocator();
   libtorch::install_saved_tensor_hooks();
+  libtorch::announce_start(*runtime);
   return runtime;
 }
 
@@ -101,6 +100,12 @@ void Offload::manage(const std::vector<torch::Tensor>& tensors) const {
   for (libtorch::ManagedStorage* storage : adoption.commit()) storage->warn_still_mirrored();
 }
 
+void Offload::manage(torch::optim::Optimizer& optimizer) const {
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups())
+    manage(group.params());
+  libtorch::manage_state(optimizer);
+}
+
 void Offload::run_building(const std::function<void()>& make, const BuildOptions& options) const {
   libtorch::Building building(runtime_, options.initialize, /*finds_parameters=*/true);
   make();
@@ -108,25 +113,11 @@ void Offload::run_building(const std::function<void()>& make, const BuildOptions
 }
 
 TensorLease Offload::lease(const std::vector<torch::Tensor>& tensors, Access access) const {
+  // With kOverwrite the holder may fail half-way, and the rest has to keep its values.
+  const at::TensorList all(tensors), none;
+  const bool reads = access == Access::kRead;
   TensorLease result;
-  result.impl_.reset(new TensorLease::Impl);
-  // The holder may fail before it has written everything, and the rest has to keep its values.
-  if (access == Access::kOverwrite) access = Access::kWrite;
-  for (const torch::Tensor& tensor : tensors) {
-    if (tensor.defined()) libtorch::GradientHook::note_use(tensor);
-  }
-  if (libtorch::MicroBatch* const batch = libtorch::MicroBatch::current())
-    result.impl_->hold = batch->before_lease(tensors, access);
-  for (const torch::Tensor& tensor : tensors) {
-    if (!tensor.defined()) continue;
-    if (auto* const journal = libtorch::Journal::current();
-        journal != nullptr && access != Access::kRead)
-      journal->before_write(tensor);
-    if (access != Access::kRead) libtorch::Dequantized::forget(tensor);
-    result.impl_->lease.want(tensor, access);
-  }
-  const libtorch::DifferingWrites differing(libtorch::DifferingWrites::kUntilBackward);
-  result.impl_->lease.acquire();
+  result.impl_.reset(new TensorLease::Impl{{reads ? all : none, reads ? none : all}});
   return result;
 }
 

@@ -34,7 +34,7 @@ using NamedTensors = std::map<std::string, at::Tensor>;
 // Tensors for a file to fill, each managed as its namesake among `likes` is, or else as `any` is.
 NamedTensors make_stand_ins(std::span<const StoredTensor> tensors,
                             const libtorch::SavedOrders& orders, const NamedTensors& likes,
-                            const std::optional<at::Tensor>& any) {
+                            const std::optional<at::Tensor>& any, Role role) {
   NamedTensors made;
   for (const StoredTensor& stored : tensors) {
     const auto type = libtorch::scalar_type_of(stored.dtype);
@@ -42,9 +42,9 @@ NamedTensors make_stand_ins(std::span<const StoredTensor> tensors,
     if (!type || !layout) continue;
     const auto like = likes.find(stored.name);
     const bool replaces = like != likes.end() && libtorch::stored(like->second) != nullptr;
-    made[stored.name] =
-        libtorch::make_stand_in(*layout, *type, stored.name + " from a file",
-                                replaces ? like->second : any.value_or(at::Tensor()), replaces);
+    made[stored.name] = libtorch::make_stand_in(
+        *layout, *type, stored.name + " from a file",
+        replaces ? like->second : any.value_or(at::Tensor()), replaces, role);
   }
   return made;
 }
@@ -121,12 +121,12 @@ void bind_checkpoints(py::module_& module) {
                names.push_back(stored.name);
              return names;
            }))
-      .def("stand_ins",
-           unlocked([](const CheckpointReader& self, const std::string& part, int rank,
-                       const NamedTensors& likes, const std::optional<at::Tensor>& any) {
+      .def("stand_ins", unlocked([](const CheckpointReader& self, const std::string& part, int rank,
+                                    const NamedTensors& likes, const std::optional<at::Tensor>& any,
+                                    bool is_state) {
              return make_stand_ins(check(self.tensors(part, rank)),
-                                   libtorch::SavedOrders(check(self.bytes(part, rank))), likes,
-                                   any);
+                                   libtorch::SavedOrders(check(self.bytes(part, rank))), likes, any,
+                                   is_state ? Role::kOptimizerState : Role::kParameter);
            }))
       .def("give_masters", unlocked(&give_masters))
       .def("parts", &CheckpointReader::parts)
@@ -163,11 +163,12 @@ void bind_files(py::module_& module) {
                    {[&](const std::string& name) { return file_names.at(name); }, allow_missing});
                return std::pair(missing, unused);
              }));
-  module.def(
-      "stand_ins_for_safetensors", unlocked([](const std::string& path, const NamedTensors& likes,
-                                               const std::optional<at::Tensor>& any) {
-        return make_stand_ins(check(SafetensorsReader::open(path)).tensors(), {}, likes, any);
-      }));
+  module.def("stand_ins_for_safetensors",
+             unlocked([](const std::string& path, const NamedTensors& likes,
+                         const std::optional<at::Tensor>& any) {
+               return make_stand_ins(check(SafetensorsReader::open(path)).tensors(), {}, likes, any,
+                                     Role::kParameter);
+             }));
   module.def("save_safetensors",
              unlocked([](const std::string& path, const ModuleView& view,
                          std::optional<c10::ScalarType> dtype, const std::string& shard_size) {

@@ -1,6 +1,9 @@
 // The Offload, its settings, and the scopes that Python enters and leaves.
 
 #include "libtorch/autograd/journal.h"
+#include "libtorch/autograd/saved_tensors.h"
+#include "libtorch/dispatch/streamed_step.h"
+#include "libtorch/kernel_lease.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/placement.h"
 #include "python/binding.h"
@@ -75,7 +78,11 @@ auto reporting(Ask ask) {
 
 // What a `with` block holds, since Python does not say when an object is destroyed.
 struct LeaseScope {
-  std::optional<TensorLease> lease;
+  std::unique_ptr<libtorch::KernelLease> lease;
+};
+struct ScratchScope {
+  std::unique_ptr<libtorch::ScratchLease> lease;
+  std::unique_ptr<libtorch::SavingCopies> saving;
 };
 struct TurnScope {
   std::optional<libtorch::Turns> turns;
@@ -83,19 +90,54 @@ struct TurnScope {
 struct BuildScope {
   std::unique_ptr<libtorch::Building> building;
 };
+struct StreamScope {
+  std::unique_ptr<libtorch::StreamedStep> step;  // null if no parameter is managed
+};
+struct PauseScope {
+  std::optional<libtorch::StepScope::Pause> pause;
+};
 
 void bind_scopes(py::module_& module) {
+  using Tensors = std::vector<at::Tensor>;
+  py::class_<StreamScope>(module, "StreamedStep")
+      .def(py::init(unlocked([](const std::string& optimizer, const Tensors& parameters,
+                                const Tensors& state, bool counts_as_step) {
+        StreamScope scope{libtorch::StreamedStep::begin(optimizer, parameters, counts_as_step)};
+        if (scope.step) scope.step->adopt(state);
+        return scope;
+      })))
+      .def("end", unlocked([](StreamScope& scope) {
+             if (const auto step = std::move(scope.step)) step->finish();
+           }));
+
+  py::class_<PauseScope>(module, "Pause")
+      .def(py::init(unlocked([] { return PauseScope{libtorch::StepScope::Pause()}; })))
+      .def("end", [](PauseScope& scope) { scope.pause.reset(); });
+
   py::class_<LeaseScope>(module, "Lease")
-      .def(py::init(
-          unlocked([](const Offload& offload, const std::vector<at::Tensor>& tensors, int access) {
-            return LeaseScope{offload.lease(tensors, static_cast<Access>(access))};
-          })))
+      .def(py::init(unlocked([](const Tensors& read, const Tensors& written) {
+        return LeaseScope{std::make_unique<libtorch::KernelLease>(read, written)};
+      })))
       .def("end", unlocked([](LeaseScope& scope) { scope.lease.reset(); }));
 
+  py::class_<ScratchScope>(module, "ScratchLease")
+      .def(py::init(unlocked([](const Tensors& tensors) {
+        return ScratchScope{std::make_unique<libtorch::ScratchLease>(tensors),
+                            std::make_unique<libtorch::SavingCopies>()};
+      })))
+      .def("end", unlocked([](ScratchScope& scope) {
+             scope.saving.reset();
+             if (const auto lease = std::move(scope.lease)) lease->finish();
+           }));
+
   py::class_<TurnScope>(module, "Turns")
-      .def(py::init(unlocked([](const std::vector<Offload>& offloads) {
+      .def(py::init(unlocked([](const std::vector<Offload>& offloads, const Tensors& tensors) {
         std::set<std::shared_ptr<libtorch::Runtime>> runtimes;
         for (const Offload& offload : offloads) runtimes.insert(libtorch::runtime_of(offload));
+        for (const at::Tensor& tensor : tensors) {
+          if (const auto* const storage = libtorch::ManagedStorage::of(tensor))
+            runtimes.insert(storage->runtime());
+        }
         return TurnScope{libtorch::Turns(std::move(runtimes))};
       })))
       .def("end", [](TurnScope& scope) { scope.turns.reset(); });
@@ -121,6 +163,17 @@ void bind_offload(py::module_& module) {
   py::class_<Offload>(module, "Offload")
       .def(py::init(unlocked(&make_offload)))
       .def_static("process_default", unlocked(&Offload::process_default))
+      .def("is_same",
+           [](const Offload& self, const Offload& other) {
+             return libtorch::runtime_of(self) == libtorch::runtime_of(other);
+           })
+      .def("has_had_optimizer",
+           [](const Offload& self) { return libtorch::runtime_of(self)->has_had_trainer.load(); })
+      .def("manages",
+           [](const Offload& self, const at::Tensor& tensor) {
+             const auto* const storage = libtorch::ManagedStorage::of(tensor);
+             return storage != nullptr && storage->runtime() == libtorch::runtime_of(self);
+           })
       .def("rank", &Offload::rank)
       .def("ranks", &Offload::ranks)
       .def("is_planning",

@@ -127,6 +127,13 @@ void bind_stored_state(py::module_& module) {
 void bind_optimizer(py::module_& module) {
   using Self = GroupedOptimizer;
   bind_stored_state(module);
+  module.def("clip_grad_norm",
+             unlocked([](const at::Tensor& any_managed, const std::vector<at::Tensor>& parameters,
+                         double max_norm) {
+               libtorch::Runtime& runtime = *libtorch::ManagedStorage::of(any_managed)->runtime();
+               const libtorch::Runtime::Turn turn = runtime.take_turn();
+               return Trainer::clip_grad_norm(runtime, parameters, max_norm);
+             }));
   py::class_<Self>(module, "Optimizer")
       .def(py::init(unlocked([](const GroupValues& groups, const Offload& offload) {
         return std::make_unique<Self>(make_groups(groups), offload);
@@ -142,7 +149,9 @@ void bind_optimizer(py::module_& module) {
       .def("step", on_trainer(&Trainer::step))
       .def("last_step_skipped", [](const Self& self) { return self.last_step_skipped(); })
       .def("unscale_grad", on_trainer<double>(&Trainer::unscale_grad))
-      .def("clip_grad_norm", on_trainer<double>(&Trainer::clip_grad_norm))
+      .def("clip_grad_norm", on_trainer<double>([](Trainer& trainer, double max_norm) {
+             return trainer.clip_grad_norm(max_norm);
+           }))
       .def("count_entries", [](Self& self) { return self.state().size(); })
       .def("state_of", on_trainer<at::Tensor>(&Trainer::state_of))
       .def("set_state_of",

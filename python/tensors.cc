@@ -99,7 +99,10 @@ void bind_tensors(py::module_& module) {
                const c10::impl::ForceDispatchKeyGuard guard(keys);
                return function(*arguments, **named);
              });
-  module.def("note_raw_access", &libtorch::Dequantized::forget);
+  module.def("note_raw_access", torch::wrap_pybind_function([](const at::Tensor& tensor) {
+               if (libtorch::StepScope* const step = libtorch::StepScope::current()) step->flush();
+               libtorch::Dequantized::forget(tensor);
+             }));
   module.def("contents_of", &contents_of);
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
 }

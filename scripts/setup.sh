@@ -72,9 +72,10 @@ need_python_packages() {
 }
 
 need_python_test_packages() {
-  need_python_packages expecttest huggingface_hub psutil tokenizers transformers
+  need_python_packages datasets expecttest huggingface_hub lightning_utilities psutil tokenizers transformers
   # All that these would bring besides is a torch, and the user may have one.
-  PIP_NO_DEPS=1 need_python_packages accelerate bitsandbytes peft torchao
+  PIP_NO_DEPS=1 need_python_packages accelerate bitsandbytes lightning peft prodigyopt \
+    schedulefree torchao torchmetrics trl
 }
 
 venv_site_packages() { "$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }

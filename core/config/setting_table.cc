@@ -205,6 +205,7 @@ std::vector<Setting> make_settings() {
       setting("accumulate_in_fp32", flag(), &Config::accumulate_in_fp32),
       setting("log_length", count(), &Config::log_length),
       setting("update_ahead", flag(), &Config::update_ahead),
+      setting("quiet", flag(), &Config::quiet),
       setting("spill_activations", flag(), &Config::spill_activations),
       setting("tile_size", size(), &Config::tile_size),
       setting("chunk_size", size(), &Config::chunk_size),

@@ -71,8 +71,7 @@ absl::Status Leases::OnDevice::enter(LeasePart& part) {
   const MutexLock lock(tensor.mutex);
   as_tile &= tensor.leases.device_writers == 0;
   const Segment elements = as_tile ? part.range : Segment{0, tensor.elements};
-  SPILLWAY_RETURN_IF_ERROR(
-      home_.tensors_.make_current(tensor, Tier::kDevice, part.access, elements.end));
+  SPILLWAY_RETURN_IF_ERROR(home_.tensors_.make_current(tensor, Tier::kDevice, part, elements.end));
   ++tensor.leases.device;
   if (writes(part)) {
     ++tensor.leases.device_writers;
@@ -147,7 +146,10 @@ void Leases::OnDevice::note_use(size_t index) const {
   if (part.tensor->role == Role::kActivation) {
     if (writes(part))
       device_.replicas.expect(region.key(), schedule.now(), schedule.latest_next_use());
-  } else if (!part.tensor->is_gradient()) {
+  } else if (part.tensor->is_gradient()) {
+    schedule.use_gradient(part.tensor->use_key,
+                          {values_[index], region.offset_bytes, region.bytes});
+  } else {
     schedule.use(part.tensor->use_key,
                  {{values_[index], region.offset_bytes, region.bytes, part.access}, part.tensor});
   }

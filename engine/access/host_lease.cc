@@ -29,12 +29,12 @@ class Leases::OnHost final : public OpenLease {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<tier::Extent> enter(const LeasePart& part) const {
+  absl::StatusOr<tier::Extent> enter(LeasePart& part) const {
     Tensor& tensor = *part.tensor;
     SPILLWAY_RETURN_IF_ERROR(home_.copies_.await_downloads(tensor));
     const MutexLock lock(tensor.mutex);
     SPILLWAY_RETURN_IF_ERROR(
-        home_.tensors_.make_current(tensor, Tier::kHost, part.access, part.range.end));
+        home_.tensors_.make_current(tensor, Tier::kHost, part, part.range.end));
     if (part.access != Access::kRead) {
       SPILLWAY_RETURN_IF_ERROR(home_.masters_.keep_replaced(tensor, part.range));
       ++tensor.leases.host_writers;
@@ -58,12 +58,13 @@ class Leases::OnHost final : public OpenLease {
     home_.masters_.drop_unchanged(tensor, part.range);
   }
 
-  // The record leaves out parts that are written, as in loading, and gradients that users look at.
+  // The record leaves out parts that are written, as in loading.
   void note_use(const Tensor& tensor, const tier::Extent& extent) const {
     Schedule& schedule = home_.schedule_;
     const bool reads = extent.access == Access::kRead;
     if (tensor.is_gradient()) {
       if (!tensor.use_key.gradient) home_.store_.expect(extent, schedule.now());
+      schedule.use_gradient(tensor.use_key, extent);
     } else if (tensor.role == Role::kActivation) {
       if (!reads) home_.store_.expect(extent, schedule.latest_next_use());
     } else if (reads || extent.bytes == tensor.bytes()) {

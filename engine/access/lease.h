@@ -18,6 +18,7 @@ class OpenLease {
     if (trace_ != nullptr) trace_->span("compute", largest().name(), granted_at_);
   }
   virtual std::span<std::byte> bytes(size_t range) const = 0;
+  float scale(size_t range) const { return parts_[range].scale.value_or(1); }
 
  protected:
   friend class Leases;

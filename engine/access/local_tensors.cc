@@ -61,8 +61,8 @@ absl::StatusOr<LocalTensorPtr> LocalTensors::make(const TensorSpec& spec, Tensor
       *this, std::make_shared<Tensor>(store_, static_cast<TensorId>(++last_id_), spec, weights));
 }
 
-absl::Status LocalTensors::check_trained_part(Tensor& weights, uint64_t elements) const {
-  if (elements <= weights.elements) return masters_.make_trainable(weights);
+absl::Status LocalTensors::check_trained_part(const Tensor& weights, uint64_t elements) {
+  if (elements <= weights.elements) return weights.check_trainable();
   return absl::OutOfRangeError(
       absl::StrCat(weights.name(), " has ", weights.elements, " elements, fewer than ", elements));
 }
@@ -70,6 +70,7 @@ absl::Status LocalTensors::check_trained_part(Tensor& weights, uint64_t elements
 absl::StatusOr<StateAccessPtr> LocalTensors::make_state(const TensorPtr& weights, uint64_t elements,
                                                         const RuleOptions& options) {
   SPILLWAY_RETURN_IF_ERROR(check_trained_part(*weights, elements));
+  SPILLWAY_RETURN_IF_ERROR(masters_.make_trainable(*weights));
   return std::make_shared<LocalState>(states_, states_.make(*weights, elements, options), store_,
                                       weights);
 }
@@ -78,6 +79,17 @@ absl::Status LocalTensors::make_current(Tensor& tensor, Tier tier, Access access
                                         uint64_t end_elements) const {
   SPILLWAY_RETURN_IF_ERROR(tensor.check_one_tier(tier, access));
   return catch_up(tensor, access, end_elements);
+}
+
+absl::Status LocalTensors::make_current(Tensor& tensor, Tier tier, LeasePart& part,
+                                        uint64_t end_elements) const {
+  const Gradient& gradient = tensor.gradient;
+  if (!part.scale || part.access != Access::kRead || gradient.scale == 1 || gradient.sum ||
+      !tensor.values) {
+    return make_current(tensor, tier, part.access, end_elements);
+  }
+  part.scale = gradient.scale;
+  return gradient.damage;
 }
 
 absl::Status LocalTensors::catch_up(Tensor& tensor, Access access, uint64_t end_elements) const {
@@ -136,7 +148,8 @@ LocalTensor::~LocalTensor() {
 }
 
 absl::StatusOr<LeasePart> LocalTensor::open(const Range& asked, Segment range, Tier /*tier*/) {
-  return LeasePart{tensor, range, asked.access, asked.tile};
+  return LeasePart{tensor,     range,   asked.access,
+                   asked.tile, nullptr, asked.unscaled ? std::optional(1.0F) : std::nullopt};
 }
 
 void LocalTensor::prefetch(Segment range, bool tile, Tier tier) {
@@ -259,7 +272,7 @@ absl::Status LocalTensor::write_masters(Segment range, const float* masters) {
 }
 
 absl::StatusOr<TensorAccessPtr> LocalTensor::make_gradient(DType dtype, uint64_t count) {
-  SPILLWAY_RETURN_IF_ERROR(home_.check_trained_part(*tensor, count));
+  SPILLWAY_RETURN_IF_ERROR(LocalTensors::check_trained_part(*tensor, count));
   return home_.make({tensor->name() + ".grad", dtype, count, Role::kGradient}, tensor->id);
 }
 

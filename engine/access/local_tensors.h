@@ -35,6 +35,9 @@ class LocalTensors {
   // not wait for the update of the others.
   absl::Status make_current(Tensor& tensor, Tier tier, Access access, uint64_t end_elements) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
+  // The same for a lease, which may leave a gradient's scale to its holder.
+  absl::Status make_current(Tensor& tensor, Tier tier, LeasePart& part, uint64_t end_elements) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   // Call it once a caller has written those elements of a gradient.
   void note_gradient_written(Tensor& tensor, Segment range) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
@@ -45,7 +48,7 @@ class LocalTensors {
  private:
   friend class LocalTensor;
 
-  absl::Status check_trained_part(Tensor& weights, uint64_t elements) const;
+  static absl::Status check_trained_part(const Tensor& weights, uint64_t elements);
   absl::Status catch_up(Tensor& tensor, Access access, uint64_t end_elements) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(tensor.mutex);
   absl::Status store_values(Tensor& tensor, Segment range, tier::ValueSource& values) const

@@ -24,6 +24,7 @@ struct LeasePart {
   Access access = Access::kRead;
   bool tile = false;
   std::unique_ptr<Remote> remote;  // null for a local tensor
+  std::optional<float> scale;      // if the caller will apply a gradient's scale
 };
 
 // Values for some elements of a tensor, in the caller's memory.

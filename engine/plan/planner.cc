@@ -189,11 +189,10 @@ absl::StatusOr<Plan> Planner::make_plan(Turns& turns, Steps steps) {
   plan.step_seconds = pass->seconds;
   // A log takes a whole cycle to show its traffic, so that is worked out from the state that
   // spilled.
-  const auto with_log = [&](uint64_t bytes, double change) {
-    return static_cast<uint64_t>(std::max(
-        0.0, static_cast<double>(bytes) + change * static_cast<double>(pass->written_state_bytes)));
+  const auto with_log = [](uint64_t bytes, double change) {
+    return static_cast<uint64_t>(std::max(0.0, static_cast<double>(bytes) + change));
   };
-  const DiskTraffic change = logs_.rehearsed_change();
+  const DiskTraffic change = logs_.rehearsed_change(pass->written_state_bytes);
   plan.disk_read_bytes = with_log(pass->read_bytes, change.read_bytes);
   plan.disk_written_bytes = with_log(pass->written_bytes, change.written_bytes);
   if (pass->written_state_bytes > 0) plan.log_length = logs_.length();

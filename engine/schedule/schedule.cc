@@ -41,7 +41,21 @@ Schedule::Next Schedule::use(UseKey key, const Use& use) {
   const MutexLock lock(mutex_);
   if (const std::optional<Next> next = use_routed(key, use)) return *next;
   if (!in_block_) end_visits();
-  const UseOrder::Symbol symbol = symbol_for(key, use);
+  return use_known(symbol_for(key, use), use);
+}
+
+// After its last use a gradient only waits to be freed. What has not been written yet then stays,
+// and never will be.
+void Schedule::use_gradient(UseKey key, const tier::Extent& extent) {
+  if (own_steps_ == 0 || !key.gradient) return;
+  const MutexLock lock(mutex_);
+  const UseOrder::Symbol symbol = symbol_for(key, {extent});
+  const bool is_last = ++known_[symbol].own_uses >= known_[symbol].usual_own_uses;
+  use_known(symbol, {extent});
+  if (is_last) store_.expect_unwritten(extent, now());
+}
+
+Schedule::Next Schedule::use_known(UseOrder::Symbol symbol, const Use& use) {
   Known& known = known_[symbol];
   if (!known.held) record(symbol, use, known);
   if (known.held) known.copy = use.copy;
@@ -82,9 +96,17 @@ bool Schedule::block_has_room(uint64_t bytes, Tier tier) const {
 }
 
 // What has been uploaded or gathered is held where that has put it.
+bool Schedule::is_held_on_host(const Known& known) {
+  return known.held && known.on_device.expired() && known.gather.tensor == nullptr;
+}
+
+// A step of the caller's own frees no gradient as it goes, so one that stayed in place of weights
+// or state would be in their way twice. It ranks behind them, but for the time between its uses.
 Tick Schedule::host_rank(const Known& known) const {
-  const bool holds = known.held && known.on_device.expired() && known.gather.tensor == nullptr;
-  return holds ? now() : known.next_use;
+  if (is_held_on_host(known)) return now();
+  const bool gives_way = known.usual_own_uses > 0 && known.next_use != tier::kNever &&
+                         (known.own_uses == 0 || known.own_uses >= known.usual_own_uses);
+  return known.next_use + (gives_way ? cycle() : 0);
 }
 
 void Schedule::set_in_block(bool in_block) {
@@ -191,7 +213,7 @@ std::optional<uint64_t> Schedule::read(const tier::Outlook& outlook, size_t ahea
   // It may be in the window twice, and the earlier use counts.
   const Tick due = now() + ahead + 1;
   if (known->next_use <= now() || known->next_use > due) known->next_use = due;
-  store_.prefetch(extent, host_rank(*known));
+  store_.prefetch(extent, is_held_on_host(*known) ? now() : known->next_use);
   return extent.bytes;
 }
 
@@ -272,6 +294,7 @@ void Schedule::end_phase(TensorId optimizer) {
   cycle_ = order_.cycle();
   for (auto& [symbol, known] : known_) {
     known.next_use = order_.first_use(sequel_of(symbol));
+    known.usual_own_uses = std::exchange(known.own_uses, 0);
     rank_on_host(known);
     if (const tier::Region region = known.region(); region.tensor)
       device_.get()->replicas.expect(region.key(), now(), known.next_use);

@@ -70,6 +70,12 @@ class Schedule {
   Next describe_last_use(UseKey key, const Use& use);
   // The same for a use that is not recorded, of part of a tensor that has so many bytes.
   Next next_without_record(uint64_t bytes) const;
+  // For a lease of a gradient. It is recorded only within a step of the caller's own, and is
+  // otherwise taken for a user who is having a look.
+  void use_gradient(UseKey key, const tier::Extent& extent);
+  // See Engine::begin_own_step. They nest.
+  void begin_own_step() { ++own_steps_; }
+  void end_own_step() { --own_steps_; }
   // See Store::set_routed.
   void route(TensorId tensor, uint64_t part_bytes, uint64_t parts);
   // Ends the present block, and may begin another. See Store::begin_block.
@@ -128,6 +134,9 @@ class Schedule {
     // The present block has used it. It then also keeps what was gathered for it.
     bool held = false;
     std::shared_ptr<void> copy;
+    // Of a gradient: how often the caller's own step has used it in this phase, and in the last.
+    uint32_t own_uses = 0;
+    uint32_t usual_own_uses = 0;
   };
   struct Gathered {
     TensorId tensor = TensorId::kNone;
@@ -142,6 +151,7 @@ class Schedule {
 
   // Nothing unless the use is within one part of a routed tensor.
   std::optional<Next> use_routed(UseKey key, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Next use_known(UseOrder::Symbol symbol, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void end_visits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   UseOrder::Symbol symbol_for(UseKey key, const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void forget_between(UseOrder::Symbol begin, UseOrder::Symbol end)
@@ -150,6 +160,7 @@ class Schedule {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool block_has_room(uint64_t bytes, Tier tier) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void end_block() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static bool is_held_on_host(const Known& known);
   Tick host_rank(const Known& known) const;
   static void describe(Known& known, const Use& use);
   void rank_on_host(const Known& known, bool scan_follows = false) const;
@@ -171,6 +182,7 @@ class Schedule {
   const tier::OptionalDevice& device_;
   const Stopwatch age_;
   std::atomic<Tick> cycle_ = 1;
+  std::atomic<int> own_steps_ = 0;
 
   mutable Mutex mutex_{LockLevel::kSchedule};
   std::optional<Bytes> device_depth_ ABSL_GUARDED_BY(mutex_);

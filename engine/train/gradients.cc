@@ -145,6 +145,7 @@ void Gradients::note_added(Tensor& tensor, uint64_t elements, Tick next_use) {
 absl::Status Gradients::apply_scale(Tensor& tensor) {
   SPILLWAY_RETURN_IF_ERROR(tensor.gradient.damage);
   if (tensor.gradient.scale == 1) return absl::OkStatus();
+  SPILLWAY_RETURN_IF_ERROR(tensor.check_unleased());
   SPILLWAY_RETURN_IF_ERROR(await_readers(tensor));
   const auto [dtype, target] = stored(tensor, Access::kWrite);
   tier::HostValues none(nullptr, 0);

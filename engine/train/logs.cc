@@ -213,8 +213,8 @@ void Logs::resize(std::span<const Candidate> candidates, bool rehearsal) {
     for (const Candidate& candidate : candidates)
       state_bytes += load_of(candidate.target, 0).state_bytes;
     if (rehearsal) {
-      state_bytes = std::max(state_bytes, 1.0);
-      rehearsed_change_ = {change.read_bytes / state_bytes, change.written_bytes / state_bytes};
+      rehearsed_state_bytes_ = state_bytes;
+      rehearsed_change_ = change;
       return;
     }
     const auto patches =
@@ -280,9 +280,12 @@ void Logs::note_passes(uint64_t elements, double cpu_seconds) {
   pass_seconds_ += cpu_seconds;
 }
 
-DiskTraffic Logs::rehearsed_change() const {
+// Any more is the state of the caller's own optimizers, which has no log.
+DiskTraffic Logs::rehearsed_change(uint64_t spilled_bytes) const {
   const MutexLock lock(mutex_);
-  return rehearsed_change_;
+  const double share =
+      std::min(1.0, static_cast<double>(spilled_bytes) / std::max(rehearsed_state_bytes_, 1.0));
+  return {share * rehearsed_change_.read_bytes, share * rehearsed_change_.written_bytes};
 }
 
 void Logs::report(Stats& stats) const {

@@ -44,9 +44,8 @@ class Logs {
   // A thread has taken that long to pass the kernel over that many elements.
   void note_passes(uint64_t elements, double cpu_seconds);
   int length() const { return length_; }
-  // What the logs of the last rehearsal would add to the traffic, for each byte of state that
-  // spills.
-  DiskTraffic rehearsed_change() const;
+  // What the logs of the last rehearsal would add to the traffic, if that much state spilled.
+  DiskTraffic rehearsed_change(uint64_t spilled_bytes) const;
   void report(Stats& stats) const;
 
  private:
@@ -78,7 +77,9 @@ class Logs {
   // The rates that lengths are chosen by. They follow the measured ones only in large steps.
   tier::DriveRates drive_ ABSL_GUARDED_BY(mutex_);
   double element_seconds_ ABSL_GUARDED_BY(mutex_) = 0;
+  // If all the state of the last rehearsal spilled, and how much that is.
   DiskTraffic rehearsed_change_ ABSL_GUARDED_BY(mutex_);
+  double rehearsed_state_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace spillway::engine

@@ -32,6 +32,9 @@ class Stepper {
   // A rehearsed step moves and computes as much as ever, changes nothing, and is never skipped.
   Step begin(bool rehearsal);
 
+  // For a step that the caller takes by itself.
+  void count_own_step() { ++steps_; }
+
   uint64_t steps() const { return steps_; }
   uint64_t skipped_steps() const { return skipped_steps_; }
   void report(Stats& stats) const;

@@ -105,6 +105,9 @@ struct Config {
   // guess of the clip scale. It changes no result. Default: with a device or with cores to spare,
   // and while the guesses are mostly right.
   std::optional<bool> update_ahead;
+
+  // With LibTorch: leaves out the lines on stderr that say what a run will do.
+  bool quiet = false;
 };
 
 }  // namespace spillway

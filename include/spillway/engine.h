@@ -149,6 +149,16 @@ class Engine : public Store {
     return step({&group, 1});
   }
 
+  // About how much a step of those will write to this process's drives, once the run is steady.
+  absl::StatusOr<Bytes> forecast_writes(std::span<const RuleGroup> groups) const;
+
+  // Hints for an optimizer of the caller's own, which leases weights, gradients and its state
+  // between these two calls. Its gradients are then read ahead like the rest. With `first_weights`,
+  // by which that optimizer is known, it counts as a step. Pass kNone where `step` or another such
+  // call does that for the same backward pass. Each call that succeeds needs its `end_own_step`.
+  absl::Status begin_own_step(TensorId first_weights);
+  void end_own_step();
+
   // As `read`, but gives the master weights, which have the low bits that 16-bit weights lack.
   absl::Status read_masters(TensorId weights, std::span<float> masters,
                             uint64_t offset_elements = 0);

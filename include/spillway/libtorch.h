@@ -92,13 +92,15 @@ class Offload {
   // on stderr says why. An Offload serves the CPU and one GPU.
   torch::Device device(int index = 0) const;
 
-  // Moves parameters and buffers that no optimizer owns into the store: a frozen base, a teacher,
+  // Moves parameters and buffers into the store, such as those of a frozen base, a teacher or
   // an EMA copy. Given a module, it also takes their names for messages and statistics.
   void manage(const torch::nn::Module& module) const;
   // As `module.to(device)` and then `manage(module)`, without ever being whole on the device.
   void manage(torch::nn::Module& module, torch::Device device) const;
   void manage(const std::vector<torch::Tensor>& tensors) const;
   void manage(const torch::Tensor& tensor) const { manage(std::vector{tensor}); }
+  // Moves its parameters and its state into the store. See `streamed_step` for its steps.
+  void manage(torch::optim::Optimizer& optimizer) const;
   // A std::shared_ptr to a module, or a holder such as torch::nn::Linear.
   template <typename Pointer>
     requires std::derived_from<std::remove_cvref_t<decltype(*std::declval<const Pointer&>())>,
@@ -157,7 +159,7 @@ class Offload {
 
   // A dry run. `step` is one whole step of training on the largest batch, `optimizer.step()`
   // included, and is called up to four times. Afterwards every tensor that it wrote or assigned,
-  // Spillway's optimizers, the gradients and the generators are as they were. Any other state, such
+  // the optimizers, the gradients and the generators are as they were. Any other state, such
   // as a scheduler's count, is the step's own to keep. Running out of memory makes a plan that does
   // not fit; other errors are thrown.
   Plan plan(const std::function<void()>& step) const { return plan(std::vector{step}); }
@@ -242,6 +244,12 @@ using AdamW = BasicOptimizer<torch::optim::AdamWOptions>;
 using Adam = BasicOptimizer<torch::optim::AdamOptions>;
 using SGD = BasicOptimizer<torch::optim::SGDOptions>;
 
+// As `optimizer.step(closure)`, for an optimizer of your own with managed parameters. It runs its
+// own code, and what it makes and keeps goes into the store. LibTorch's optimizers step like this
+// without being asked. Ranks are refused.
+torch::Tensor streamed_step(torch::optim::Optimizer& optimizer,
+                            const torch::optim::Optimizer::LossClosure& closure = nullptr);
+
 // Names all that a run needs to go on. It refers to what it is given, which has to outlive it.
 // Names are of letters, digits, '_' and '-'.
 class Checkpoint {
@@ -250,6 +258,11 @@ class Checkpoint {
   Checkpoint& add(std::string name, torch::nn::Module& module) { return with(name, &module); }
   // Its state, and the options of its groups.
   Checkpoint& add(std::string name, Optimizer& optimizer) { return with(name, &optimizer); }
+  // The same for LibTorch's own, of whose options it keeps the learning rates. LBFGS is refused.
+  Checkpoint& add(std::string name, torch::optim::Optimizer& optimizer) {
+    auto* const fused = dynamic_cast<Optimizer*>(&optimizer);
+    return fused != nullptr ? with(name, fused) : with(name, &optimizer);
+  }
   // Its count of steps.
   Checkpoint& add(std::string name, torch::optim::LRScheduler& lr) { return with(name, &lr); }
   Checkpoint& add(std::string name, const torch::Tensor& tensor) { return with(name, tensor); }
@@ -259,8 +272,9 @@ class Checkpoint {
 
  private:
   friend class libtorch::Collection;
-  using Item = std::variant<std::monostate, torch::nn::Module*, Optimizer*,
-                            torch::optim::LRScheduler*, torch::Tensor, std::string*>;
+  using Item =
+      std::variant<std::monostate, torch::nn::Module*, Optimizer*, torch::optim::Optimizer*,
+                   torch::optim::LRScheduler*, torch::Tensor, std::string*>;
   Checkpoint& with(std::string& name, Item item) {
     items_.emplace_back(std::move(name), std::move(item));
     return *this;
@@ -276,11 +290,11 @@ PendingSave save_checkpoint_async(const std::filesystem::path& path, const Check
 void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkpoint);
 // For the parts "model", "optimizer" and "random". The last is loaded if it is there.
 void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
-                     Optimizer& optimizer);
+                     torch::optim::Optimizer& optimizer);
 PendingSave save_checkpoint_async(const std::filesystem::path& path, torch::nn::Module& model,
-                                  Optimizer& optimizer);
+                                  torch::optim::Optimizer& optimizer);
 void load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
-                     Optimizer& optimizer);
+                     torch::optim::Optimizer& optimizer);
 
 struct LoadOptions {
   // The name in the file, for a name in the module.

@@ -41,6 +41,10 @@ struct Range {
   // For a shared tensor that is written. Ranks that write different values then get a final error,
   // where otherwise those of rank 0 would count.
   bool same_on_all_ranks = false;
+  // For a gradient that is only read. Its values may then lack the factor of a clipping, which
+  // `Lease::scale` gives, so that they are not rewritten. Until this lease ends, any that wants the
+  // true values is refused.
+  bool unscaled = false;
 };
 
 // Holds ranges in host or device memory, each contiguous, until it is destroyed. It may move
@@ -60,6 +64,8 @@ class [[nodiscard]] Lease {
     const std::span<std::byte> all = bytes(range);
     return {reinterpret_cast<T*>(all.data()), all.size() / sizeof(T)};
   }
+  // What the values have yet to be multiplied by. It is 1 unless the range is `unscaled`.
+  float scale(size_t range = 0) const;
 
  private:
   friend class Store;

@@ -2,8 +2,6 @@
 
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include "libtorch/storage/devices.h"
 #include "libtorch/storage/gradients.h"
@@ -14,38 +12,10 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-struct HookTable {
-  Mutex mutex;
-  absl::flat_hash_map<const c10::TensorImpl*, std::weak_ptr<GradientHook>> by_parameter
-      ABSL_GUARDED_BY(mutex);
-};
-
-// Never destroyed, since optimizers in static variables may outlive anything.
-HookTable& hook_table() {
-  static auto* const instance = new HookTable;
-  return *instance;
-}
-
-std::shared_ptr<GradientHook> find_hook(const at::Tensor& parameter) {
-  HookTable& all = hook_table();
-  const UnwindableLock lock(all.mutex);
-  const auto found = all.by_parameter.find(parameter.unsafeGetTensorImpl());
-  return found == all.by_parameter.end() ? nullptr : found->second.lock();
-}
-
-// A node's stream cannot be set otherwise. See ThrowFlag in internals.cc for the means.
-c10::Stream& stream_of_input(autograd::InputMetadata& input);
-template <c10::Stream autograd::InputMetadata::* kStream>
-struct InputStream {
-  friend c10::Stream& stream_of_input(autograd::InputMetadata& input) { return input.*kStream; }
-};
-template struct InputStream<&autograd::InputMetadata::stream_>;
-
 // A custom function's forward runs without either kind of gradient, after its edges have been made.
-bool is_forward_pass() {
-  const bool in_function =
-      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
-  return (c10::GradMode::is_enabled() || in_function) && autograd::get_current_graph_task_id() < 0;
+bool is_in_custom_function() {
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+         !c10::InferenceMode::is_enabled();
 }
 
 thread_local std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> unshared_incoming;
@@ -85,10 +55,12 @@ struct NodeMutex : autograd::Node {
   static std::mutex& of(autograd::Node& node) { return node.*&NodeMutex::mutex_; }
 };
 
-// With `grad_dtype`, a gradient may have another dtype than its parameter, and has to keep it.
+// With `grad_dtype`, a gradient may have another dtype than its parameter, and has to keep it. One
+// of a dtype that the engine does not sum is stored as plain bytes.
 at::Tensor in_store(const at::Tensor& gradient, const at::Tensor& parameter,
                     const ManagedStorage& weights, bool lends) {
-  if (gradient.dtype() == parameter.dtype() || gradient.scalar_type() == c10::kFloat)
+  if (weights.dtype() != DType::kByte &&
+      (gradient.dtype() == parameter.dtype() || gradient.scalar_type() == c10::kFloat))
     return managed_gradient(gradient, parameter, weights, lends);
   TORCH_CHECK(!weights.shared(), "spillway: ranks exchange the gradient of ", weights.name(),
               " in its weights' dtype; leave its grad_dtype as it was");
@@ -122,7 +94,9 @@ class CatchHook final : public autograd::FunctionPostHook {
       gradient = in_store(gradient, parameter_, *weights, lends);
     }
     unshared_incoming.reset();
-    if (weights != nullptr && weights->shared()) await_end_of_backward(weights->runtime());
+    if (weights == nullptr) return outputs;
+    weights->runtime()->has_new_gradients = true;
+    if (weights->shared()) await_end_of_backward(weights->runtime());
     return outputs;
   }
 
@@ -149,70 +123,31 @@ class CatchHook final : public autograd::FunctionPostHook {
 
 }  // namespace
 
-struct GradientHook::Hooks {
-  explicit Hooks(const at::Tensor& parameter) {
-    // A frozen parameter has no node, and may be thawed between two steps.
-    const bool trained = parameter.requires_grad();
-    parameter.set_requires_grad(true);
-    node = autograd::impl::grad_accumulator(parameter);
-    parameter.set_requires_grad(trained);
-    auto note = std::make_unique<NoteUnshared>(*node);
-    before = note.get();
-    node->add_pre_hook(std::move(note));
-    after = node->add_post_hook(std::make_unique<CatchHook>(parameter, *node));
-  }
-  ~Hooks() {
-    std::erase_if(node->pre_hooks(), [&](const auto& hook) { return hook.get() == before; });
-    node->del_post_hook(after);
-  }
-  Hooks(const Hooks&) = delete;
-  Hooks& operator=(const Hooks&) = delete;
-
-  decltype(autograd::impl::grad_accumulator(at::Tensor())) node;
-  const autograd::FunctionPreHook* before = nullptr;
-  uintptr_t after = 0;
-};
-
-GradientHook::GradientHook(at::Tensor parameter) : parameter_(std::move(parameter)) {}
-
-GradientHook::~GradientHook() {
-  HookTable& all = hook_table();
-  const UnwindableLock lock(all.mutex);
-  const auto own = all.by_parameter.find(parameter_.unsafeGetTensorImpl());
-  if (own != all.by_parameter.end() && own->second.expired()) all.by_parameter.erase(own);
-}
-
-std::shared_ptr<GradientHook> GradientHook::of(const at::Tensor& parameter) {
-  HookTable& all = hook_table();
-  const UnwindableLock lock(all.mutex);
-  std::weak_ptr<GradientHook>& known = all.by_parameter[parameter.unsafeGetTensorImpl()];
-  std::shared_ptr<GradientHook> hook = known.lock();
-  if (!hook) known = hook = std::shared_ptr<GradientHook>(new GradientHook(parameter));
-  return hook;
-}
-
-void GradientHook::attach() {
-  const std::lock_guard lock(mutex_);
-  if (!hooks_ || autograd::impl::try_get_grad_accumulator(parameter_) != hooks_->node) {
-    hooks_ = std::make_unique<Hooks>(parameter_);
-  }
-}
-
-void GradientHook::note_use(const at::Tensor& tensor) {
+GradientHook::NodePtr GradientHook::attach(const at::Tensor& tensor) {
   const autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(tensor);
-  if (meta == nullptr || !meta->requires_grad_ || meta->grad_fn_ || !is_forward_pass()) return;
-  auto node = meta->grad_accumulator_.lock();
-  if (node && !node->input_metadata(0).is_same_shape(tensor) && find_hook(tensor)) {
-    node = {};
-    autograd::impl::set_grad_accumulator(tensor, decltype(meta->grad_accumulator_)(node));
+  const bool records = c10::GradMode::is_enabled();
+  if (meta == nullptr || !meta->requires_grad_ || meta->grad_fn_ ||
+      !(records || is_in_custom_function()) || tensor.is_inference()) {
+    return {};
   }
-  const bool hooked = node && !node->post_hooks().empty();
-  if (hooked && (tensor.is_cpu() || node->input_metadata(0).stream() == stream_of(tensor.device())))
-    return;
-  const std::shared_ptr<GradientHook> hook = find_hook(tensor);
-  if (!hook) return;
-  hook->attach();
-  if (node) stream_of_input(node->mutable_input_metadata(0)) = stream_of(tensor.device());
+  // The gradient of what ranks share is theirs too, which only a fused optimizer has them expect.
+  const ManagedStorage* const weights = ManagedStorage::of(tensor);
+  if (weights == nullptr || weights->role() != Role::kParameter ||
+      (weights->shared() && !weights->runtime()->has_had_trainer)) {
+    return {};
+  }
+  NodePtr node = records ? autograd::impl::grad_accumulator(tensor)
+                         : autograd::impl::try_get_grad_accumulator(tensor);
+  if (!node) return node;
+  static auto* const mutex = new Mutex;
+  const UnwindableLock lock(*mutex);
+  if (std::ranges::none_of(node->post_hooks(), [](const auto& hook) {
+        return dynamic_cast<const CatchHook*>(hook.get()) != nullptr;
+      })) {
+    node->add_pre_hook(std::make_unique<NoteUnshared>(*node));
+    node->add_post_hook(std::make_unique<CatchHook>(tensor, *node));
+  }
+  return node;
 }
 
 bool GradientHook::is_incoming_and_unshared(const at::Tensor& values) {

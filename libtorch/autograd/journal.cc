@@ -110,7 +110,10 @@ void Journal::before_write(const at::Tensor& tensor) {
   const c10::StorageImpl* const storage = tensor.storage().unsafeGetStorageImpl();
   if (made_.contains(storage) || copied_.contains(storage)) return;
   const ManagedStorage* const managed = stored(tensor);
-  if (managed != nullptr && managed->is_gradient_of_weights()) return;
+  if (managed != nullptr && managed->is_gradient_of_weights() &&
+      (scope_ == Scope::kValues || managed->birth() > birth_)) {
+    return;
+  }
 
   const c10::InferenceMode not_recorded;
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);

@@ -25,11 +25,11 @@ class RandomState {
 };
 
 // While one records, every operation of its thread is intercepted, and each older storage is copied
-// before it is first written. Parameters' managed gradients are left out.
+// before it is first written.
 class Journal {
  public:
   enum class Scope {
-    kValues,
+    kValues,  // but for those of parameters' managed gradients
     // Also which memory each tensor has, and which gradient. Backward then runs on this thread.
     kTensors,
   };
@@ -56,6 +56,7 @@ class Journal {
   using Earlier = absl::flat_hash_map<const c10::TensorImpl*, std::pair<WeakTensor, at::Tensor>>;
 
   const Scope scope_;
+  const uint64_t birth_ = ManagedStorage::next_moment();
   RandomState random_;
   Journal* outer_ = nullptr;
   // An older storage that is still alive cannot have the address of a newer one.

@@ -5,7 +5,7 @@
 #include "libtorch/autograd/dequantized.h"
 #include "libtorch/platform/accelerator.h"
 #include "libtorch/platform/internals.h"
-#include "libtorch/storage/runtime.h"
+#include "libtorch/storage/managed_storage.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -54,6 +54,23 @@ class Spilling final : public autograd::SavedVariableHooks {
   c10::ScalarType type_ = c10::kByte;
 };
 
+class Copying final : public autograd::SavedVariableHooks {
+ public:
+  explicit Copying(Hooks usual)
+      : usual_(usual ? std::move(usual) : std::make_unique<Spilling>(nullptr)) {}
+
+  void call_pack_hook(const at::Tensor& tensor) override { usual_->call_pack_hook(tensor); }
+  at::Tensor call_unpack_hook() override {
+    const at::Tensor tensor = usual_->call_unpack_hook();
+    if (stored(tensor) == nullptr || tiled(tensor) != nullptr) return tensor;
+    const c10::NoGradGuard no_grad;
+    return tensor.clone();
+  }
+
+ private:
+  const Hooks usual_;
+};
+
 // It runs nothing itself. Behind it is LibTorch's own, or Python's.
 struct HookedEngine final : autograd::Engine {
   explicit HookedEngine(autograd::Engine& first) : behind(first) {}
@@ -79,6 +96,10 @@ struct HookedEngine final : autograd::Engine {
 #endif
 
   Hooks get_default_saved_variable_hooks() override {
+    return SavingCopies::is_on() ? std::make_unique<Copying>(usual_hooks()) : usual_hooks();
+  }
+
+  Hooks usual_hooks() {
     if (scope != nullptr) return scope->make();
     if (Hooks own = behind.get_default_saved_variable_hooks()) return own;
     std::shared_ptr<Runtime> runtime = Runtime::last_used();

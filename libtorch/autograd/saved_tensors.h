@@ -31,6 +31,21 @@ class HookScope {
   const HookScope* const outer_;
 };
 
+// While one exists, a managed tensor that this thread saves comes back as an ordinary copy. That is
+// for the backward of an extension, which may ask for its pointer.
+class SavingCopies {
+ public:
+  SavingCopies() { ++depth; }
+  ~SavingCopies() { --depth; }
+  SavingCopies(const SavingCopies&) = delete;
+  SavingCopies& operator=(const SavingCopies&) = delete;
+
+  static bool is_on() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 // With hooks, autograd no longer checks that a saved tensor has stayed as it was.
 class VersionCheck {
  public:

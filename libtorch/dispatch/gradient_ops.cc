@@ -13,16 +13,15 @@ namespace {
 
 using at::Tensor;
 
-// The first argument's tensors, or none unless each is a whole gradient on a GPU. On the CPU
-// LibTorch's own kernels cost no transfer, and give its very bits.
+// The first argument's tensors, or none unless each is a whole gradient.
 std::vector<Tensor> gradients_of(const Invocation& call) {
   const c10::IValue& first = call.arguments[0];
   std::vector<Tensor> all =
       first.isTensor() ? std::vector{first.toTensor()} : first.toTensorVector();
   const bool suited = std::ranges::all_of(all, [](const Tensor& tensor) {
     const ManagedStorage* const storage = whole_gradient(tensor);
-    return storage != nullptr && tensor.is_cuda() && !tensor.requires_grad() &&
-           !storage->shared() && !storage->is_leased();
+    return storage != nullptr && !tensor.requires_grad() && !storage->shared() &&
+           !storage->is_leased();
   });
   return suited ? all : std::vector<Tensor>();
 }
@@ -55,7 +54,9 @@ void shrink(at::TensorList gradients, float factor) {
 Results measure_gradients(const Invocation& call) {
   const c10::IValue order = call[call.name() == "norm" ? "p" : "ord"];
   const c10::IValue dimensions = call["dim"];
-  if (call.op.schema().is_mutable() || !order.isScalar() || !order.toScalar().equal(2) ||
+  // An optimizer has to get its own bits, and is about to read the gradient anyway.
+  if (StepScope::current() != nullptr || call.op.schema().is_mutable() || !order.isScalar() ||
+      !order.toScalar().equal(2) ||
       !(dimensions.isNone() || (dimensions.isList() && dimensions.toListRef().empty())) ||
       call["keepdim"].toOptional<bool>().value_or(false)) {
     return std::nullopt;

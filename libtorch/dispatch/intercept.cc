@@ -11,6 +11,7 @@
 #include "libtorch/dispatch/collective_ops.h"
 #include "libtorch/dispatch/op_rules.h"
 #include "libtorch/dispatch/recurrent.h"
+#include "libtorch/dispatch/streamed_step.h"
 #include "libtorch/storage/assignment.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/gradients.h"
@@ -29,6 +30,32 @@ constexpr size_t kMinCastBytes = Bytes::kib(1).count();
 // outside one.
 thread_local std::vector<std::pair<c10::Storage, ManagedStorage*>>* fresh_casts = nullptr;
 
+// A fused optimizer leaves the lists empty that it does not use.
+bool is_splittable(c10::ArrayRef<c10::IValue> arguments) {
+  const size_t count = arguments[0].isList() ? arguments[0].toListRef().size() : 0;
+  const auto fits = [&](const c10::IValue& value) {
+    return !value.isList() || value.toListRef().size() == count || value.toListRef().empty();
+  };
+  return count > 1 && std::ranges::all_of(arguments, fits);
+}
+
+void call_per_tensor(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const torch::jit::Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
+  c10::List<at::Tensor> results;
+  for (size_t i = 0; i < arguments[0].toListRef().size(); ++i) {
+    torch::jit::Stack single = arguments;
+    for (c10::IValue& value : single) {
+      if (!value.isList() || value.toListRef().empty()) continue;
+      c10::impl::GenericList one(value.toList().elementType());
+      one.push_back(value.toListRef()[i]);
+      value = one;
+    }
+    op.callBoxed(single);
+    if (!single.empty()) results.append(single[0].toTensorList());
+  }
+  if (!op.schema().returns().empty()) stack.emplace_back(std::move(results));
+}
+
 // One call of an operation. Its arguments are on top of the stack, and are replaced by its results.
 class Call {
  public:
@@ -45,8 +72,10 @@ class Call {
     Journal* const journal = Journal::current();
     if (journal != nullptr) prepare_journal(*journal);
     if (rule_.kind == OpKind::kAssign) return run_assignment();
-    each_value([](const at::Tensor& value) {
-      if (is_tagged(value)) GradientHook::note_use(value);
+    absl::InlinedVector<GradientHook::NodePtr, 2> hooked;
+    each_value([&](const at::Tensor& value) {
+      if (!is_tagged(value)) return;
+      if (auto node = GradientHook::attach(value)) hooked.push_back(std::move(node));
     });
     if (rule_.kind == OpKind::kShapeOnly) return run_kernel();
     // Its caller would go on to compare addresses. The weights are flattened when they are used.
@@ -62,7 +91,7 @@ class Call {
 
     if (touches_managed_ && (schema_.is_mutable() || rule_.kind == OpKind::kCollective)) {
       run_writing(outermost);
-    } else if (!(!outermost && try_rearranging()) && !run_specially()) {
+    } else if ((outermost || !try_rearranging()) && !run_specially()) {
       run_whole();
     }
 
@@ -225,6 +254,11 @@ class Call {
       if (made) building->note_made(tensor(0));
       return made;
     }
+    if (const StreamedStep* const step = StreamedStep::current(); step && touches_managed_) {
+      return finish_with(
+          make_in_store({op_, values()}, step->runtime(), Role::kOptimizerState,
+                        [&](c10::IntArrayRef sizes) { return step->name_for(sizes); }));
+    }
     const ManagedStorage* const like = touches_tiled_ ? tiled(tensor(0)) : nullptr;
     return like != nullptr &&
            finish_with(make_in_store(
@@ -251,7 +285,7 @@ class Call {
       case OpKind::kUseCudnn:
         return run_composite();
       case OpKind::kPerTensor:
-        return splittable() ? run_per_tensor() : run_leased();
+        return is_splittable(values()) ? call_per_tensor(op_, stack_) : run_leased();
       case OpKind::kCollective:
         return run_collective();
       case OpKind::kGather:
@@ -396,9 +430,11 @@ class Call {
   // Nothing below is intercepted.
   void run_kernel() {
     Building* const building = Building::current();
-    const Storages given = building != nullptr ? storages() : Storages();
+    StreamedStep* const step = StreamedStep::current();
+    const bool watches = building != nullptr || step != nullptr;
+    const Storages given = watches ? storages() : Storages();
     std::vector<at::Tensor> read;
-    if (building != nullptr && rule_.kind == OpKind::kLease) {
+    if (watches && (rule_.kind == OpKind::kLease || (step && rule_.kind == OpKind::kConvert))) {
       each_value([&](const at::Tensor& value) { read.push_back(value); });
     }
     {
@@ -410,35 +446,11 @@ class Call {
     each_value([](const at::Tensor& result) {
       if (!is_tagged(result) && ManagedStorage::of(result) != nullptr) tag(result);
     });
-    if (building == nullptr) return;
+    if (!watches) return;
     each_new(given, [&](const at::Tensor& result) {
-      if (!is_tagged(result) && result.storage().use_count() == 1) building->note_made(result);
+      if (is_tagged(result) || result.storage().use_count() != 1) return;
+      building != nullptr ? building->note_made(result) : step->note_made(result);
     });
-  }
-
-  bool splittable() const {
-    const size_t count = values()[0].toListRef().size();
-    return count > 1 && std::ranges::all_of(values(), [&](const c10::IValue& value) {
-             return !value.isList() || value.toListRef().size() == count;
-           });
-  }
-
-  void run_per_tensor() {
-    const torch::jit::Stack arguments = values().vec();
-    c10::List<at::Tensor> results;
-    for (size_t i = 0; i < arguments[0].toListRef().size(); ++i) {
-      torch::jit::Stack single = arguments;
-      for (c10::IValue& value : single) {
-        if (!value.isList()) continue;
-        c10::impl::GenericList one(value.toList().elementType());
-        one.push_back(value.toListRef()[i]);
-        value = one;
-      }
-      op_.callBoxed(single);
-      if (!single.empty()) results.append(single[0].toTensorList());
-    }
-    stack_.resize(base_);
-    if (!schema_.returns().empty()) stack_.emplace_back(std::move(results));
   }
 
   // The result is as large as the inputs together, so copying them one by one at most doubles it.
@@ -470,7 +482,28 @@ class Call {
 // The calls that this thread is within.
 thread_local int depth = 0;
 
+// False if the operation has to run now.
+bool run_in_step(StreamedStep& step, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 torch::jit::Stack& stack) {
+  const size_t count = op.schema().arguments().size();
+  const Invocation call{op, torch::jit::last(stack, count)};
+  if (rule_for(op).kind == OpKind::kPerTensor && is_splittable(call.arguments) &&
+      std::ranges::any_of(call.tensors(), is_tagged)) {
+    call_per_tensor(op, stack);
+    return true;
+  }
+  Results results = step.before(call, keys);
+  if (!results) return false;
+  torch::jit::drop(stack, count);
+  std::ranges::move(*results, std::back_inserter(stack));
+  return true;
+}
+
 void run_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  if (StreamedStep* const step = StreamedStep::current();
+      step != nullptr && depth == 0 && run_in_step(*step, op, keys, stack)) {
+    return;
+  }
   // Not inside a composite, which may still be filling a tensor that it made.
   if (Building* const building = Building::current(); building != nullptr && depth == 0) {
     building->move_older();

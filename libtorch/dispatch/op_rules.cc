@@ -46,6 +46,7 @@ OpKind classify(const c10::OperatorHandle& op) {
                          schema.argumentIndexWithName("scalars").has_value();
     return indexed ? OpKind::kLease : OpKind::kPerTensor;
   }
+  if (is_fused_update(name)) return OpKind::kPerTensor;
   if (name == "add_" && schema.overload_name() == "Tensor") return OpKind::kAccumulate;
   if (name == "zero_") return OpKind::kZero;
   if (schema.is_mutable()) return OpKind::kLease;
@@ -59,13 +60,29 @@ OpKind classify(const c10::OperatorHandle& op) {
   return factory ? OpKind::kFactory : OpKind::kLease;
 }
 
-// LibTorch's tag is missing from some overloads, so any overload of the name will do.
-bool is_elementwise(const c10::OperatorHandle& op) {
+// Without what marks its form for lists, or the one that writes in place.
+std::string_view plain_name_of(const c10::OperatorHandle& op) {
   std::string_view name = name_of(op);
-  if (is_fill(op) || name == "_amp_foreach_non_finite_check_and_unscale_") return true;
   constexpr std::string_view kForeach = "_foreach_";
   if (name.starts_with(kForeach)) name.remove_prefix(kForeach.size());
   if (name.ends_with('_')) name.remove_suffix(1);
+  return name;
+}
+
+bool is_arithmetic(const c10::OperatorHandle& op) {
+  return among(plain_name_of(op),
+               {"abs", "add", "addcdiv",    "addcmul", "clamp",   "clamp_max", "clamp_min",
+                "div", "exp", "lerp",       "log",     "maximum", "minimum",   "mul",
+                "neg", "pow", "reciprocal", "rsqrt",   "sign",    "sqrt",      "sub"});
+}
+
+// LibTorch's tag is missing from some overloads, so any overload of the name will do.
+bool is_elementwise(const c10::OperatorHandle& op) {
+  if (is_fill(op) || is_fused_update(name_of(op)) ||
+      name_of(op) == "_amp_foreach_non_finite_check_and_unscale_") {
+    return true;
+  }
+  const std::string_view name = plain_name_of(op);
   if (among(name, {"copy", "zero"})) return true;
   const std::string functional = std::string(kAten) + std::string(name);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
@@ -134,6 +151,7 @@ Rule make_rule(const c10::OperatorHandle& op) {
   rule.repeatable = (rule.in_tiles == &map_in_tiles || rule.in_tiles == &copy_in_tiles) &&
                     !op.schema().is_mutable() && op.schema().returns().size() == 1 &&
                     !op.hasTag(at::Tag::nondeterministic_seeded);
+  rule.arithmetic = rule.in_tiles == &map_in_tiles && is_arithmetic(op);
   if (!op.schema().is_mutable() || kind == OpKind::kShapeOnly || name_of(op) == "copy_")
     return rule;
   rule.functional = functional_form_of(op);

@@ -40,6 +40,9 @@ struct Rule {
   bool replaces = false;
   // Whether it works element by element, and gives the same one result whenever it is repeated.
   bool repeatable = false;
+  // Whether it is arithmetic of that kind, in place or not, whose result has the dtype to which
+  // floating-point operands are promoted.
+  bool arithmetic = false;
 };
 
 const Rule& rule_for(const c10::OperatorHandle& op);

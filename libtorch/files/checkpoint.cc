@@ -11,6 +11,7 @@
 #include "libtorch/autograd/journal.h"
 #include "libtorch/files/named_tensors.h"
 #include "libtorch/files/saved_form.h"
+#include "libtorch/files/saved_state.h"
 #include "libtorch/storage/late_masters.h"
 #include "libtorch/train/trainer.h"
 #include "spillway/libtorch.h"
@@ -112,6 +113,9 @@ class Collection {
     for (const auto& [name, item] : checkpoint.items_) {
       if (const auto* const optimizer = std::get_if<Optimizer*>(&item)) {
         runtimes.insert(trainer_of(**optimizer).runtime());
+      } else if (const auto* const other = std::get_if<torch::optim::Optimizer*>(&item)) {
+        for (const auto& group : (*other)->param_groups())
+          std::ranges::for_each(group.params(), look_at);
       } else if (const auto* const module = std::get_if<torch::nn::Module*>(&item)) {
         for (const NamedTensor& named : named_tensors(**module)) look_at(named.tensor);
       } else if (const auto* const tensor = std::get_if<at::Tensor>(&item)) {
@@ -224,6 +228,16 @@ class Collection {
       for (size_t i = 0; i < saved.size(); ++i)
         set_options(optimizer->param_groups()[i].options(), *make_options(saved[i].options()));
     });
+  }
+
+  void add(CheckpointPart& part, torch::optim::Optimizer* optimizer) {
+    const auto state = reader_ == nullptr
+                           ? std::make_shared<SavedState>(*optimizer)
+                           : std::make_shared<SavedState>(*optimizer, part.name,
+                                                          check(reader_->tensors(part.name, rank_)),
+                                                          SavedOrders(part.bytes));
+    add(part, &state->tensors());
+    afterwards_.emplace_back([state] { state->give_back(); });
   }
 
   // Release 0.1.0 recorded only the order of the weights, which is that of their state too.
@@ -378,19 +392,19 @@ void load_checkpoint(const std::filesystem::path& path, const Checkpoint& checkp
 }
 
 void save_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
-                     Optimizer& optimizer) {
+                     torch::optim::Optimizer& optimizer) {
   save_checkpoint(path,
                   Checkpoint().add("model", model).add("optimizer", optimizer).add_random_state());
 }
 
 PendingSave save_checkpoint_async(const std::filesystem::path& path, torch::nn::Module& model,
-                                  Optimizer& optimizer) {
+                                  torch::optim::Optimizer& optimizer) {
   return save_checkpoint_async(
       path, Checkpoint().add("model", model).add("optimizer", optimizer).add_random_state());
 }
 
 void load_checkpoint(const std::filesystem::path& path, torch::nn::Module& model,
-                     Optimizer& optimizer) {
+                     torch::optim::Optimizer& optimizer) {
   const auto reader =
       std::make_shared<CheckpointReader>(libtorch::check(CheckpointReader::open(path)));
   Checkpoint checkpoint;

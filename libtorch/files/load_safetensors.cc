@@ -4,6 +4,7 @@
 #include <ranges>
 #include <set>
 
+#include "core/progress.h"
 #include "libtorch/autograd/journal.h"
 #include "libtorch/files/named_tensors.h"
 #include "spillway/libtorch.h"
@@ -152,10 +153,14 @@ LoadReport load_safetensors(const std::filesystem::path& path, torch::nn::Module
   }
 
   const c10::NoGradGuard no_grad;
+  std::erase_if(targets,
+                [](const Target& each) { return !each.stored || each.tensor.numel() == 0; });
+  uint64_t total_bytes = 0;
+  for (const Target& target : targets) total_bytes += target.stored->bytes;
+  Progress progress("reading " + path.string(), total_bytes);
   for (const Target& target : targets) {
-    if (target.stored != nullptr && target.tensor.numel() > 0) {
-      load(reader, *target.stored, target.tensor);
-    }
+    load(reader, *target.stored, target.tensor);
+    progress.advance(target.stored->bytes);
   }
   return report;
 }

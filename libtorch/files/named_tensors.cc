@@ -92,12 +92,12 @@ std::vector<int64_t> sizes_of(const StoredTensor& stored) {
 }
 
 at::Tensor make_stand_in(const Layout& layout, c10::ScalarType type, const std::string& name,
-                         const at::Tensor& like, bool replaces_it) {
+                         const at::Tensor& like, bool replaces_it, Role role) {
   const ManagedStorage* const storage = stored(like);
   if (storage == nullptr || layout.numel() == 0)
     return at::detail::empty_strided_cpu(layout.sizes, layout.strides, type);
   return ManagedStorage::zeros(storage->runtime(), layout, type, c10::kCPU, name,
-                               {Role::kParameter, replaces_it && storage->shared()});
+                               {role, replaces_it && storage->shared()});
 }
 
 std::string spelling_for(const std::string& name, const at::Tensor& tensor, c10::ScalarType type) {

@@ -44,7 +44,8 @@ void check_dense(const at::Tensor& tensor, const std::string& name) {
               "; only tensors on the CPU or on a CUDA device can be offloaded");
 }
 
-ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name, bool shared) {
+ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name, bool shared,
+                              Role role) {
   if (is_subclass(tensor) && !tensor.requires_grad()) return nullptr;
   check_dense(tensor, name);
   if (tensor.numel() == 0) return nullptr;
@@ -52,7 +53,7 @@ ManagedStorage* Adoption::add(const at::Tensor& tensor, const std::string& name,
   ManagedStorage* storage = ManagedStorage::of(tensor);
   if (storage == nullptr) {
     storage = &ManagedStorage::enrol(runtime_, *tensor.storage().unsafeGetStorageImpl(),
-                                     tensor.scalar_type(), name, {Role::kParameter, shared});
+                                     tensor.scalar_type(), name, {role, shared});
     enrolled_.push_back(storage);
     if (storage->shared()) newly_shared_.push_back(tensor);
   }

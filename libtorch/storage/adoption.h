@@ -25,7 +25,8 @@ class Adoption {
 
   // Null for a tensor with no bytes, and for a frozen one of a subclass, whose bytes are in others.
   // The caller keeps the tensor until this object is gone.
-  ManagedStorage* add(const at::Tensor& tensor, const std::string& name, bool shared);
+  ManagedStorage* add(const at::Tensor& tensor, const std::string& name, bool shared,
+                      Role role = Role::kParameter);
   // Reserves the disk for all that the engine knows of, then moves what can be moved. Returns the
   // storages that stay mirrored.
   std::vector<ManagedStorage*> commit();

@@ -125,11 +125,8 @@ void Building::move_oldest() {
   const Made made = std::move(made_.front());
   made_.pop_front();
   made_bytes_ -= made.bytes;
-  const auto storage = made.storage.lock();
-  if (!storage || storage->nbytes() == 0 || ManagedStorage::of(storage.get()) != nullptr) return;
-  // It has lent its memory for good, as to NumPy.
-  if (!storage->resizable()) return;
-  ManagedStorage::enrol(runtime_, *storage, made.type, made.name, {}).take_over();
+  if (const auto storage = made.storage.lock())
+    ManagedStorage::move_in(runtime_, *storage, made.type, made.name, {});
 }
 
 void Building::share_oldest() {

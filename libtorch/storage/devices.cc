@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "libtorch/platform/accelerator.h"
+#include "libtorch/storage/announcements.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -49,6 +50,7 @@ absl::Status use_device(const std::shared_ptr<Runtime>& runtime, c10::Device dev
   [[maybe_unused]] static const bool watching =
       (watch_allocator({&make_way, &explain_full_card}), true);
   const c10::DeviceGuard guard(device);
+  announce_device(*runtime);
   const UnwindableLock lock(runtime->mutex);
   if (runtime->device_index < 0) runtime->size_device_tiles();
   runtime->device_index = device.index();

@@ -47,6 +47,7 @@ class PlacedLease {
   ~PlacedLease();
 
   std::span<std::byte> bytes(size_t range = 0) const { return lease_->bytes(range); }
+  float scale(size_t range) const { return lease_->scale(range); }
 
  private:
   c10::Device device_;

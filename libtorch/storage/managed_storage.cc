@@ -71,6 +71,12 @@ ManagedStorage& ManagedStorage::enrol(const std::shared_ptr<Runtime>& runtime,
       new ManagedStorage(storage, runtime, id, dtype, purpose, name)));
 }
 
+void ManagedStorage::move_in(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
+                             c10::ScalarType type, const std::string& name, Purpose purpose) {
+  if (storage.nbytes() > 0 && storage.resizable() && of(&storage) == nullptr)
+    enrol(runtime, storage, type, name, purpose).take_over();
+}
+
 at::Tensor ManagedStorage::zeros(const std::shared_ptr<Runtime>& runtime, const Layout& layout,
                                  c10::ScalarType type, c10::Device device, const std::string& name,
                                  Purpose purpose) {
@@ -133,8 +139,7 @@ void ManagedStorage::forbid_raw_access_between_leases() {
   storage_.set_resizable(false);
   storage_.release_data_and_set_meta_custom_data_ptr_error_msg_(
       "spillway: this tensor is offloaded, so it has no data pointer. Hold offload.lease(tensor) "
-      "while you use raw memory, torch::save or code from torch.compile, or work on "
-      "tensor.clone()");
+      "while you use raw memory or torch::save, or work on tensor.clone()");
 }
 
 void ManagedStorage::each_chunk(
@@ -200,11 +205,20 @@ void ManagedStorage::open(void* data) {
   if (leases_++ == 0) point_at(data);
 }
 
+// Another thread's lease gets the same address, so the bytes stay until the last has ended.
+void ManagedStorage::open_on(const at::Tensor& bytes) {
+  const UnwindableLock lock(mutex_);
+  if (leases_++ > 0) return;
+  const auto drop = [](void* kept) { delete static_cast<at::Tensor*>(kept); };
+  own_memory_ = {bytes.mutable_data_ptr(), new at::Tensor(bytes), drop, device_};
+  point_at(own_memory_.get());
+}
+
 void ManagedStorage::close() {
   const UnwindableLock lock(mutex_);
   if (--leases_ > 0 || mirrored_) return;
   point_at(nullptr);
-  own_memory_.clear();  // of a cast
+  own_memory_.clear();
 }
 
 StorageLease::~StorageLease() {
@@ -243,6 +257,14 @@ std::optional<c10::Device> StorageLease::gpu() const {
   return std::nullopt;
 }
 
+// A clipped gradient that is scaled in the store would have to be written to the drive again.
+void* StorageLease::scaled(const Wanted& wanted, std::span<std::byte> values, float scale) {
+  if (scale == 1) return values.data();
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
+  const at::Tensor stored = bytes_at(values.data(), values.size(), wanted.managed->device());
+  return scaled_.emplace_back(stored.view(type_of(wanted.managed->dtype())).mul(scale)).data_ptr();
+}
+
 void StorageLease::acquire() {
   for (Wanted& wanted : wanted_) {
     if (wanted.access != Access::kRead) wanted.managed->before_write();
@@ -259,14 +281,17 @@ void StorageLease::acquire() {
     };
     absl::InlinedVector<Range, 4> ranges;
     for (const Wanted& wanted : wanted_) {
-      if (together(wanted)) ranges.push_back(wanted.managed->range(wanted.access));
+      if (!together(wanted)) continue;
+      ranges.push_back(wanted.managed->range(wanted.access));
+      ranges.back().unscaled = StepScope::current() != nullptr && !wanted.managed->is_leased();
     }
     const PlacedLease& lease = leases_.emplace_back(device, engine, ranges);
     size_t range = 0;
     for (Wanted& wanted : wanted_) {
       if (!together(wanted)) continue;
-      wanted.managed->open(lease.bytes(range++).data());
+      wanted.managed->open(scaled(wanted, lease.bytes(range), lease.scale(range)));
       wanted.open = true;
+      ++range;
     }
   }
 }

@@ -64,6 +64,10 @@ class ManagedStorage {
   // For autocast's copy of a managed weight. It is leased, with the values that it has, until
   // `close`.
   static ManagedStorage& enrol_cast(const at::Tensor& cast, const at::Tensor& source);
+  // Takes over an ordinary storage on which every tensor is tagged. It does nothing for one that
+  // has lent its memory for good, as to NumPy.
+  static void move_in(const std::shared_ptr<Runtime>& runtime, c10::StorageImpl& storage,
+                      c10::ScalarType type, const std::string& name, Purpose purpose);
   // Makes a mirrored storage ordinary again, and destroys this object.
   void detach();
 
@@ -97,6 +101,8 @@ class ManagedStorage {
   void before_write() const;
   // How often they have.
   uint64_t writes() const { return writes_; }
+  // Until `close`, it shows those bytes in place of its own. It must not be leased.
+  void open_on(const at::Tensor& bytes);
   void close();
   void set_lowest_tier(Tier tier);
 
@@ -125,6 +131,8 @@ class ManagedStorage {
   Role role() const { return purpose_.role; }
   bool shared() const { return purpose_.shared; }
   bool was_built() const { return was_built_; }
+  // As of `next_moment`.
+  uint64_t birth() const { return birth_; }
   // Results that are computed from one have its role too.
   bool is_gradient_of_weights() const { return purpose_.weights != TensorId::kNone; }
   // Whether it is too large to be leased whole as a matter of course.
@@ -154,7 +162,7 @@ class ManagedStorage {
   const ManagedStorage* source_of_cast() const;
   // Whether a step or a load may have given its 16-bit values masters that differ from them.
   bool has_masters() const { return masters_moment_ > 0; }
-  // Moments tell whose masters are the later ones.
+  // Moments tell which of two things came later, such as whose masters.
   static uint64_t next_moment();
   uint64_t masters_moment() const { return masters_moment_; }
   // They have been replaced, so those of other storages no longer count.
@@ -209,6 +217,7 @@ class ManagedStorage {
   std::string name_;
   Tier lowest_tier_ = Tier::kDisk;
   const bool was_built_;
+  const uint64_t birth_ = next_moment();
   bool warned_ = false;
   mutable std::atomic<uint64_t> writes_ = 0;
   mutable at::DataPtr own_memory_;
@@ -266,10 +275,12 @@ class StorageLease {
     Access access;
     bool open = false;
   };
+  void* scaled(const Wanted& wanted, std::span<std::byte> values, float scale);
 
   absl::InlinedVector<Wanted, 4> wanted_;
   absl::InlinedVector<Wanted, 1> mirrors_;
   absl::InlinedVector<PlacedLease, 1> leases_;  // one for each Offload and tier
+  std::vector<at::Tensor> scaled_;
 };
 
 // The storage, if the tensor's bytes are in the store and nowhere else.

@@ -122,7 +122,7 @@ Runtime::Turn Runtime::take_turn() {
   TORCH_CHECK(!planning || planning_thread.load() == std::this_thread::get_id(),
               "spillway: another thread is making a plan, which would undo this call; wait for it "
               "to end");
-  return Turn(turn_);
+  return {.lock = std::unique_lock(turn_)};
 }
 
 void Runtime::complete(MemoryReport& report) const {

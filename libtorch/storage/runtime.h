@@ -12,6 +12,7 @@
 #include "core/threads.h"
 #include "libtorch/storage/activations.h"
 #include "libtorch/storage/graph_watch.h"
+#include "libtorch/storage/step_scope.h"
 #include "spillway/engine.h"
 
 namespace spillway::libtorch {
@@ -45,7 +46,10 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   // Whatever steps, moves tensors into the store, plans, saves or loads holds this throughout.
   // Nobody may ask for it with Python's lock held. A plan may be waiting for the very thread that
   // asks, so then that thread is refused. So is a micro-batch, whose caller has it.
-  using Turn = std::unique_lock<std::recursive_mutex>;
+  struct Turn {
+    StepScope::Pause pause;
+    std::unique_lock<std::recursive_mutex> lock;
+  };
   Turn take_turn();
   // Adds what only LibTorch's side knows.
   void complete(MemoryReport& report) const;
@@ -59,7 +63,10 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   std::atomic<c10::DeviceIndex> device_index = -1;  // once the engine has a device
   std::atomic<bool> planning = false;
   std::atomic<std::thread::id> planning_thread;
-  std::atomic<bool> has_run_backward = false;  // on shared weights
+  std::atomic<bool> has_run_backward = false;   // on shared weights
+  std::atomic<bool> has_new_gradients = false;  // since an optimizer last stepped with its own code
+  std::atomic<bool> has_had_trainer = false;
+  std::atomic<bool> has_announced_own_step = false;
   Activations activations{*this};
   GraphWatch graphs;
   // What libtorch/interleave/ keeps between calls. It belongs to whoever has the turn.

@@ -156,7 +156,10 @@ at::Tensor make_result(const ManagedStorage& source, const Layout& layout, c10::
     return at::empty_strided(layout.sizes, layout.strides, at::dtype(type).device(device));
   }
   const bool gradient = source.role() == Role::kGradient && dtype_of(type) != DType::kByte;
-  const Role role = gradient ? Role::kGradient : recorded ? Role::kActivation : Role::kParameter;
+  const Role role = StepScope::current() != nullptr ? Role::kOptimizerState
+                    : gradient                      ? Role::kGradient
+                    : recorded                      ? Role::kActivation
+                                                    : Role::kParameter;
   return ManagedStorage::zeros(runtime, layout, type, device, source.name_of_result(), {role});
 }
 

@@ -29,6 +29,11 @@ bool is_random_fill(const c10::OperatorHandle& op) {
 Access access_of(const c10::FunctionSchema& schema, size_t index,
                  c10::ArrayRef<c10::IValue> arguments) {
   if (name_of(schema) == "set_") return Access::kRead;
+  // It writes gradients only to unscale them.
+  if (is_fused_update(name_of(schema)) && schema.arguments()[index].name() == "grads") {
+    const c10::IValue& scale = arguments[*schema.argumentIndexWithName("grad_scale")];
+    return scale.isTensor() && scale.toTensor().defined() ? Access::kWrite : Access::kRead;
+  }
   // These schemas do not say what is written.
   if (schema.name().starts_with(kDistributed)) {
     const bool reads =

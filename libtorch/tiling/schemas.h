@@ -28,6 +28,11 @@ inline bool among(std::string_view name, std::initializer_list<std::string_view>
 bool is_fill(const c10::OperatorHandle& op);
 bool is_random_fill(const c10::OperatorHandle& op);
 
+// Whether it is the kernel of one of PyTorch's optimizers with `fused=True`.
+inline bool is_fused_update(std::string_view name) {
+  return among(name, {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"});
+}
+
 // `arguments` are the operation's own, in order.
 Access access_of(const c10::FunctionSchema& schema, size_t index,
                  c10::ArrayRef<c10::IValue> arguments);

@@ -158,9 +158,13 @@ Results make_in_store(const Invocation& call, const std::shared_ptr<Runtime>& ru
   const c10::Device device = device_asked_for(call, self.defined() ? self.device() : c10::kCPU);
   // LibTorch says what is wrong with sizes that make no sense.
   if (std::ranges::any_of(sizes, [](int64_t size) { return size <= 0; }) || !is_supported(device) ||
-      !use_device(runtime, device).ok() ||
-      c10::multiply_integers(sizes) * c10::elementSize(type) <=
-          runtime->tiles(device).stored_above_bytes) {
+      !use_device(runtime, device).ok()) {
+    return std::nullopt;
+  }
+  // An optimizer makes its state like the weights, whatever their size.
+  const bool is_state = role == Role::kOptimizerState && like && self.numel() > 1;
+  if (!is_state && c10::multiply_integers(sizes) * c10::elementSize(type) <=
+                       runtime->tiles(device).stored_above_bytes) {
     return std::nullopt;
   }
 

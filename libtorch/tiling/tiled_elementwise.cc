@@ -8,6 +8,7 @@
 
 #include "libtorch/storage/adoption.h"
 #include "libtorch/storage/reordering.h"
+#include "libtorch/tiling/pattern.h"
 #include "libtorch/tiling/schemas.h"
 #include "libtorch/tiling/tiled_autograd.h"
 #include "libtorch/tiling/tiled_operands.h"
@@ -17,49 +18,6 @@ namespace spillway::libtorch {
 namespace {
 
 using at::Tensor;
-
-// An operation with its tensors taken out, so that it can be called on tiles of them.
-class Pattern {
- public:
-  Pattern(const Invocation& call, std::vector<Tensor>& operands)
-      : op_(call.op), rest_(call.arguments.vec()) {
-    for (size_t i = 0; i < rest_.size(); ++i) {
-      const bool listed = rest_[i].isTensorList();
-      const c10::IValue value = listed ? rest_[i].toListRef()[0] : rest_[i];
-      if (!value.isTensor() || !value.toTensor().defined()) continue;
-      operands.push_back(value.toTensor());
-      places_.push_back({i, listed, access_of(op_.schema(), i, call.arguments)});
-      rest_[i] = {};
-    }
-  }
-
-  bool writes(size_t operand) const { return places_[operand].access != Access::kRead; }
-  bool is_out(size_t operand) const {
-    return op_.schema().arguments()[places_[operand].index].is_out();
-  }
-
-  // Undefined for an operation with no result.
-  Tensor operator()(at::TensorList operands) const {
-    torch::jit::Stack stack = rest_;
-    for (size_t i = 0; i < places_.size(); ++i) {
-      stack[places_[i].index] = places_[i].listed ? c10::IValue(operands.slice(i, 1)) : operands[i];
-    }
-    op_.callBoxed(stack);
-    if (stack.empty()) return {};
-    return stack[0].isTensor() ? stack[0].toTensor() : stack[0].toListRef()[0].toTensor();
-  }
-
- private:
-  struct Place {
-    size_t index;
-    bool listed;
-    Access access;
-  };
-
-  c10::OperatorHandle op_;
-  torch::jit::Stack rest_;
-  std::vector<Place> places_;
-};
 
 // The CPU draws normal values sixteen at a time, and treats the last sixteen specially. Runs like
 // these get the values that the whole would.
@@ -189,11 +147,7 @@ Layout layout_of_result(const Tiling& tiling) {
 
 Results map_in_tiles(const Invocation& call) {
   const c10::FunctionSchema& schema = call.op.schema();
-  const auto several = [](const c10::IValue& value) {
-    return value.isTensorList() && value.toListRef().size() != 1;
-  };
-  if (schema.returns().size() > 1 || std::ranges::any_of(call.arguments, several))
-    return std::nullopt;
+  if (!Pattern::suits(call)) return std::nullopt;
   std::vector<Tensor> operands;
   const Pattern pattern(call, operands);
   // Other ways serve these: an `out` that has yet to get its size, and a write that is recorded.
@@ -223,8 +177,7 @@ Results map_in_tiles(const Invocation& call) {
                       const Tensor& gradient, at::TensorList saved, GradientSums& sums) {
                     map_backward(pattern, tiles, in_order_of(gradient, order), saved, sums);
                   });
-  const bool listed = schema.returns()[0].type()->kind() == c10::TypeKind::ListType;
-  return torch::jit::Stack{listed ? c10::IValue(std::vector{result}) : result};
+  return pattern.results_of(result);
 }
 
 Results compare_in_tiles(const Invocation& call) {

@@ -88,7 +88,8 @@ bool has_out(const c10::FunctionSchema& schema);
 std::optional<c10::OperatorHandle> functional_form_of(const c10::OperatorHandle& op);
 Results write_result_in_tiles(const Invocation& call, const c10::OperatorHandle& functional);
 
-// A factory whose result the budget could not hold. `name` is asked for only then.
+// A factory whose result is optimizer state, or more than the budget could hold. `name` is asked
+// for only then.
 Results make_in_store(const Invocation& call, const std::shared_ptr<Runtime>& runtime, Role role,
                       const std::function<std::string(c10::IntArrayRef)>& name);
 

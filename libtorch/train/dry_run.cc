@@ -5,6 +5,7 @@
 
 #include "libtorch/autograd/journal.h"
 #include "libtorch/platform/cpu_allocator.h"
+#include "libtorch/train/other_optimizers.h"
 #include "libtorch/train/trainer.h"
 
 namespace spillway::libtorch {
@@ -52,6 +53,7 @@ Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
       [&runtime, taken = take_gradients(runtime), options = keep_options(runtime)] {
         for (const auto& [parameter, gradient] : taken) parameter.mutable_grad() = gradient;
         for (const auto& each : options) each();
+        forget_rehearsed_states();
         runtime.planning = false;
       });
 

@@ -6,6 +6,7 @@
 
 #include "libtorch/dispatch/collective_ops.h"
 #include "libtorch/platform/cpu_allocator.h"
+#include "libtorch/storage/announcements.h"
 #include "libtorch/storage/devices.h"
 
 namespace spillway::libtorch {
@@ -54,6 +55,7 @@ Trainer::Trainer(std::shared_ptr<Runtime> runtime, torch::optim::Optimizer& owne
     : runtime_(std::move(runtime)), owner_(&owner) {
   const Runtime::Turn turn = runtime_->take_turn();
   adopt(translate(owner.param_groups()));
+  runtime_->has_had_trainer = true;
   const UnwindableLock lock(runtime_->mutex);
   runtime_->trainers.insert(this);
 }
@@ -122,10 +124,6 @@ void Trainer::enlist(Adoption& adoption, const at::Tensor& parameter, size_t ind
 
   Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), Slot{parameter}).first->second;
   slot.seen_in = round_;
-  if (!parameter.is_inference()) {
-    if (!slot.hook) slot.hook = GradientHook::of(parameter);
-    slot.hook->attach();
-  }
   weights->settle_masters();
   follow_entry(slot);
   const bool misfit =
@@ -254,8 +252,35 @@ double Trainer::clip_grad_norm(double max_norm) {
   const std::vector<TensorGroup> groups = translate(owner_->param_groups());
   const c10::NoGradGuard no_grad;
   adopt(groups);
-  const Arguments arguments = arguments_for(groups);
-  const Clipping clipping = check(runtime_->engine.clip_grad_norm(arguments.parameters, max_norm));
+  return clip(runtime_->engine, arguments_for(groups), max_norm);
+}
+
+std::optional<double> Trainer::clip_grad_norm(Runtime& runtime, at::TensorList parameters,
+                                              double max_norm) {
+  const c10::NoGradGuard no_grad;
+  std::vector<Trainer*> trainers;
+  {
+    const UnwindableLock lock(runtime.mutex);
+    trainers.assign(runtime.trainers.begin(), runtime.trainers.end());
+  }
+  Arguments all;
+  for (const at::Tensor& parameter : parameters) {
+    if (!parameter.requires_grad() && !parameter.grad().defined()) continue;
+    const auto owner = std::ranges::find_if(trainers, [&](const Trainer* trainer) {
+      const auto slot = trainer->slots_.find(parameter.unsafeGetTensorImpl());
+      return slot != trainer->slots_.end() && slot->second.state;
+    });
+    if (owner == trainers.end()) return std::nullopt;
+    const TensorGroup alone{{&parameter, 1}};
+    const Arguments own = (*owner)->arguments_for({&alone, 1});
+    std::ranges::copy(own.parameters, std::back_inserter(all.parameters));
+    std::ranges::copy(own.copied, std::back_inserter(all.copied));
+  }
+  return clip(runtime.engine, all, max_norm);
+}
+
+double Trainer::clip(Engine& engine, const Arguments& arguments, double max_norm) {
+  const Clipping clipping = check(engine.clip_grad_norm(arguments.parameters, max_norm));
   if (clipping.scale != 1) {
     for (const auto& [gradient, copy] : arguments.copied) gradient.data().mul_(clipping.scale);
   }
@@ -286,6 +311,7 @@ void Trainer::step() {
   // The step measures the card, and must not wake another that happens to be current.
   const c10::DeviceIndex index = runtime_->device_index;
   const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(c10::kCUDA, index));
+  if (!std::exchange(announced_, true)) announce_step(*runtime_, engine_groups);
   const bool taken = check(runtime_->engine.step(engine_groups));
   if (runtime_->planning) return;
   expect_another_step();

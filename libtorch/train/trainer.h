@@ -3,7 +3,6 @@
 
 #include <absl/container/node_hash_map.h>
 
-#include "libtorch/autograd/gradient_hook.h"
 #include "libtorch/storage/adoption.h"
 #include "libtorch/storage/gradients.h"
 #include "libtorch/train/options.h"
@@ -43,6 +42,10 @@ class Trainer {
 
   void unscale_grad(double loss_scale);
   double clip_grad_norm(double max_norm);
+  // The same for any parameters that the runtime's optimizers have between them. Nothing, having
+  // done nothing, if one that is trained has none.
+  static std::optional<double> clip_grad_norm(Runtime& runtime, at::TensorList parameters,
+                                              double max_norm);
   void step();
   bool last_step_skipped() const { return skipped_; }
 
@@ -63,7 +66,6 @@ class Trainer {
  private:
   struct Slot {
     at::Tensor parameter;
-    std::shared_ptr<GradientHook> hook;
     StatePtr state;
     bool has_entry = false;
     uint64_t seen_in = 0;
@@ -89,6 +91,7 @@ class Trainer {
   void follow_entry(Slot& slot) const;
   void prepare(Slot& slot, const RuleOptions& options);
   Arguments arguments_for(std::span<const TensorGroup> groups);
+  static double clip(Engine& engine, const Arguments& arguments, double max_norm);
   void warn_of_old_graphs();
 
   const std::shared_ptr<Runtime> runtime_;
@@ -97,6 +100,7 @@ class Trainer {
   uint64_t round_ = 0;
   bool skipped_ = false;
   bool warned_ = false;
+  bool announced_ = false;
 };
 
 }  // namespace spillway::libtorch

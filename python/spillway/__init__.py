@@ -9,6 +9,9 @@ A budget that is too small raises torch.OutOfMemoryError, a wrong argument Value
 and any other failure RuntimeError.
 """
 
+import importlib
+from types import ModuleType
+
 from spillway import _torch_check  # noqa: F401
 from spillway._build import VERSION as __version__  # noqa: N811
 from spillway._checkpoints import (
@@ -41,3 +44,10 @@ __all__ = [
     "save_checkpoint",
     "save_safetensors",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`spillway.lightning` imports Lightning, so it waits until it is asked for."""
+    if name != "lightning":
+        raise AttributeError(f"module 'spillway' has no attribute {name!r}")
+    return importlib.import_module("spillway.lightning")

@@ -27,6 +27,8 @@ from spillway._parts import (
     random_state,
 )
 from spillway._state_dicts import is_usual, off_meta, state_dict_of, tensors_to_fill
+from spillway._streaming import parameters_of
+from spillway._switching import unwrapped
 from spillway._weights import LoadReport
 
 
@@ -34,11 +36,13 @@ def _named(model: Part | None, optimizer: Part | None, parts: dict[str, Part]) -
     if RANDOM in parts:
         raise ValueError(f"spillway: the part {RANDOM!r} is that of the generators; rename yours")
     usual = {"model": model, "optimizer": optimizer}
-    return {name: part for name, part in usual.items() if part is not None} | parts
+    named = {name: part for name, part in usual.items() if part is not None} | parts
+    return {name: unwrapped(part) for name, part in named.items()}
 
 
 def _between_steps(parts: Mapping[str, Part]) -> AbstractContextManager[None]:
-    return turns(part.offload for part in parts.values() if isinstance(part, FusedOptimizer))
+    optimizers = [part for part in parts.values() if isinstance(part, torch.optim.Optimizer)]
+    return turns([], [each for optimizer in optimizers for each in parameters_of(optimizer)])
 
 
 def _add_state_dict(checkpoint: _C.Checkpoint, name: str, module: torch.nn.Module) -> None:
@@ -108,7 +112,7 @@ def save_checkpoint(
     """Saves the parts, and the generators of torch, NumPy and `random`, into the folder `path`.
 
     A part is a module, a tensor, a generator, a dict, a bytearray, or anything with a `state_dict`.
-    Offloaded tensors and Spillway's optimizers stream within the budget. Once it returns, the
+    Offloaded tensors and their optimizers stream within the budget. Once it returns, the
     checkpoint survives a crash, and until then one that was at `path` stays whole.
 
     With `wait=False` it returns at once, and writes the parts as they are now behind the run.
@@ -144,7 +148,7 @@ def load_checkpoint(
 ) -> LoadReport:
     """Fills the parts in place. The report's `unused` names the checkpoint's other parts.
 
-    Nothing changes unless every byte is intact, and modules, tensors and Spillway's optimizers
+    Nothing changes unless every byte is intact, and modules, tensors and optimizers
     match. Tensors on the meta device get memory on the CPU. `random=False` leaves the generators
     alone.
     """

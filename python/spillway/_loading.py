@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from spillway import _C, _values
@@ -31,18 +32,32 @@ from spillway._state_dicts import (
     state_dict_of,
     with_tied_names,
 )
+from spillway._streaming import parameters_of
 
 
 def _tensors_of(part: Part) -> list[torch.Tensor]:
     if isinstance(part, torch.nn.Module):
         return [each.tensor for each in named_tensors(part, only_persistent=False)]
-    return list(tensors_in(part.param_groups if isinstance(part, FusedOptimizer) else part, set()))
+    return parameters_of(part) if isinstance(part, Optimizer) else list(tensors_in(part, set()))
 
 
 def _set_options(optimizer: FusedOptimizer) -> None:
     for group, options in zip(optimizer.param_groups, optimizer._handle.options(), strict=True):
         group.update(options)
     optimizer._keeper.show_load()
+
+
+def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Torch's load rounds all state to the weights' dtype, and a run would go on differently."""
+    optimizer.load_state_dict(saved)
+    if isinstance(optimizer, FusedOptimizer):
+        return
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    for key, parameter in zip(keys, parameters_of(optimizer), strict=True):
+        for name, value in saved["state"].get(key, {}).items():
+            loaded = optimizer.state[parameter].get(name)
+            if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
+                optimizer.state[parameter][name] = value
 
 
 def _differs(name: str, how: str) -> RuntimeError:
@@ -85,6 +100,14 @@ class Loading:
         if isinstance(part, torch.nn.Module):
             if not self._add_module(name, part):
                 return
+        elif (
+            isinstance(part, Optimizer) and name not in self._saved and name + PYTHON in self._saved
+        ):
+            self._add_state_dict(name, part)
+            return
+        elif isinstance(part, Optimizer) and not isinstance(part, FusedOptimizer):
+            self._reader.read(name, self._rank)
+            raise _differs(name, f"it is not of a {type(part).__name__} that ran its own code")
         elif isinstance(part, FusedOptimizer):
             self._streamed.add_optimizer(name, part._current())
             self._afterwards.append(lambda: _set_options(part))
@@ -103,16 +126,37 @@ class Loading:
         else:
             self._afterwards.append(lambda: state.put(saved))
 
-    def _stand_ins(self, part: str, likes: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _add_state_dict(self, name: str, optimizer: Optimizer) -> None:
+        """That of an optimizer which was not fused when it was saved."""
+        saved, _ = self._value(name, PYTHON, is_state=True)
+        if not isinstance(saved, dict):
+            raise _differs(name, "it is not an optimizer")
+        if saved.keys() != {"state", "param_groups"}:
+            self._afterwards.append(lambda: optimizer.load_state_dict(saved))
+            return
+        given, own = (
+            [len(group["params"]) for group in groups]
+            for groups in (saved["param_groups"], optimizer.param_groups)
+        )
+        if given != own:
+            raise _differs(name, f"it has groups of {given} parameters, not of {own}")
+        self._afterwards.append(lambda: _load_exactly(optimizer, saved))
+
+    def _stand_ins(
+        self, part: str, likes: Mapping[str, torch.Tensor], *, is_state: bool = False
+    ) -> dict[str, torch.Tensor]:
         """New tensors that hold those of that part."""
-        tensors = self._reader.stand_ins(part, self._rank, likes, self._managed)
+        tensors = self._reader.stand_ins(part, self._rank, likes, self._managed, is_state)
         checkpoint = _C.Checkpoint()
         checkpoint.add_module(part, view_of_dict(tensors))
         checkpoint.load(self._reader)
         return tensors
 
-    def _value(self, name: str, suffix: str) -> tuple[Any, dict[str, torch.Tensor]]:
-        stand_ins = self._stand_ins(name + TENSORS, {}) if name + TENSORS in self._saved else {}
+    def _value(
+        self, name: str, suffix: str, *, is_state: bool = False
+    ) -> tuple[Any, dict[str, torch.Tensor]]:
+        part = name + TENSORS
+        stand_ins = self._stand_ins(part, {}, is_state=is_state) if part in self._saved else {}
 
         def find(key: str, device: torch.device) -> torch.Tensor:
             if device.type == "cuda" and torch.cuda.is_available():

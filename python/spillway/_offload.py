@@ -1,21 +1,26 @@
 """The handle to one set of budgets."""
 
+import importlib
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NoReturn, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Protocol, Self, TypeAlias
 
 import torch
 
 from spillway import (
     _C,
     _distributed,
+    _frameworks,
     _interleaving,
+    _kernels,
     _moving,
     _quantized,
     _raw_readers,
     _source_files,
+    _streaming,
 )
 from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
 from spillway._dtypes import ChosenDtypes
@@ -29,9 +34,34 @@ Path: TypeAlias = str | os.PathLike[str]
 Size: TypeAlias = int | float | str
 Tensors: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
 
-# In the order of their enumerations in spillway/types.h.
+# In the order of their enumeration in spillway/types.h.
 _TIERS = ("device", "host", "disk")
 _ACCESSES = ("read", "write", "overwrite")
+# What `manage` takes besides tensors and modules: the module that defines the class, its name, and
+# the module here that manages it. Those import this one, and the frameworks.
+_MANAGERS = (
+    ("torch.optim", "Optimizer", "spillway._switching"),
+    ("accelerate.accelerator", "Accelerator", "spillway._accelerate"),
+    ("transformers.trainer", "Trainer", "spillway._trainer"),
+)
+
+
+class Trainer(Protocol):
+    """One of Hugging Face."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Accelerator(Protocol):
+    def prepare_model(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def _manager_of(what: object) -> Callable[["Offload", Any], None] | None:
+    for module, kind, manager in _MANAGERS:
+        if isinstance(what, getattr(sys.modules.get(module), kind, ())):
+            manage: Callable[[Offload, Any], None] = importlib.import_module(manager).manage
+            return manage
+    return None
 
 
 def _texts(settings: Mapping[str, object], prefix: str = "") -> list[tuple[str, str]]:
@@ -55,7 +85,7 @@ def _choice(kind: str, value: str, choices: Sequence[str]) -> int:
     return choices.index(value)
 
 
-def _listed(tensors: Tensors) -> list[torch.Tensor]:
+def _listed(tensors: Any) -> list[torch.Tensor]:
     listed = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
     for each in listed:
         if not isinstance(each, torch.Tensor):
@@ -68,12 +98,15 @@ def _wrap_torch() -> None:
     _source_files.install()
     _moving.install()
     _distributed.install()
+    _streaming.install()
+    _kernels.install()
+    _frameworks.install()
 
 
 @contextmanager
-def turns(offloads: "Iterable[Offload]") -> Iterator[None]:
-    """No other thread steps, saves or loads with those meanwhile."""
-    held = _C.Turns([offload._handle for offload in offloads])
+def turns(offloads: "Iterable[Offload]", tensors: Sequence[torch.Tensor] = ()) -> Iterator[None]:
+    """No other thread steps, saves or loads meanwhile with those, or with the tensors' own."""
+    held = _C.Turns([offload._handle for offload in offloads], tensors)
     try:
         yield
     finally:
@@ -174,26 +207,33 @@ class Offload:
 
     def manage(
         self,
-        what: torch.nn.Module | Tensors,
+        what: torch.nn.Module | torch.optim.Optimizer | Trainer | Accelerator | Tensors,
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        """Moves what no optimizer owns into the store: a frozen base, a teacher, an EMA copy.
+        """Moves a module, tensors, or an optimizer's parameters and state into the store.
 
         Of a module it also takes the names, for messages and statistics. `device` and `dtype` do
         what its `to` would, one tensor at a time.
+
+        Torch's Adam, AdamW and SGD become Spillway's, in place. Any other optimizer keeps its code.
+
+        Given a Hugging Face Trainer before `train`, or an Accelerator before `prepare`, it manages
+        the models and optimizers of those. With several processes, it has them share the models.
         """
         if isinstance(what, torch.nn.Module):
             named = list(named_tensors(what, only_persistent=False))
             _quantized.warn_of_closed(named)
             self._place(what, named, device, dtype, {})
-        elif device is None and dtype is None:
+        elif device is not None or dtype is not None:
+            raise ValueError("spillway: manage can move or convert only a module")
+        elif manage := _manager_of(what):
+            manage(self, what)
+        else:
             tensors = _listed(what)
             self._handle.manage(tensors)
             self._manage_parts(tensors)
-        else:
-            raise ValueError("spillway: manage can move or convert only a module")
 
     def _manage_parts(self, tensors: Sequence[torch.Tensor]) -> None:
         """Those of the quantized ones among them."""
@@ -234,7 +274,9 @@ class Offload:
         self, tensors: Tensors, access: Literal["read", "write", "overwrite"] = "write"
     ) -> Iterator[None]:
         """Holds tensors in place, for kernels that use raw pointers. These end with the block."""
-        lease = _C.Lease(self._handle, _listed(tensors), _choice("access", access, _ACCESSES))
+        _choice("access", access, _ACCESSES)
+        listed = _listed(tensors)
+        lease = _C.Lease(listed, []) if access == "read" else _C.Lease([], listed)
         try:
             yield
         finally:

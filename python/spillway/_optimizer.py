@@ -13,6 +13,7 @@ from spillway._distributed import prepare_for_ranks
 from spillway._offload import Offload, turns
 from spillway._state import Names, ParameterState
 from spillway._state_keeper import StateKeeper
+from spillway._streaming import parameters_of
 
 _UNSUPPORTED = ("maximize", "capturable", "differentiable")
 
@@ -36,24 +37,24 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self) -> None:
         groups = self._groups(self.param_groups)
-        prepare_for_ranks(self.offload._handle, self._parameters())
+        prepare_for_ranks(self.offload._handle, parameters_of(self))
         self._handle = _C.Optimizer(groups, self.offload._handle)
-        self.offload._manage_parts(self._parameters())
+        self.offload._manage_parts(parameters_of(self))
         self._keeper = StateKeeper(self, self.offload, self._handle, self._NAMES)
         self.state = self._keeper.new_state()
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [each for group in self.param_groups for each in group["params"]]
 
     @staticmethod
     def _options(group: dict[str, Any]) -> tuple[float | bool, ...]:
         """The fields of the rule's options in C++, in their order."""
         raise NotImplementedError
 
+    @staticmethod
+    def _unsupported_option(groups: list[dict[str, Any]]) -> str | None:
+        return next((name for name in _UNSUPPORTED for group in groups if group.get(name)), None)
+
     def _groups(self, groups: list[dict[str, Any]]) -> "_C._Groups":
-        for option in _UNSUPPORTED:
-            if any(group.get(option) for group in groups):
-                raise ValueError(f"spillway: its optimizers do not offer {option}=True")
+        if option := self._unsupported_option(groups):
+            raise ValueError(f"spillway: its optimizers do not offer {option}=True")
         return [(group["params"], self._options(group)) for group in groups]
 
     def _current(self) -> _C.Optimizer:
@@ -85,6 +86,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         If a gradient holds an infinity or a NaN, the whole step is skipped. After 100 such
         steps in a row, each further one raises.
         """
+        return self._take_fused_step(closure)
+
+    def _take_fused_step(self, closure: Callable[[], float] | None = None) -> float | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -114,7 +118,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         `save_checkpoint` needs none.
         """
         with turns([self.offload]):
-            parameters = self._parameters()
+            parameters = parameters_of(self)
             stored = self._current().copy_state()
             copies: dict[int, dict[str, Any]] = {i: each for i, each in stored.items() if each}
             for place, extras in self._keeper.extras().items():
@@ -137,7 +141,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Torch ends a load with this, and the state has been taken by then."""
-        super().__setstate__(state | {"state": self.state})
+        torch.optim.Optimizer.__setstate__(self, state | {"state": self.state})
 
     def _take_state(self, state_dict: StateDict) -> StateDict:
         groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]

@@ -10,6 +10,7 @@ import torch
 from spillway import _C
 from spillway._offload import Offload, turns
 from spillway._state import Names, ParameterState, State
+from spillway._streaming import parameters_of
 
 # So that `state[p]["exp_avg"].add_(state[q]["exp_avg"])` does not store its copies in between.
 _RECENT_ENTRIES = 2
@@ -45,7 +46,7 @@ class StateKeeper:
         own: set[int] | None = None
         for parameter, entry in entries:
             if entry.values_ or entry.stored is None:
-                own = {id(each) for each in self._parameters()} if own is None else own
+                own = {id(each) for each in parameters_of(self._optimizer)} if own is None else own
                 if id(parameter) in own:
                     self._store(parameter, entry)
             self._bind(parameter, entry.stored)
@@ -72,16 +73,13 @@ class StateKeeper:
     def extras(self) -> dict[int, dict[str, object]]:
         """What the user keeps besides the rule's state, by each parameter's overall place."""
         found = {id(parameter): entry.extras() for parameter, entry in self._entries()}
-        places = enumerate(self._parameters())
+        places = enumerate(parameters_of(self._optimizer))
         return {place: found[id(each)] for place, each in places if found.get(id(each))}
 
     def set_extras(self, extras: Mapping[int, Mapping[str, object]]) -> None:
-        for place, parameter in enumerate(self._parameters()):
+        for place, parameter in enumerate(parameters_of(self._optimizer)):
             if extras.get(place):
                 self._entry_of(parameter).update(extras[place])
-
-    def _parameters(self) -> Iterator[torch.Tensor]:
-        return (each for group in self._optimizer.param_groups for each in group["params"])
 
     def _entries(self) -> Iterator[tuple[torch.Tensor, ParameterState]]:
         for parameter, entry in list(self._optimizer.state.items()):
@@ -119,7 +117,7 @@ class StateKeeper:
             self._bound[id(parameter)] = parameter, stored
 
     def _find_states(self) -> None:
-        for parameter in self._parameters():
+        for parameter in parameters_of(self._optimizer):
             if id(parameter) not in self._bound and (stored := self._handle.state_of(parameter)):
                 self._bound[id(parameter)] = parameter, stored
                 self._entry_of(parameter).stored = stored

@@ -1,8 +1,11 @@
 """Stands in front of the functions of torch for which it has no hook."""
 
 import functools
+import importlib.abc
+import importlib.machinery
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, TypeAlias
 
 Function: TypeAlias = Callable[..., Any]
@@ -29,3 +32,28 @@ def wrap_everywhere(owner: object, wrappers: Mapping[str, Function]) -> None:
         for name, value in list(names.items()) if isinstance(names, dict) else ():
             if id(value) in replacements:
                 setattr(module, name, replacements[id(value)])
+
+
+class _ImportWatch(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
+        if name != self._name:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path, target)
+        if spec is not None:
+            wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, original: Function, module: ModuleType) -> None:
+        original(module)
+        self._action(module)
+
+
+def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Calls `action` with that module, now or once something else imports it."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportWatch(name, action))

@@ -2,6 +2,8 @@
 // error. SPILLWAY_SEEDS sets how many runs there are, and SPILLWAY_FIRST_SEED where they start.
 #pragma once
 
+#include <absl/cleanup/cleanup.h>
+
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/engine/plain_parameter.h"
 #include "tests/support/safetensors_file.h"
@@ -163,7 +165,8 @@ class Simulation {
   }
 
   absl::Status operate(size_t chosen) {
-    const uint64_t kind = below(32);
+    const uint64_t kind = below(34);
+    if (kind >= 32) return take_own_step(chosen);
     if (kind == 31) return load_in_place(chosen);
     if (kind == 30) return read_chosen_parts(chosen);
     if (kind >= 28) return interleave();
@@ -208,6 +211,34 @@ class Simulation {
       }
       SPILLWAY_RETURN_IF_ERROR(step(/*steady=*/true));
     }
+    return absl::OkStatus();
+  }
+
+  // As an optimizer does that the engine does not know: it looks at the gradients, and writes.
+  absl::Status take_own_step(size_t chosen) {
+    if (engine_.ranks() > 1) return absl::OkStatus();
+    SPILLWAY_RETURN_IF_ERROR(accumulate(chosen, /*whole=*/true));
+    SPILLWAY_RETURN_IF_ERROR(scale(chosen, static_cast<float>(1 + below(99)) / 100));
+    SPILLWAY_RETURN_IF_ERROR(
+        engine_.begin_own_step(below(2) ? parameters_[0].weights : TensorId::kNone));
+    const absl::Cleanup end = [this] { engine_.end_own_step(); };
+    for (uint64_t looks = 1 + below(3); looks > 0; --looks)
+      SPILLWAY_RETURN_IF_ERROR(read_gradient(chosen));
+    return write(chosen);
+  }
+
+  absl::Status read_gradient(size_t p) {
+    const DType dtype = plain_[p].gradient_dtype;
+    Range range = any_range(p, Access::kRead);
+    range.tensor = parameters_[p].gradient;
+    range.elements = std::min(range.elements, config_.chunk_size->count() / size_of(dtype));
+    range.unscaled = below(2) == 0;
+    SPILLWAY_ASSIGN_OR_RETURN(const Lease lease, engine_.lease({&range, 1}));
+    ByteVector bytes = copy_of(lease);
+    optim::scale({dtype, bytes.data()}, lease.scale(), range.elements);
+    EXPECT_TRUE(std::equal(bytes.begin(), bytes.end(),
+                           &gradients_[p][range.offset_elements * size_of(dtype)]))
+        << "the gradient of parameter " << p;
     return absl::OkStatus();
   }
 

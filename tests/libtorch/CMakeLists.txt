@@ -7,7 +7,8 @@ function(spillway_libtorch_tests name)
 endfunction()
 
 spillway_libtorch_tests(tests_anywhere
-  files/checkpoint_test.cc faults_test.cc dispatch/interception_test.cc train/training_test.cc)
+  files/checkpoint_test.cc faults_test.cc dispatch/interception_test.cc train/other_optimizers_test.cc
+  train/training_test.cc)
 spillway_libtorch_tests(tests_beyond_budget
   storage/activations_test.cc autograd/recompute_test.cc interleave/interleave_test.cc
   tiling/tiling_test.cc workloads_test.cc)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+import any_optimizer
 import card
 import spillway
 from card import MIB
@@ -595,6 +596,41 @@ class Recurrent(CudaTest):
         run(*straight)
         run(*resumed)
         self.assert_same(resumed[0], straight[0])
+
+
+class OtherOptimizers(CudaTest):
+    def test_they_run_on_the_card_and_their_state_crosses_the_link_once_each_way(self) -> None:
+        for name in ("Adam", "RMSprop foreach", "AdamWScheduleFree foreach", "Adafactor", "Muon"):
+            with self.subTest(name):
+                offload = self.roomy(device_budget="2MiB")
+                model, plain = any_optimizer.make_stack(), any_optimizer.make_stack().cuda()
+                offload.manage(model, device="cuda")
+                optimizers = [any_optimizer.make_optimizer(name, each) for each in (model, plain)]
+                any_optimizer.run(model, optimizers[0], range(2))
+                before = offload.stats().device.traffic_by_role["optimizer_state"]
+                any_optimizer.run(model, optimizers[0], range(2, 3))
+                offload.synchronize()
+                after = offload.stats().device.traffic_by_role["optimizer_state"]
+                any_optimizer.run(plain, optimizers[1], range(3))
+                self.assert_same(model, plain)
+                state = any_optimizer.arrays_of(optimizers[0])
+                self.assertTrue(all(each.is_cuda and is_offloaded(each) for each in state))
+                state_bytes = sum(each.nbytes for each in state)
+                self.assertLessEqual(after.bytes_in - before.bytes_in, state_bytes)
+                self.assertEqual(after.bytes_out - before.bytes_out, state_bytes)
+
+    def test_one_resumes_there_from_a_checkpoint_with_a_clipped_gradient(self) -> None:
+        model, plain = layers(3), layers(3).cuda()
+        self.offload.manage(model, device="cuda")
+        for each in (model, plain):
+            optimizer = torch.optim.Adamax(each.parameters())
+            step(each, optimizer)
+            spillway.save_checkpoint(self.folder / "saved", each, optimizer)
+            optimizer = torch.optim.Adamax(each.parameters())
+            spillway.load_checkpoint(self.folder / "saved", each, optimizer)
+            torch._foreach_mul_([parameter.grad for parameter in each.parameters()], 0.3)  # type: ignore[misc]
+            optimizer.step()
+        self.assert_same(model, plain)
 
 
 if __name__ == "__main__":

@@ -411,10 +411,10 @@ void ChunkCache::set_now(Tick now) {
   residency_.set_now(now);
 }
 
-void ChunkCache::expect(std::span<Chunk> chunks, Tick next_use) {
+void ChunkCache::expect(std::span<Chunk> chunks, Tick next_use, bool (*only)(ChunkState)) {
   const MutexLock lock(mutex_);
   for (Chunk& chunk : chunks) {
-    if (chunk.next_use == next_use) continue;
+    if (chunk.next_use == next_use || (only != nullptr && !only(chunk.state))) continue;
     residency_.change(chunk, [&] { chunk.next_use = next_use; });
     chunk.prefetched = false;
   }

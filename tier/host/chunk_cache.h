@@ -143,7 +143,8 @@ class ChunkCache {
   }
 
   void set_now(Tick now);
-  void expect(std::span<Chunk> chunks, Tick next_use);
+  // With `only`, it passes over the chunks in other states.
+  void expect(std::span<Chunk> chunks, Tick next_use, bool (*only)(ChunkState) = nullptr);
   // Returns the bytes that have to be read.
   uint64_t prefetch(std::span<Chunk> chunks);
   void note_tenant(Chunk& chunk, uint64_t tensor_bytes);

@@ -421,6 +421,12 @@ void TensorStore::expect(const Extent& extent, Tick next_use) {
   rank(*buffer.pack_);
 }
 
+void TensorStore::expect_unwritten(const Extent& extent, Tick next_use) {
+  Buffer& buffer = *extent.buffer;
+  if (buffer.pack_ != nullptr) return;
+  cache_->expect(buffer.chunks_of(extent.offset_bytes, extent.bytes), next_use, &needs_write);
+}
+
 void TensorStore::rank(Pack& pack) {
   const Tick now = now_;
   auto nearest = pack.next_uses.lower_bound(now);

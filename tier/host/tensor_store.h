@@ -223,6 +223,8 @@ class TensorStore {
   void set_read_ahead_bytes(uint64_t bytes) { read_ahead_bytes_ = bytes; }
   uint64_t read_ahead_bytes() const { return read_ahead_bytes_; }
   void expect(const Extent& extent, Tick next_use);
+  // The same for those of its own chunks that would have to be written before they could leave.
+  void expect_unwritten(const Extent& extent, Tick next_use);
   // Returns the bytes that have to be read.
   uint64_t prefetch(const Extent& extent, Tick next_use);
 

@@ -1,0 +1,128 @@
+#include "libtorch/dispatch/streamed_step.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "libtorch/dispatch/op_rules.h"
+#include "libtorch/platform/cpu_allocator.h"
+#include "libtorch/storage/adoption.h"
+#include "libtorch/storage/announcements.h"
+#include "libtorch/storage/building.h"
+#include "libtorch/tiling/tiled_autograd.h"
+
+namespace spillway::libtorch {
+namespace {
+
+// Muon has six alive while it works on one matrix.
+constexpr size_t kTemporaries = 8;
+
+bool is_worth_moving(const at::Tensor& tensor) {
+  return tensor.defined() && is_dense(tensor) && is_supported(tensor.device()) &&
+         !tensor.requires_grad() && tensor.storage().nbytes() >= kMinMovedBytes &&
+         ManagedStorage::of(tensor) == nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<StreamedStep> StreamedStep::begin(const std::string& optimizer,
+                                                  at::TensorList parameters, bool counts_as_step) {
+  const ManagedStorage* first = nullptr;
+  for (const at::Tensor& parameter : parameters) {
+    const ManagedStorage* const weights = ManagedStorage::of(parameter);
+    if (weights == nullptr) continue;
+    TORCH_CHECK(!counts_as_step || !weights->shared() || !parameter.requires_grad(),
+                "spillway: ", optimizer, " cannot step ", weights->name(),
+                ", of which each rank has only a share. Ranks train with Spillway's AdamW, Adam ",
+                "or SGD, which offload.manage(optimizer) makes of those of torch.optim");
+    if (first == nullptr) first = weights;
+  }
+  if (first == nullptr) return nullptr;
+  // The engine follows one cycle for each backward pass, and a fused step ends that by itself.
+  Runtime& runtime = *first->runtime();
+  bool ends_cycle = counts_as_step && runtime.has_new_gradients.exchange(false);
+  {
+    const UnwindableLock lock(runtime.mutex);
+    ends_cycle &= runtime.trainers.empty();
+  }
+  if (ends_cycle && !runtime.planning) {
+    expect_another_step();
+    runtime.graphs.end_step();
+  }
+  return std::make_unique<StreamedStep>(first->runtime(), optimizer, counts_as_step,
+                                        ends_cycle ? first->id_without_values() : TensorId::kNone);
+}
+
+StreamedStep::StreamedStep(std::shared_ptr<Runtime> runtime, std::string optimizer,
+                           bool counts_as_step, TensorId weights)
+    : runtime_(std::move(runtime)),
+      turn_(runtime_->take_turn()),
+      optimizer_(std::move(optimizer)),
+      counts_as_step_(counts_as_step) {
+  // The engine measures the card, and must not wake another that happens to be current.
+  const c10::DeviceIndex index = runtime_->device_index;
+  const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(c10::kCUDA, index));
+  check(runtime_->engine.begin_own_step(weights));
+  enter();
+}
+
+StreamedStep::~StreamedStep() {
+  leave();
+  runtime_->engine.end_own_step();
+}
+
+void StreamedStep::adopt(at::TensorList state) {
+  const Pause pause;
+  Adoption adoption(runtime_);
+  for (const at::Tensor& tensor : state) {
+    if (is_worth_moving(tensor))
+      adoption.add(tensor, name_for(tensor.sizes()), /*shared=*/false, Role::kOptimizerState);
+  }
+  adoption.commit();
+}
+
+Results StreamedStep::before(const Invocation& call, c10::DispatchKeySet keys) {
+  move_all_but(kTemporaries);
+  const Rule& rule = rule_for(call.op);
+  if (rule.kind == OpKind::kShapeOnly && !call.op.schema().is_mutable()) return std::nullopt;
+  if (torch::autograd::get_current_graph_task_id() >= 0 || is_recorded(call.tensors())) {
+    flush();
+    return std::nullopt;
+  }
+  // Autocast and Python's modes may have ended by the time that it would run.
+  const bool is_plain = !keys.has_any(c10::autocast_dispatch_keyset) &&
+                        !keys.has(c10::DispatchKey::Python) && !c10::InferenceMode::is_enabled();
+  Results results = rule.arithmetic && is_plain ? chains_.put_off(call) : std::nullopt;
+  if (!results) chains_.run_before(call);
+  return results;
+}
+
+void StreamedStep::note_made(const at::Tensor& tensor) {
+  if (!is_worth_moving(tensor) || torch::autograd::get_current_graph_task_id() >= 0) return;
+  tag(tensor);
+  made_.push_back({tensor.storage().getWeakStorageImpl(), tensor.scalar_type(),
+                   c10::DimVector(tensor.sizes())});
+}
+
+void StreamedStep::move_all_but(size_t newest) {
+  if (made_.size() <= newest) return;
+  std::erase_if(made_, [](const Made& made) { return made.storage.expired(); });
+  for (; made_.size() > newest; made_.pop_front()) {
+    const Made& made = made_.front();
+    if (const auto storage = made.storage.lock()) {
+      ManagedStorage::move_in(runtime_, *storage, made.type, name_for(made.sizes),
+                              {Role::kOptimizerState});
+    }
+  }
+}
+
+void StreamedStep::flush() {
+  chains_.run_all([this] { move_all_but(kTemporaries); });
+}
+
+void StreamedStep::finish() {
+  flush();
+  move_all_but(0);
+  if (counts_as_step_ && !runtime_->has_announced_own_step.exchange(true))
+    announce_own_step(*runtime_, optimizer_);
+}
+
+}  // namespace spillway::libtorch

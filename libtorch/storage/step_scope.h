@@ -1,0 +1,62 @@
+// What the rest of this layer knows of a step that an optimizer takes with its own code. See
+// libtorch/dispatch/streamed_step.h for what happens within one.
+#pragma once
+
+#include <c10/core/AutogradState.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <utility>
+
+#include "libtorch/platform/internals.h"
+
+namespace spillway::libtorch {
+
+class StepScope {
+ public:
+  // Runs what the step has put off, and has this thread work as outside one while it lasts.
+  class Pause {
+   public:
+    Pause() : paused_(running) {
+      if (paused_ == nullptr) return;
+      paused_->flush();
+      paused_->leave();
+    }
+    Pause(Pause&& other) noexcept : paused_(std::exchange(other.paused_, nullptr)) {}
+    Pause& operator=(Pause&&) = delete;
+    ~Pause() {
+      if (paused_ != nullptr) paused_->enter();
+    }
+
+   private:
+    StepScope* paused_;
+  };
+
+  // The one that this thread is within, or null.
+  static StepScope* current() { return running; }
+  virtual void flush() = 0;
+
+ protected:
+  ~StepScope() = default;
+
+  // All operations are intercepted. A backward pass stays on this thread, so that its are too.
+  void enter() {
+    c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    was_included_ = c10::impl::tls_is_dispatch_key_included(kKey);
+    had_threads_ = autograd.get_multithreading_enabled();
+    c10::impl::tls_set_dispatch_key_included(kKey, true);
+    autograd.set_multithreading_enabled(false);
+    running = this;
+  }
+  void leave() const {
+    c10::impl::tls_set_dispatch_key_included(kKey, was_included_);
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(had_threads_);
+    running = nullptr;
+  }
+
+ private:
+  static inline thread_local StepScope* running = nullptr;
+  bool was_included_ = false;
+  bool had_threads_ = true;
+};
+
+}  // namespace spillway::libtorch

@@ -1,0 +1,142 @@
+"""Compiled graphs, Triton's kernels and extensions on offloaded weights, with no lease by hand."""
+
+import copy
+import os
+import unittest
+from typing import Any
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import extension
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+import spillway
+from support import OffloadTest, is_offloaded
+
+WIDTH = 256
+
+
+def backward(model: Any, step: int) -> float:
+    rows = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(step))
+    loss = model(rows).square().mean()
+    loss.backward()
+    return float(loss.item())
+
+
+class Kernels(OffloadTest):
+    def assert_trains_alike(self, model: nn.Module, plain: nn.Module) -> None:
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
+        self.offload.manage(optimizers[0])
+        for step in range(3):
+            self.assertAlmostEqual(backward(model, step), backward(plain, step), places=5)
+            self.assertTrue(all(is_offloaded(each.grad) for each in model.parameters()))  # type: ignore[arg-type]
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+        self.assert_close(model, plain)
+
+
+class Inductor(Kernels):
+    def setUp(self) -> None:
+        super().setUp()
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder)
+        # It would try a program for each instruction set, and then precompile its headers.
+        self.enterContext(
+            torch._inductor.config.patch(
+                {
+                    "cpp.vec_isa_ok": False,
+                    "cpp_cache_precompile_headers": False,
+                    "compile_threads": 1,
+                }
+            )
+        )
+
+    def test_compiled_blocks_train_and_a_whole_model_beyond_the_budget_is_told_to_use_them(
+        self,
+    ) -> None:
+        model = nn.Sequential(
+            *[nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)) for _ in range(8)]
+        )
+        plain = copy.deepcopy(model)
+        self.offload.manage(model)
+        chain = torch.compile(nn.Sequential(*[block[0] for block in model]))
+        with (
+            torch.no_grad(),
+            self.assertRaisesRegex(torch.OutOfMemoryError, r"layer.compile\(\).*host_budget"),
+        ):
+            chain(torch.ones(4, WIDTH))
+        for block in model:
+            block.compile()
+        self.assert_trains_alike(model, plain)
+        self.assertGreater(self.offload.stats().disk_read_bytes, 0)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _multiply(result, rows, weight, width: tl.constexpr) -> None:  # type: ignore[no-untyped-def]
+    columns = tl.arange(0, width)
+    places = tl.program_id(0) * width + columns
+    tl.store(result + places, tl.load(rows + places) * tl.load(weight + columns))
+
+
+def multiply(rows: Tensor, weight: Tensor) -> Tensor:
+    result = torch.empty_like(rows)
+    _multiply[(len(rows),)](result, rows, weight=weight, width=WIDTH)
+    return result
+
+
+class TritonScale(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(rows, weight)
+        return multiply(rows, weight)
+
+    @staticmethod
+    def backward(context: Any, given: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        rows, weight = context.saved_tensors
+        return multiply(given.contiguous(), weight), (given * rows).sum(0)
+
+
+class Scale(nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+        self.weight = nn.Parameter(torch.linspace(0.5, 1.5, WIDTH))
+
+    def forward(self, rows: Tensor) -> Any:
+        return self.function(rows, self.weight)
+
+
+class RawPointers(Kernels):
+    def test_they_train_like_any_operation(self) -> None:
+        for function in (TritonScale.apply, extension.scale):
+            layers = [each for _ in range(2) for each in (nn.Linear(WIDTH, WIDTH), Scale(function))]
+            model = nn.Sequential(*layers)
+            self.assert_trains_alike(model, copy.deepcopy(model))
+
+    def test_what_they_write_is_kept(self) -> None:
+        weights = [torch.ones(1, WIDTH) for _ in range(2)]
+        self.offload.manage(weights)
+        extension.set_first([weights[0], weights[0][0, 3:], weights[1]], 5)
+        _multiply[(1,)](weights[1], weights[1], weights[0], WIDTH)
+        expected = torch.ones(2, WIDTH)
+        expected[:, [0, 3]] = torch.tensor([[5.0, 5], [25, 5]])
+        self.assert_equal(torch.cat(weights), expected)
+        self.assertTrue(all(map(is_offloaded, weights)))
+
+    def test_what_they_only_read_is_never_written(self) -> None:
+        model = nn.ParameterList(torch.randn(64, 1024) for _ in range(16)).requires_grad_(False)
+        spillway.save_safetensors(self.folder / "weights.safetensors", model)
+        self.offload.manage(model)
+        spillway.load_safetensors(self.folder / "weights.safetensors", model)
+        before = self.offload.stats()
+        for weight in model:
+            self.assert_equal(extension.scale(torch.ones(weight.shape), weight), weight.clone())
+        self.assertEqual(self.offload.stats().in_place_bytes, 16 * 64 * 1024 * 4)
+        self.assertEqual(self.offload.stats().disk_written_bytes, before.disk_written_bytes)
+
+
+if __name__ == "__main__":
+    unittest.main()
