@@ -114,6 +114,12 @@ def large_lora(runner: Runner) -> Result:
     return text, found
 
 
+def kernels(runner: Runner) -> Result:
+    if runner.stand_in:
+        raise NotRunError("the stand-in cannot run Triton's kernels")
+    return python_tests("kernels_test.py Inductor Triton", runner, allocator=None)
+
+
 def link(runner: Runner) -> Result:
     options = ["--benchmark_format=json"]
     if runner.stand_in:
@@ -237,6 +243,8 @@ CASES = [
     *many_micro_batches(),
     of_python("frozen", "Weights from files, and experts", "cuda_test.py Frozen"),
     Case("qlora", "LoRA on a 4-bit model of 7B parameters", PACKAGE, large_lora, 240),
+    of_python("optimizers", "Optimizers that run their own code", "cuda_test.py OtherOptimizers"),
+    Case("triton", "Inductor, Triton's kernels and Liger's", PACKAGE, kernels, 180),
     *llamas("1b", "autocast"),
     of_cpp("engine", "The engine's tests", "gpu_test", "DeviceStore.*:*/Device", 120),
     of_cpp("libtorch", "The LibTorch layer's tests", "libtorch_gpu_test", "-Host*", 240),

@@ -17,6 +17,7 @@ import transformers
 import spillway
 from samples import FENCE, PAGES, ROOT, samples
 
+hf: Any = transformers
 BIN_DIR = Path(os.environ["BIN_DIR"])
 
 # The drive tests are made short. A model of billions may not fit this machine, which is status 1.
@@ -66,10 +67,13 @@ class Manual(unittest.TestCase):
                 "model": tiny_gpt2(),
                 "batches": [{"input_ids": tokens, "labels": tokens}],
                 "step": 100,
+                "args": hf.TrainingArguments("out", max_steps=1, use_cpu=True, report_to="none"),
+                "dataset": [{"input_ids": tokens[0], "labels": tokens[0]}],
             }
             for _, text in found:
                 exec(compile(self.here(text), page.name, "exec"), given)
-                given["scheduler"] = torch.optim.lr_scheduler.StepLR(given["optimizer"], 9)
+                if "optimizer" in given:
+                    given["scheduler"] = torch.optim.lr_scheduler.StepLR(given["optimizer"], 9)
             trained.append(given["offload"].stats().steps)
         torch.distributed.destroy_process_group()
         self.assertIn(1, trained)

@@ -1,4 +1,4 @@
-"""What an installed package has to do with torch alone: train beyond its budget, save and resume."""
+"""With torch alone, an installed package has to train beyond its budget, save and resume."""
 
 import copy
 import subprocess

@@ -1,12 +1,11 @@
 """The optimizers that are tested beside their plain selves, on the CPU and on a card."""
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import prodigyopt
-import schedulefree
 import torch
 from torch import Tensor, nn
 
@@ -36,11 +35,16 @@ def _forms() -> dict[str, Make]:
         )
         for form in {"foreach", "fused"} & offered.keys():
             forms[f"{name} {form}"] = functools.partial(make, **{form: True})
-    for kind in (schedulefree.AdamWScheduleFree, schedulefree.SGDScheduleFree):
-        for foreach in (False, True):
-            name = kind.__name__ + " foreach" * foreach
-            forms[name] = functools.partial(kind, lr=1e-3, weight_decay=0.1, foreach=foreach)
-    return dict(sorted(forms.items())) | {"Prodigy": prodigyopt.Prodigy}
+    # A machine that is rented for its GPU may lack these.
+    if importlib.util.find_spec("schedulefree"):
+        for name in ("AdamWScheduleFree", "SGDScheduleFree"):
+            kind = getattr(importlib.import_module("schedulefree"), name)
+            make = functools.partial(kind, lr=1e-3, weight_decay=0.1)
+            forms[name] = functools.partial(make, foreach=False)
+            forms[f"{name} foreach"] = functools.partial(make, foreach=True)
+    if importlib.util.find_spec("prodigyopt"):
+        forms["Prodigy"] = importlib.import_module("prodigyopt").Prodigy
+    return forms
 
 
 FORMS = _forms()

@@ -600,7 +600,7 @@ class Recurrent(CudaTest):
 
 class OtherOptimizers(CudaTest):
     def test_they_run_on_the_card_and_their_state_crosses_the_link_once_each_way(self) -> None:
-        for name in ("Adam", "RMSprop foreach", "AdamWScheduleFree foreach", "Adafactor", "Muon"):
+        for name in ("Adam", "RMSprop foreach", "SGD foreach", "Adafactor", "Muon"):
             with self.subTest(name):
                 offload = self.roomy(device_budget="2MiB")
                 model, plain = any_optimizer.make_stack(), any_optimizer.make_stack().cuda()

@@ -1,32 +1,39 @@
 """Compiled graphs, Triton's kernels and extensions on offloaded weights, with no lease by hand."""
 
 import copy
+import importlib.util
 import os
 import unittest
 from typing import Any
 
-os.environ["TRITON_INTERPRET"] = "1"
-
-import extension
 import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import triton
 import triton.language as tl
 from torch import Tensor, nn
 
 import spillway
-from support import OffloadTest, is_offloaded
+from support import OffloadTest, is_offloaded, values_in
 
 WIDTH = 256
 
 
 def backward(model: Any, step: int) -> float:
-    rows = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(step))
+    rows = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(step)).to(DEVICE)
     loss = model(rows).square().mean()
     loss.backward()
     return float(loss.item())
 
 
 class Kernels(OffloadTest):
+    def setUp(self) -> None:
+        super().setUp()
+        self.offload = self.make_offload(device_budget="1536KiB")
+
     def assert_trains_alike(self, model: nn.Module, plain: nn.Module) -> None:
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
         self.offload.manage(optimizers[0])
@@ -59,15 +66,15 @@ class Inductor(Kernels):
     ) -> None:
         model = nn.Sequential(
             *[nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)) for _ in range(8)]
-        )
+        ).to(DEVICE)
         plain = copy.deepcopy(model)
         self.offload.manage(model)
         chain = torch.compile(nn.Sequential(*[block[0] for block in model]))
         with (
             torch.no_grad(),
-            self.assertRaisesRegex(torch.OutOfMemoryError, r"layer.compile\(\).*host_budget"),
+            self.assertRaisesRegex(torch.OutOfMemoryError, r"layer.compile\(\).*_budget"),
         ):
-            chain(torch.ones(4, WIDTH))
+            chain(torch.ones(4, WIDTH, device=DEVICE))
         for block in model:
             block.compile()
         self.assert_trains_alike(model, plain)
@@ -109,21 +116,45 @@ class Scale(nn.Module):
         return self.function(rows, self.weight)
 
 
-class RawPointers(Kernels):
-    def test_they_train_like_any_operation(self) -> None:
-        for function in (TritonScale.apply, extension.scale):
-            layers = [each for _ in range(2) for each in (nn.Linear(WIDTH, WIDTH), Scale(function))]
-            model = nn.Sequential(*layers)
-            self.assert_trains_alike(model, copy.deepcopy(model))
+def scaled_layers(function: Any) -> nn.Module:
+    layers = [each for _ in range(2) for each in (nn.Linear(WIDTH, WIDTH), Scale(function))]
+    return nn.Sequential(*layers).to(DEVICE)
+
+
+class Triton(Kernels):
+    def test_its_kernels_train_like_any_operation(self) -> None:
+        model = scaled_layers(TritonScale.apply)
+        self.assert_trains_alike(model, copy.deepcopy(model))
 
     def test_what_they_write_is_kept(self) -> None:
-        weights = [torch.ones(1, WIDTH) for _ in range(2)]
+        weight = torch.full((1, WIDTH), 3.0, device=DEVICE)
+        self.offload.manage(weight)
+        _multiply[(1,)](weight, weight, weight[0], WIDTH)
+        self.assertEqual((values_in(weight), is_offloaded(weight)), ({9}, True))
+
+    @unittest.skipIf(DEVICE == "cpu", "there is no GPU")
+    def test_those_of_liger(self) -> None:
+        if importlib.util.find_spec("liger_kernel") is None:
+            self.skipTest("liger_kernel is not installed")
+        norm = importlib.import_module("liger_kernel.transformers").LigerRMSNorm(WIDTH)
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), norm, nn.Linear(WIDTH, WIDTH)).to(DEVICE)
+        self.assert_trains_alike(model, copy.deepcopy(model))
+
+
+class Extension(Kernels):
+    def setUp(self) -> None:
+        super().setUp()
+        self.extension = importlib.import_module("extension")
+
+    def test_its_functions_train_like_any_operation(self) -> None:
+        model = scaled_layers(self.extension.scale)
+        self.assert_trains_alike(model, copy.deepcopy(model))
+
+    def test_what_they_write_is_kept(self) -> None:
+        weights = [torch.ones(4) for _ in range(2)]
         self.offload.manage(weights)
-        extension.set_first([weights[0], weights[0][0, 3:], weights[1]], 5)
-        _multiply[(1,)](weights[1], weights[1], weights[0], WIDTH)
-        expected = torch.ones(2, WIDTH)
-        expected[:, [0, 3]] = torch.tensor([[5.0, 5], [25, 5]])
-        self.assert_equal(torch.cat(weights), expected)
+        self.extension.set_first([weights[0], weights[0][3:], weights[1]], 5)
+        self.assertEqual(torch.cat(weights).tolist(), [5, 1, 1, 5, 5, 1, 1, 1])
         self.assertTrue(all(map(is_offloaded, weights)))
 
     def test_what_they_only_read_is_never_written(self) -> None:
@@ -133,7 +164,9 @@ class RawPointers(Kernels):
         spillway.load_safetensors(self.folder / "weights.safetensors", model)
         before = self.offload.stats()
         for weight in model:
-            self.assert_equal(extension.scale(torch.ones(weight.shape), weight), weight.clone())
+            self.assert_equal(
+                self.extension.scale(torch.ones(weight.shape), weight), weight.clone()
+            )
         self.assertEqual(self.offload.stats().in_place_bytes, 16 * 64 * 1024 * 4)
         self.assertEqual(self.offload.stats().disk_written_bytes, before.disk_written_bytes)
 

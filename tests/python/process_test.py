@@ -1,6 +1,8 @@
 """Threads, signals, exits and imports."""
 
+import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,21 +18,23 @@ from support import OffloadTest, make_net, train
 TRAINER = """
 import itertools, sys, threading, spillway, support
 model = support.make_net()
-offload = spillway.Offload(host_budget="2MiB", chunk_size="64KiB", spill_dirs=".")
+offload = spillway.Offload(host_budget="2MiB", chunk_size="64KiB", spill_dirs=".", quiet=True)
 optimizer = spillway.AdamW(model.parameters(), offload=offload)
 support.train(model, optimizer, [0])
 """
 
 
 class Process(OffloadTest):
-    def start(self, code: str, *first_on_path: Path) -> subprocess.Popen[str]:
+    def start(
+        self, code: str, *first_on_path: Path, stderr: int = subprocess.PIPE
+    ) -> subprocess.Popen[str]:
         path = [*first_on_path, Path(__file__).parent, os.environ["PYTHONPATH"]]
         child = subprocess.Popen(
             [sys.executable, "-c", code],
             cwd=self.folder,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=stderr,
             text=True,
         )
         self.addCleanup(child.kill)
@@ -66,6 +70,40 @@ finally:
         self.assertRegex(child.communicate()[1], "KeyboardInterrupt\n$")
         self.assertEqual(child.returncode, -signal.SIGINT)
         self.assertEqual(spillway.newest_checkpoint(self.folder), self.folder / "rescued")
+
+    def test_it_says_what_it_does_and_imports_no_framework(self) -> None:
+        code = """
+import sys, torch, spillway
+offload = spillway.Offload(host_budget="16MiB", spill_dirs=".", log_length=1)
+model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(10)])
+optimizer = spillway.AdamW(model.parameters(), offload=offload)
+for _ in range(4):
+    before = offload.stats().disk_written_bytes
+    model(torch.ones(1024)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    offload.synchronize()
+print((offload.stats().disk_written_bytes - before) / 2**20)
+print({"accelerate", "lightning", "transformers", "trl"} & sys.modules.keys())
+spillway.save_checkpoint("saved", model)
+spillway.load_checkpoint("saved", model)
+"""
+        terminal, its_end = os.openpty()
+        child = self.start(code, stderr=its_end)
+        os.close(its_end)
+        shown = b""
+        # Once the child has ended, a read fails.
+        with contextlib.suppress(OSError), os.fdopen(terminal, "rb", buffering=0) as screen:
+            while more := screen.read(4096):
+                shown += more
+        written_mib, imported = child.communicate()[0].splitlines()
+        self.assertEqual(imported, "set()")
+        text = shown.decode()
+        self.assertRegex(text, "keeping up to 16 MiB of tensors in RAM, and spilling the rest to .")
+        (forecast,) = re.findall(r"a step of AdamW will write about ([0-9.]+) MiB", text)
+        self.assertAlmostEqual(float(forecast) / float(written_mib), 1, delta=0.15)
+        self.assertRegex(text, r"writing model.safetensors: 50% of 40.* a checkpoint: 100% of 40")
+        self.assertTrue(text.endswith("\r\x1b[K"))
 
     def test_another_torch_is_refused_at_import(self) -> None:
         package = self.folder / "spillway"

@@ -6,6 +6,7 @@ import datetime
 import os
 import signal
 import threading
+import unittest
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,9 @@ class Run:
             if step % 2 == 0:
                 norm = float(self.optimizer.clip_grad_norm(0.01))
             else:
-                norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.01).item()
+                # With that option, torch's own code gathers and writes the gradients.
+                checks = step % 4 == 1
+                norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.01, 2, checks).item()
             self.optimizer.step()
             torch.testing.assert_close(norm, self.plain_step(step), rtol=1e-4, atol=0)
             self.progress["step"] += 1
@@ -142,6 +145,17 @@ def everyday(run: Run, _folder: Path) -> None:
     if len(seen) != SAMPLES // run.ranks:
         raise AssertionError(f"the hook ran {len(seen)} times")
     torch.testing.assert_close(run.model.head.weight.grad, run.plain.head.weight.grad)
+
+    check = unittest.TestCase()
+    run.offload.synchronize()
+    dist.barrier()
+    before = run.offload.stats().received_bytes
+    nn.utils.clip_grad_norm_([run.model.head.weight], 1e-4)
+    check.assertLess(run.offload.stats().received_bytes - before, run.model.head.weight.nbytes / 10)
+    other = torch.optim.RMSprop(run.model.parameters())
+    for call in (other.step, lambda: run.offload.manage(other)):
+        with check.assertRaisesRegex((RuntimeError, ValueError), "RMSprop cannot step"):
+            call()
 
 
 def interleave(run: Run, folder: Path) -> None:
