@@ -12,7 +12,9 @@ namespace {
 Holds before_use(at::TensorList tensors, Access access) {
   Holds holds;
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.defined()) holds.nodes.push_back(GradientHook::attach(tensor));
+    if (!tensor.defined()) continue;
+    holds.nodes.push_back(GradientHook::attach(tensor));
+    if (StepScope* const step = StepScope::current()) step->expose(tensor);
   }
   if (MicroBatch* const batch = MicroBatch::current(); batch != nullptr && !tensors.empty())
     holds.turn = batch->before_lease(tensors, access);
@@ -32,8 +34,8 @@ auto with_stored_bytes(const at::Tensor& tensor, const Body& body) {
 }  // namespace
 
 KernelLease::KernelLease(at::TensorList read, at::TensorList written) {
-  const StepScope::Pause pause;
   holds_ = {before_use(written, Access::kWrite), before_use(read, Access::kRead)};
+  const StepScope::Pause pause;
   for (const at::Tensor& tensor : read) lease_.want(tensor, Access::kRead);
   for (const at::Tensor& tensor : written) {
     if (!tensor.defined()) continue;
@@ -46,7 +48,6 @@ KernelLease::KernelLease(at::TensorList read, at::TensorList written) {
 }
 
 ScratchLease::ScratchLease(at::TensorList tensors) {
-  const StepScope::Pause pause;
   holds_ = before_use(tensors, Access::kRead);
   for (const at::Tensor& tensor : tensors) {
     const ManagedStorage* const storage = stored(tensor);
@@ -75,7 +76,6 @@ void ScratchLease::close() {
 
 void ScratchLease::finish() {
   close();
-  const StepScope::Pause pause;
   for (const Copy& copy : copies_) {
     const bool is_unchanged = with_stored_bytes(copy.original, [&](const at::Tensor& own) {
       return own.is_cpu() ? std::memcmp(own.const_data_ptr(), copy.scratch.const_data_ptr(),

@@ -43,6 +43,7 @@ class ScratchLease {
   };
   void close();
 
+  const StepScope::Pause pause_;  // so that what the kernel makes has its pointer too
   Holds holds_;
   std::vector<Copy> copies_;
 };

@@ -78,6 +78,7 @@ auto reporting(Ask ask) {
 
 // What a `with` block holds, since Python does not say when an object is destroyed.
 struct LeaseScope {
+  std::optional<libtorch::StepScope::Pause> pause;
   std::unique_ptr<libtorch::KernelLease> lease;
 };
 struct ScratchScope {
@@ -116,9 +117,13 @@ void bind_scopes(py::module_& module) {
 
   py::class_<LeaseScope>(module, "Lease")
       .def(py::init(unlocked([](const Tensors& read, const Tensors& written) {
-        return LeaseScope{std::make_unique<libtorch::KernelLease>(read, written)};
+        return LeaseScope{libtorch::StepScope::Pause(),
+                          std::make_unique<libtorch::KernelLease>(read, written)};
       })))
-      .def("end", unlocked([](LeaseScope& scope) { scope.lease.reset(); }));
+      .def("end", unlocked([](LeaseScope& scope) {
+             scope.lease.reset();
+             scope.pause.reset();
+           }));
 
   py::class_<ScratchScope>(module, "ScratchLease")
       .def(py::init(unlocked([](const Tensors& tensors) {

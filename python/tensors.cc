@@ -1,6 +1,7 @@
 // Modules and single tensors.
 
 #include "libtorch/autograd/dequantized.h"
+#include "libtorch/dispatch/gradient_ops.h"
 #include "libtorch/storage/assignment.h"
 #include "libtorch/storage/managed_storage.h"
 #include "libtorch/storage/ordinary.h"
@@ -12,6 +13,7 @@ namespace {
 
 // All of an offloaded storage as one tensor, or nothing for any other.
 std::optional<at::Tensor> contents_of(const c10::Storage& storage) {
+  const libtorch::StepScope::Pause pause;
   const auto* const managed = libtorch::ManagedStorage::of(storage.unsafeGetStorageImpl());
   if (managed == nullptr || managed->mirrored()) return std::nullopt;
   const DType dtype = managed->dtype();
@@ -99,11 +101,16 @@ void bind_tensors(py::module_& module) {
                const c10::impl::ForceDispatchKeyGuard guard(keys);
                return function(*arguments, **named);
              });
+  module.def("call_with_norms_from_sums", [](const py::function& function) {
+    const libtorch::NormsFromSums from_sums;
+    return function();
+  });
   module.def("note_raw_access", torch::wrap_pybind_function([](const at::Tensor& tensor) {
-               if (libtorch::StepScope* const step = libtorch::StepScope::current()) step->flush();
+               if (libtorch::StepScope* const step = libtorch::StepScope::current())
+                 step->expose(tensor);
                libtorch::Dequantized::forget(tensor);
              }));
-  module.def("contents_of", &contents_of);
+  module.def("contents_of", torch::wrap_pybind_function(&contents_of));
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
 }
 

@@ -159,9 +159,9 @@ class Offload {
 
   // A dry run. `step` is one whole step of training on the largest batch, `optimizer.step()`
   // included, and is called up to four times. Afterwards every tensor that it wrote or assigned,
-  // the optimizers, the gradients and the generators are as they were. Any other state, such
-  // as a scheduler's count, is the step's own to keep. Running out of memory makes a plan that does
-  // not fit; other errors are thrown.
+  // Spillway's optimizers, the state of LibTorch's, the gradients and the generators are as they
+  // were. Any other state, such as a scheduler's count, is the step's own to keep. Running out of
+  // memory makes a plan that does not fit; other errors are thrown.
   Plan plan(const std::function<void()>& step) const { return plan(std::vector{step}); }
   // For several shapes of batch, since memory outside Spillway does not always grow with size.
   Plan plan(const std::vector<std::function<void()>>& steps) const;

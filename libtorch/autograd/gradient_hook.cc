@@ -12,11 +12,13 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-// A custom function's forward runs without either kind of gradient, after its edges have been made.
-bool is_in_custom_function() {
-  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
-         !c10::InferenceMode::is_enabled();
-}
+// A node's stream cannot be set otherwise. See ThrowFlag in internals.cc for the means.
+c10::Stream& stream_of_input(autograd::InputMetadata& input);
+template <c10::Stream autograd::InputMetadata::* kStream>
+struct InputStream {
+  friend c10::Stream& stream_of_input(autograd::InputMetadata& input) { return input.*kStream; }
+};
+template struct InputStream<&autograd::InputMetadata::stream_>;
 
 thread_local std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> unshared_incoming;
 
@@ -121,33 +123,60 @@ class CatchHook final : public autograd::FunctionPostHook {
   autograd::Node& node_;
 };
 
+// A node that is kept has to follow its parameter's shape and the stream, as a new one would.
+GradientHook::NodePtr hooked_node(const at::Tensor& parameter, bool makes_one) {
+  static auto* const mutex = new Mutex;
+  const UnwindableLock lock(*mutex);
+  GradientHook::NodePtr node = autograd::impl::try_get_grad_accumulator(parameter);
+  if (node && makes_one && !node->input_metadata(0).is_same_shape(parameter)) {
+    node = {};
+    autograd::impl::set_grad_accumulator(parameter,
+                                         decltype(autograd::AutogradMeta::grad_accumulator_)(node));
+  }
+  if (!node && makes_one) node = autograd::impl::grad_accumulator(parameter);
+  if (!node) return node;
+  const auto is_own = [](const auto& hook) {
+    return dynamic_cast<CatchHook*>(hook.get()) != nullptr;
+  };
+  if (std::ranges::none_of(node->post_hooks(), is_own)) {
+    node->add_pre_hook(std::make_unique<NoteUnshared>(*node));
+    node->add_post_hook(std::make_unique<CatchHook>(parameter, *node));
+  }
+  return node;
+}
+
+bool is_forward_pass() {
+  // Python's custom functions run without either kind of gradient, after their edges are made.
+  const bool in_function =
+      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+  return (c10::GradMode::is_enabled() || in_function) && autograd::get_current_graph_task_id() < 0;
+}
+
 }  // namespace
 
 GradientHook::NodePtr GradientHook::attach(const at::Tensor& tensor) {
   const autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(tensor);
-  const bool records = c10::GradMode::is_enabled();
-  if (meta == nullptr || !meta->requires_grad_ || meta->grad_fn_ ||
-      !(records || is_in_custom_function()) || tensor.is_inference()) {
+  if (meta == nullptr || !meta->requires_grad_ || meta->grad_fn_ || tensor.is_inference())
     return {};
-  }
   // The gradient of what ranks share is theirs too, which only a fused optimizer has them expect.
   const ManagedStorage* const weights = ManagedStorage::of(tensor);
   if (weights == nullptr || weights->role() != Role::kParameter ||
       (weights->shared() && !weights->runtime()->has_had_trainer)) {
     return {};
   }
-  NodePtr node = records ? autograd::impl::grad_accumulator(tensor)
-                         : autograd::impl::try_get_grad_accumulator(tensor);
-  if (!node) return node;
-  static auto* const mutex = new Mutex;
-  const UnwindableLock lock(*mutex);
-  if (std::ranges::none_of(node->post_hooks(), [](const auto& hook) {
-        return dynamic_cast<const CatchHook*>(hook.get()) != nullptr;
-      })) {
-    node->add_pre_hook(std::make_unique<NoteUnshared>(*node));
-    node->add_post_hook(std::make_unique<CatchHook>(tensor, *node));
+  NodePtr node = hooked_node(tensor, /*makes_one=*/c10::GradMode::is_enabled());
+  if (node && !tensor.is_cpu() && is_forward_pass()) {
+    const c10::Stream current = stream_of(tensor.device());
+    if (node->input_metadata(0).stream() != current)
+      stream_of_input(node->mutable_input_metadata(0)) = current;
   }
   return node;
+}
+
+GradientHook::NodePtr GradientHook::keep(const at::Tensor& parameter) {
+  return parameter.requires_grad() && parameter.is_leaf() && !parameter.is_inference()
+             ? hooked_node(parameter, /*makes_one=*/true)
+             : NodePtr();
 }
 
 bool GradientHook::is_incoming_and_unshared(const at::Tensor& values) {

@@ -15,6 +15,8 @@ class GradientHook {
   // For each tagged tensor that an operation is given. Keep the result until autograd has seen the
   // operation. It is null unless the tensor is a parameter that will get a gradient.
   static NodePtr attach(const at::Tensor& tensor);
+  // While the result is kept, that parameter has its hooks even if no operation has used it.
+  static NodePtr keep(const at::Tensor& parameter);
   // Whether these are values that autograd is accumulating on this thread, and that nothing else
   // has.
   static bool is_incoming_and_unshared(const at::Tensor& values);

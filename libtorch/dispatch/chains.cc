@@ -165,7 +165,16 @@ void Chains::run_before(const Invocation& call) {
 }
 
 void Chains::run_all(absl::FunctionRef<void()> after_each) {
-  for (; !chains_.empty(); after_each()) run(chains_.begin());
+  std::exception_ptr first;
+  while (!chains_.empty()) {
+    try {
+      run(chains_.begin());
+      after_each();
+    } catch (...) {
+      if (!first) first = std::current_exception();
+    }
+  }
+  if (first) std::rethrow_exception(first);
 }
 
 void Chains::run(Place place) {
@@ -179,7 +188,19 @@ void Chains::run(Place place) {
   const c10::Stream current = stream_of(chain.stream.device());
   const c10::OptionalStreamGuard on_its_stream(
       current == chain.stream ? std::nullopt : std::optional(chain.stream));
-  if (!try_whole(chain)) run_in_tiles(chain);
+  try {
+    if (!try_whole(chain)) run_in_tiles(chain);
+  } catch (...) {
+    for (const Link& link : chain.links) {
+      if (!link.result.defined() || stored(link.result) != nullptr) continue;
+      storage_of(link.result)
+          ->release_data_and_set_meta_custom_data_ptr_error_msg_(
+              "spillway: this tensor has no values, because the optimizer's step that made it "
+              "failed. "
+              "Resume from a checkpoint");
+    }
+    throw;
+  }
   // Whatever the optimizer did to order the two streams, it did before this work was there.
   if (current == chain.stream) return;
   c10::Event done(current.device_type());

@@ -27,6 +27,7 @@ class Chains {
   Results put_off(const Invocation& call);
   // Runs the chains that have one of the call's tensors.
   void run_before(const Invocation& call);
+  // If one fails, the others still run.
   void run_all(absl::FunctionRef<void()> after_each);
 
  private:

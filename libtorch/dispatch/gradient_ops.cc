@@ -62,7 +62,7 @@ Results measure_gradients(const Invocation& call) {
     return std::nullopt;
   }
   std::vector<Tensor> norms = gradients_of(call);
-  if (norms.empty()) return std::nullopt;
+  if (norms.empty() || (norms[0].is_cpu() && !NormsFromSums::is_on())) return std::nullopt;
   for (Tensor& each : norms) {
     const auto type = call["dtype"].toOptional<c10::ScalarType>().value_or(each.scalar_type());
     // A norm beyond the dtype's range is infinite, where filling with it would be an error.

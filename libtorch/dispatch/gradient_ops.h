@@ -7,6 +7,21 @@
 
 namespace spillway::libtorch {
 
+// While one exists, this thread's norms of gradients on the CPU come from the engine's sums, as on
+// a GPU. Otherwise LibTorch reads them there, and so gives its very bits.
+class NormsFromSums {
+ public:
+  NormsFromSums() { ++depth; }
+  ~NormsFromSums() { --depth; }
+  NormsFromSums(const NormsFromSums&) = delete;
+  NormsFromSums& operator=(const NormsFromSums&) = delete;
+
+  static bool is_on() { return depth > 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
 // The L2 norms of whole gradients: norm, linalg_vector_norm and _foreach_norm.
 Results measure_gradients(const Invocation& call);
 // mul_ and _foreach_mul_, by one number from 0 to 1.

@@ -84,6 +84,8 @@ class Call {
       return;
     }
     if (is_set_to_tensor()) keep_managed(tensor(0), tensor(1));
+    // Its storage may yet move into the store.
+    if (is_set_to_tensor() && is_tagged(tensor(1))) tag(tensor(0));
     survey(outermost);
     const Storages given = journal != nullptr ? storages() : Storages();
     auto recipe =
@@ -376,7 +378,8 @@ class Call {
       return finish_collectives() ? run_with_lease() : run_without_room(error);
     }
     // The host's memory is pinned, so such a copy would really go on after the lease has ended.
-    if (lease->holds_host_memory()) {
+    // Within a step, its result might move into the store before it has arrived.
+    if (lease->holds_host_memory() || StepScope::current() != nullptr) {
       if (const auto index = schema_.argumentIndexWithName("non_blocking"))
         stack_[base_ + *index] = false;
     }
@@ -410,6 +413,8 @@ class Call {
   }
 
   void run_collective() {
+    if (StepScope* const step = StepScope::current())
+      each_value([&](const at::Tensor& value) { step->expose(value); });
     if (!touches_managed_) return run_kernel();
     if (touches_tiled_) copy_out_small_views();
     auto lease = std::make_unique<StorageLease>();

@@ -15,10 +15,12 @@ namespace {
 // Muon has six alive while it works on one matrix.
 constexpr size_t kTemporaries = 8;
 
-bool is_worth_moving(const at::Tensor& tensor) {
-  return tensor.defined() && is_dense(tensor) && is_supported(tensor.device()) &&
+// Memory that cannot be resized is borrowed, or has been lent for good.
+bool is_worth_moving(const Runtime& runtime, const at::Tensor& tensor) {
+  return tensor.defined() && is_dense(tensor) &&
+         (tensor.is_cpu() || (tensor.is_cuda() && tensor.get_device() == runtime.device_index)) &&
          !tensor.requires_grad() && tensor.storage().nbytes() >= kMinMovedBytes &&
-         ManagedStorage::of(tensor) == nullptr;
+         tensor.storage().resizable() && ManagedStorage::of(tensor) == nullptr;
 }
 
 }  // namespace
@@ -73,7 +75,7 @@ void StreamedStep::adopt(at::TensorList state) {
   const Pause pause;
   Adoption adoption(runtime_);
   for (const at::Tensor& tensor : state) {
-    if (is_worth_moving(tensor))
+    if (is_worth_moving(*runtime_, tensor))
       adoption.add(tensor, name_for(tensor.sizes()), /*shared=*/false, Role::kOptimizerState);
   }
   adoption.commit();
@@ -96,7 +98,8 @@ Results StreamedStep::before(const Invocation& call, c10::DispatchKeySet keys) {
 }
 
 void StreamedStep::note_made(const at::Tensor& tensor) {
-  if (!is_worth_moving(tensor) || torch::autograd::get_current_graph_task_id() >= 0) return;
+  if (!is_worth_moving(*runtime_, tensor) || torch::autograd::get_current_graph_task_id() >= 0)
+    return;
   tag(tensor);
   made_.push_back({tensor.storage().getWeakStorageImpl(), tensor.scalar_type(),
                    c10::DimVector(tensor.sizes())});
@@ -105,8 +108,9 @@ void StreamedStep::note_made(const at::Tensor& tensor) {
 void StreamedStep::move_all_but(size_t newest) {
   if (made_.size() <= newest) return;
   std::erase_if(made_, [](const Made& made) { return made.storage.expired(); });
-  for (; made_.size() > newest; made_.pop_front()) {
-    const Made& made = made_.front();
+  while (made_.size() > newest) {
+    const Made made = std::move(made_.front());
+    made_.pop_front();
     if (const auto storage = made.storage.lock()) {
       ManagedStorage::move_in(runtime_, *storage, made.type, name_for(made.sizes),
                               {Role::kOptimizerState});
@@ -116,6 +120,12 @@ void StreamedStep::move_all_but(size_t newest) {
 
 void StreamedStep::flush() {
   chains_.run_all([this] { move_all_but(kTemporaries); });
+}
+
+void StreamedStep::expose(const at::Tensor& tensor) {
+  flush();
+  if (is_tagged(tensor) && is_worth_moving(*runtime_, tensor))
+    tensor.storage().unsafeGetStorageImpl()->set_resizable(false);
 }
 
 void StreamedStep::finish() {

@@ -31,6 +31,7 @@ class StreamedStep final : public StepScope {
   // For a result that shares its storage with nothing else.
   void note_made(const at::Tensor& tensor);
   void flush() override;
+  void expose(const at::Tensor& tensor) override;
   // Call it at the end, also after an exception.
   void finish();
 

@@ -34,6 +34,8 @@ class StepScope {
   // The one that this thread is within, or null.
   static StepScope* current() { return running; }
   virtual void flush() = 0;
+  // For a tensor whose address someone is about to take. If it is in ordinary memory, it stays.
+  virtual void expose(const at::Tensor& tensor) = 0;
 
  protected:
   ~StepScope() = default;

@@ -124,6 +124,7 @@ void Trainer::enlist(Adoption& adoption, const at::Tensor& parameter, size_t ind
 
   Slot& slot = slots_.try_emplace(parameter.unsafeGetTensorImpl(), Slot{parameter}).first->second;
   slot.seen_in = round_;
+  slot.node = GradientHook::keep(parameter);
   weights->settle_masters();
   follow_entry(slot);
   const bool misfit =

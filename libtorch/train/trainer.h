@@ -3,6 +3,7 @@
 
 #include <absl/container/node_hash_map.h>
 
+#include "libtorch/autograd/gradient_hook.h"
 #include "libtorch/storage/adoption.h"
 #include "libtorch/storage/gradients.h"
 #include "libtorch/train/options.h"
@@ -66,6 +67,7 @@ class Trainer {
  private:
   struct Slot {
     at::Tensor parameter;
+    GradientHook::NodePtr node;
     StatePtr state;
     bool has_entry = false;
     uint64_t seen_in = 0;

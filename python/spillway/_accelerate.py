@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from spillway import _resuming
-from spillway._frameworks import mapping_files
 from spillway._joining import join_ranks
 from spillway._offload import Offload
 from spillway._wrapping import Function, wrap
@@ -60,7 +59,7 @@ class _LeftOut:
         return _resuming.PLACEHOLDER
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.was_streamed = state_dict.keys() == _resuming.PLACEHOLDER.keys()
+        self.was_streamed = _resuming.is_placeholder(state_dict)
         if not self.was_streamed:
             self._optimizer.load_state_dict(state_dict)
 
@@ -76,27 +75,44 @@ def _without_optimizers(accelerator: Any) -> Iterator[list[_LeftOut]]:
 
 
 def _save_state(accelerator: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Scripts may call it on one rank alone, and a checkpoint takes them all."""
+    writes = accelerator.is_main_process or accelerator.project_configuration.save_on_each_node
+    if accelerator.num_processes > 1 and writes:
+        return original(*args, **kwargs)
     with _without_optimizers(accelerator):
         folder = original(*args, **kwargs)
-    for index, optimizer in enumerate(accelerator._optimizers):
+    for index, optimizer in enumerate(accelerator._optimizers if writes else ()):
         _resuming.save_state(_resuming.place_of(folder, index), optimizer)
     return folder
 
 
 def _load_state(
-    offload: Offload, accelerator: Any, original: Function, /, *args: Any, **kwargs: Any
+    offload: Offload,
+    accelerator: Any,
+    original: Function,
+    /,
+    input_dir: Any = None,
+    load_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
 ) -> None:
     folders: list[Path] = []
     with (
         accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder)),
         _without_optimizers(accelerator) as left_out,
         offload.build(),
-        mapping_files(),
     ):
-        original(*args, **kwargs)
+        original(input_dir, {"mmap": True} | (load_kwargs or {}), **kwargs)
     for index, optimizer in enumerate(accelerator._optimizers):
         if left_out[index].was_streamed:
             _resuming.load_state(_resuming.place_of(folders[0], index), optimizer)
+
+
+def _clip_grad_norm(
+    accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    """Its own takes the norm of a list of gradients, which on ranks would gather each."""
+    accelerator.unscale_gradients()
+    return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
 
 def manage(offload: Offload, accelerator: Any) -> None:
@@ -113,6 +129,7 @@ def manage(offload: Offload, accelerator: Any) -> None:
         raise ValueError("spillway: call manage before prepare, or before a Trainer's train")
     if accelerator.num_processes > 1:
         join_ranks(offload, [])
+        accelerator.clip_grad_norm_ = functools.partial(_clip_grad_norm, accelerator)
     for model in accelerator._models:
         take_model(offload, accelerator, model)
     wrap(accelerator, "prepare", functools.partial(_prepare, offload, accelerator))

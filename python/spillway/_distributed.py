@@ -1,4 +1,4 @@
-"""Fits torch's ways of training on several ranks to parameters that those share."""
+"""Keeps ranks from mistaking one parameter for another, and from being wrapped in DDP as well."""
 
 import functools
 from collections.abc import Iterable
@@ -10,9 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from spillway import _C
 from spillway._live import live_objects
 from spillway._modules import NamedTensor, view_of
-from spillway._wrapping import Function, wrap, wrap_everywhere
-
-_EUCLIDEAN = 2.0
+from spillway._wrapping import Function, wrap
 
 
 def _refuse_ddp() -> None:
@@ -59,29 +57,7 @@ def prepare_for_ranks(offload: _C.Offload, parameters: Iterable[torch.Tensor]) -
     offload.manage_module(view_of(named))
 
 
-def _clip_grad_norm(  # noqa: PLR0913, PLR0917 - they are torch's
-    original: Function,
-    parameters: torch.Tensor | Iterable[torch.Tensor],
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
-) -> Any:
-    """Torch's own would gather every gradient, where the ranks need only exchange one number."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        first = next((each for each in parameters if each.requires_grad), None)
-        managed = None if first is None else _C.managed(first)
-        is_usual = float(norm_type) == _EUCLIDEAN and not error_if_nonfinite
-        if first is not None and managed and managed.shared and is_usual:
-            norm = _C.clip_grad_norm(first, parameters, float(max_norm))
-            if norm is not None:
-                return torch.tensor(norm, dtype=torch.float64).to(first)
-    return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
-
-
 @functools.cache
 def install() -> None:
     """Does nothing after the first time."""
     wrap(DistributedDataParallel, "__init__", _wrap_in_ddp)
-    wrap_everywhere(torch.nn.utils.clip_grad, {"clip_grad_norm_": _clip_grad_norm})

@@ -12,6 +12,7 @@ import torch
 
 from spillway import (
     _C,
+    _clipping,
     _distributed,
     _frameworks,
     _interleaving,
@@ -98,6 +99,7 @@ def _wrap_torch() -> None:
     _source_files.install()
     _moving.install()
     _distributed.install()
+    _clipping.install()
     _streaming.install()
     _kernels.install()
     _frameworks.install()

@@ -1,11 +1,13 @@
 """An optimizer's state within a framework's own checkpoint folder, streamed within the budget."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch.optim import Optimizer
 
+from spillway import _C
 from spillway._checkpoints import load_checkpoint, save_checkpoint
 from spillway._streaming import parameters_of
 
@@ -18,15 +20,30 @@ def place_of(folder: str | os.PathLike[str], index: int = 0) -> Path:
     return Path(folder, f"spillway_{index}" if index else "spillway")
 
 
-def _trained(optimizer: Optimizer) -> torch.nn.Module:
+def is_placeholder(saved: object) -> bool:
+    return isinstance(saved, dict) and saved.keys() == PLACEHOLDER.keys()
+
+
+def _weights_at(optimizer: Optimizer, places: Iterable[int]) -> torch.nn.Module:
     """The framework's own file has these weights too, and lacks their masters."""
-    return torch.nn.ParameterList(each for each in parameters_of(optimizer) if each.requires_grad)
+    parameters = parameters_of(optimizer)
+    weights = torch.nn.Module()
+    for place in places:
+        if place < len(parameters):
+            weights.register_parameter(str(place), parameters[place])  # type: ignore[arg-type]
+    return weights
 
 
 def save_state(place: Path, optimizer: Optimizer) -> None:
     place.parent.mkdir(parents=True, exist_ok=True)
-    save_checkpoint(place, _trained(optimizer), optimizer)
+    trained = [
+        index
+        for index, each in enumerate(parameters_of(optimizer))
+        if each.requires_grad or each in optimizer.state
+    ]
+    save_checkpoint(place, _weights_at(optimizer, trained), optimizer)
 
 
 def load_state(place: Path, optimizer: Optimizer) -> None:
-    load_checkpoint(place, _trained(optimizer), optimizer, random=False)
+    names = _C.CheckpointReader(os.fsencode(place)).names("model", 0)
+    load_checkpoint(place, _weights_at(optimizer, map(int, names)), optimizer, random=False)

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spillway import _C
+from spillway._modules import is_dense
+from spillway._quantized import parts_of
 from spillway._wrapping import Function, wrap
 
 # The function in which torch runs the hooks of a step, and then the class's own `step`.
@@ -26,9 +28,16 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
+def _tensors_in_state(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """Quantized state comes as the plain tensors within it."""
+    for each in tree_leaves(list(optimizer.state.values())):
+        if isinstance(each, torch.Tensor):
+            yield each
+            yield from (part.tensor for part in parts_of("", each))
+
+
 def _ordinary_state(optimizer: Optimizer) -> list[torch.Tensor]:
-    values = tree_leaves(list(optimizer.state.values()))
-    return [each for each in values if isinstance(each, torch.Tensor) and not _C.is_tagged(each)]
+    return [each for each in _tensors_in_state(optimizer) if not _C.managed(each)]
 
 
 @contextmanager
@@ -44,6 +53,8 @@ def _streaming(
         yield
     finally:
         scope.end()
+    # This also prepares the classes of new quantized state for parts that are managed.
+    list(_tensors_in_state(optimizer))
 
 
 def manage_state(optimizer: Optimizer) -> None:
@@ -114,7 +125,9 @@ def _load_state_dict(original: Function, optimizer: Optimizer, /, *args: Any, **
     # Torch keeps the very tensors that it is given, which are the caller's or lie in a mapped file.
     @functools.cache
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if _C.is_tagged(tensor) or tensor.dim() == 0 else tensor.clone()
+        for part in parts_of("", tensor):
+            part.tensor.data = own(part.tensor)
+        return tensor.clone() if is_dense(tensor) and not _C.is_tagged(tensor) else tensor
 
     with _streaming(optimizer, parameters, [], is_step=False):
         result = original(optimizer, *args, **kwargs)

@@ -3,6 +3,7 @@
 
 #include <spillway/libtorch.h>
 #include <torch/nn/modules/embedding.h>
+#include <torch/optim/rmsprop.h>
 
 #include <iostream>
 

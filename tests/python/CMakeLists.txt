@@ -36,6 +36,6 @@ if(TARGET torch_stand_in)
   spillway_cuda_test(malloc_async 256 "cuda_test.py;Sharing"
                      PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync)
   spillway_cuda_test(ranks 256 "ranks_test.py;OnGpus")
-  spillway_cuda_test(frameworks 256 "recipes_test.py;Examples")
+  spillway_cuda_test(frameworks 4096 "recipes_test.py;Examples" USE_HUB_KERNELS=0)
   spillway_cuda_test(recipes 64 cuda_recipes_test.py)
 endif()

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import bitsandbytes
 import torch
+import torchao.optim
 from torch import Tensor, nn
 
 import spillway
@@ -177,6 +179,40 @@ class OwnCode(OffloadTest):
         self.assert_same(model, plain)
         self.assertTrue(all(map(is_offloaded, model.parameters())))
         self.assertFalse(is_offloaded(torch.zeros_like(model[0][0].weight)))
+
+    def test_a_pointer_that_it_takes_stays_valid(self) -> None:
+        class Pointing(torch.optim.Optimizer):
+            def step(self, closure: Any = None) -> Any:
+                copies = [each.grad * 2 for each in self.param_groups[0]["params"]]
+                own = torch.ones(4096)
+                return copies, own, own.data_ptr(), [each.clone() for each in copies]
+
+        model = make_stack()
+        self.offload.manage(model)
+        backward(model, 0)
+        copies, own, pointer, _ = Pointing(model.parameters(), {}).step()
+        self.assertEqual((own.data_ptr(), is_offloaded(copies[0])), (pointer, True))
+
+    def test_quantized_state_goes_into_the_store_and_comes_back(self) -> None:
+        for make in (bitsandbytes.optim.AdamW8bit, torchao.optim.AdamW8bit):
+            with self.subTest(make.__module__), torch.compiler.set_stance("force_eager"):
+                model, plain = make_stack(layers=6), make_stack(layers=6)
+                self.offload = self.make_offload(host_budget="4MiB")
+                self.offload.manage(model)
+                for each in (model, plain):
+                    run(each, optimizer := make(each.parameters()), range(2))
+                    torch.save(optimizer.state_dict(), self.folder / "state.pt")
+                    optimizer = make(each.parameters())
+                    optimizer.load_state_dict(torch.load(self.folder / "state.pt"))
+                    run(each, optimizer, range(2, 4))
+                    stats = self.offload.stats()
+                    stored = [
+                        tier.bytes_by_role["optimizer_state"] for tier in (stats.host, stats.disk)
+                    ]
+                    self.assertTrue(
+                        each is plain or sum(stored) >= total_bytes(model.parameters()) / 2.1
+                    )
+                self.assert_same(model, plain)
 
     def test_other_dtypes_and_unused_parameters(self) -> None:
         for dtype in (torch.float64, torch.float16):

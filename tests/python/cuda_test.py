@@ -607,6 +607,7 @@ class OtherOptimizers(CudaTest):
                 offload.manage(model, device="cuda")
                 optimizers = [any_optimizer.make_optimizer(name, each) for each in (model, plain)]
                 any_optimizer.run(model, optimizers[0], range(2))
+                offload.synchronize()
                 before = offload.stats().device.traffic_by_role["optimizer_state"]
                 any_optimizer.run(model, optimizers[0], range(2, 3))
                 offload.synchronize()
@@ -616,7 +617,9 @@ class OtherOptimizers(CudaTest):
                 state = any_optimizer.arrays_of(optimizers[0])
                 self.assertTrue(all(each.is_cuda and is_offloaded(each) for each in state))
                 state_bytes = sum(each.nbytes for each in state)
-                self.assertLessEqual(after.bytes_in - before.bytes_in, state_bytes)
+                # Adafactor has only vectors, which it uses again after its temporaries.
+                trips = 2 if name == "Adafactor" else 1
+                self.assertLessEqual(after.bytes_in - before.bytes_in, trips * state_bytes)
                 self.assertEqual(after.bytes_out - before.bytes_out, state_bytes)
 
     def test_one_resumes_there_from_a_checkpoint_with_a_clipped_gradient(self) -> None:

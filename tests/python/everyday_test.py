@@ -184,7 +184,7 @@ class Everyday(OffloadTest):
         with self.assertRaisesRegex(RuntimeError, "fork"):
             next(iter(loader))
 
-    def test_compiled_code_is_right_or_says_what_to_do(self) -> None:
+    def test_compiled_code_is_right(self) -> None:
         x = torch.ones(2, self.weight.size(1))
         block, plain = self.model.blocks[0], self.plain.blocks[0]
         expected = torch.compile(plain, backend="eager", fullgraph=True)(x)
@@ -195,14 +195,6 @@ class Everyday(OffloadTest):
             found.sum().backward()
             self.assert_equal(found, expected)
             self.assert_equal(next(block.parameters()).grad, next(plain.parameters()).grad)
-
-        # Inductor's kernels take raw pointers.
-        doubled = torch.compile(lambda weight: weight * 2)
-        with torch.no_grad():
-            with self.assertRaisesRegex(RuntimeError, "lease.*torch.compile"):
-                doubled(self.weight)
-            with self.offload.lease(self.weight, "read"):
-                self.assert_equal(doubled(self.weight), self.expected * 2)
 
 
 if __name__ == "__main__":

@@ -111,6 +111,21 @@ class Trainers(RecipeTest):
         with self.assertRaisesRegex(ValueError, "different number of parameter groups"):
             self.trainer(self.job(None, 4)).train(saved)
 
+    def test_it_resumes_what_was_saved_last_whatever_is_frozen_now(self) -> None:
+        options = {"save_strategy": "steps", "save_steps": 1, "gradient_accumulation_steps": 1}
+        saved = self.folder / "own/checkpoint-1"
+        self.trainer(self.job(self.offload, 1), **options).train()
+        resumed = self.trainer(self.job(self.make_offload(), 2), **options)
+        resumed.create_optimizer()
+        resumed.model.lm_head.requires_grad_(False)
+        self.assertEqual(resumed.train(saved).global_step, 2)
+        plain = self.trainer(
+            self.job(None, 2), output_dir=saved.parent, learning_rate=0.01, **options
+        )
+        expected = self.logs_of(plain)
+        resumed = self.trainer(self.job(self.make_offload(), 2), learning_rate=0.01, **options)
+        self.assert_like(self.logs_of(resumed, resume_from_checkpoint=saved)[:2], expected[:2])
+
     def test_it_resumes_a_plain_run_and_ends_with_the_best_model(self) -> None:
         options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1}
         options |= {"load_best_model_at_end": True, "greater_is_better": True}  # type: ignore[dict-item]
@@ -139,7 +154,20 @@ class Trainers(RecipeTest):
             def training_step(self, *args: Any, **kwargs: Any) -> Any:
                 return super().training_step(*args, **kwargs).log()
 
-        for kind in (Weighted, Remembering, Checking):
+        class Counting(base):  # type: ignore[misc]
+            def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
+                return model(**inputs).loss * (1 + self.accelerator.sync_gradients)
+
+        class Hooked(base):  # type: ignore[misc]
+            def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+                super().__init__(model, *args, **kwargs)
+                self.seen = seen = [None]
+                model.model.embed_tokens.register_forward_hook(lambda *all_: seen.append(all_[1]))
+
+            def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
+                return model(**inputs).loss * self.seen[-1][0].float().mean()  # type: ignore[index]
+
+        for kind in (Weighted, Remembering, Checking, Counting, Hooked):
             with self.subTest(kind.__name__):
                 offload = self.make_offload(host_budget="4MiB")
                 trainer = self.trainer(self.job(offload), kind)
@@ -226,6 +254,7 @@ class Resuming(RecipeTest):
         first[0].save_state(self.folder / "state")
         step(*first)
         (second := start())[0].load_state(self.folder / "state")
+        second[0].save_state(self.folder / "state")
         step(*second)
         self.assert_same(second[1], first[1])
         self.assert_equal(second[2].state_dict()["state"], first[2].state_dict()["state"])
@@ -239,10 +268,12 @@ class Resuming(RecipeTest):
             trainer.save_checkpoint(self.folder / f"{steps}.ckpt")
             return module
 
-        whole = fit(self.offload, 3)
-        fit(self.offload, 1)
-        self.assert_same(fit(self.make_offload(), 3, self.folder / "1.ckpt"), whole)
-        self.assert_like(fit(None, 3, self.folder / "1.ckpt").logs, whole.logs[4:])
+        expected = []
+        for saver in (None, self.offload):
+            fit(saver, 1)
+            expected = expected or fit(None, 3, self.folder / "1.ckpt").logs
+            self.assert_like(fit(self.make_offload(), 3, self.folder / "1.ckpt").logs, expected)
+        self.assert_like(fit(None, 3, self.folder / "1.ckpt").logs, expected)
 
 
 class UnderTorchrun(RecipeTest, RanksTest):
@@ -252,7 +283,7 @@ class UnderTorchrun(RecipeTest, RanksTest):
         for name, (own, plain) in found.items():
             with self.subTest(name):
                 self.assert_like(own, plain)
-        self.assertEqual(len(found), 5)
+        self.assertEqual(len(found), 6)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import torch
 import torch.distributed as dist
 
@@ -38,12 +39,43 @@ def with_a_restart(job: Job) -> Any:
     return trainer.state.log_history
 
 
+def with_a_save_on_one_rank(job: Job) -> Any:
+    """Each rank also has a layer that the other leaves without a gradient."""
+    accelerator = accelerate.Accelerator(
+        cpu=True,
+        kwargs_handlers=[accelerate.DistributedDataParallelKwargs(find_unused_parameters=True)],
+    )
+    if job.offload:
+        job.offload.manage(accelerator)
+    torch.manual_seed(0)
+    model: Any = OwnLayer(torch.nn.Linear(64, 64) for _ in range(2))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
+    logs = []
+    for before in ("", "save", "load", ""):
+        if before == "save" and accelerator.is_main_process:
+            accelerator.save_state(job.output)
+        accelerator.wait_for_everyone()
+        if before == "load":
+            accelerator.load_state(job.output)
+        accelerator.backward(model(torch.ones(64)).square().sum())
+        logs.append({"norm": accelerator.clip_grad_norm_(model.parameters(), 1.0).item()})
+        optimizer.step()
+        optimizer.zero_grad()
+    return logs
+
+
+class OwnLayer(torch.nn.ModuleList):
+    def forward(self, row: torch.Tensor) -> Any:
+        return self[dist.get_rank()](row)
+
+
 def main(folder: Path) -> None:
     recipes = {
         "trainer": with_trainer.train,
         "restart": with_a_restart,
         "dpo": with_dpo.train,
         "accelerate": with_accelerate.train,
+        "saving": with_a_save_on_one_rank,
         "lightning": with_two_devices,
     }
     logs = {}

@@ -104,7 +104,8 @@ TEST_F(ConfigTest, EverySettingComesBackFromJsonAndGoesBackToItsDefault) {
                 std::chrono::milliseconds(1500),
                 "/t.json",
                 3,
-                false};
+                false,
+                true};
   const Config loaded = must(load(to_json(config)));
   for (const Setting& setting : all_settings()) {
     EXPECT_FALSE(setting.get(config).empty()) << setting.name;

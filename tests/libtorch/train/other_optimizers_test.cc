@@ -1,5 +1,6 @@
 // LibTorch's own optimizers, and a user's, on managed parameters.
 
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/optim.h>
 
 #include "tests/libtorch/fixture.h"
@@ -80,6 +81,23 @@ TEST_F(OtherOptimizers, ACheckpointNamesWhatItCannotHoldOrLoad) {
   optim::LBFGS unknown(model.parameters());
   EXPECT_THAT(thrown_by([&] { save_checkpoint(dir.path() / "other", model, unknown); }),
               ::testing::HasSubstr("does not know the state of torch::optim::LBFGS"));
+}
+
+struct Doubling : torch::autograd::Function<Doubling> {
+  static torch::Tensor forward(torch::autograd::AutogradContext* /*context*/,
+                               const torch::Tensor& weights) {
+    return weights * 2;
+  }
+  static Tensors backward(torch::autograd::AutogradContext* /*context*/, const Tensors& given) {
+    return {given[0] * 2};
+  }
+};
+
+TEST_F(OtherOptimizers, AParameterThatOnlyACustomFunctionUsesHasItsGradientInTheStore) {
+  const torch::Tensor weights = ones({4096}).requires_grad_();
+  offload.manage(weights);
+  Doubling::apply(weights).sum().backward();
+  EXPECT_THAT(thrown_by([&] { weights.grad().data_ptr(); }), ::testing::HasSubstr("offloaded"));
 }
 
 struct SignMomentum : optim::Optimizer {
