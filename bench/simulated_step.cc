@@ -92,8 +92,9 @@ void compare_micro_batches(const Options& options, uint64_t count,
   absl::PrintF(
       "MODELLED DRIVE, SIMULATED GPU. %d micro-batches. The drive's time is %.2f s a step.\n\n"
       "| Compute ÷ drive time | Each saves, MiB | Group | s/step | ÷ the plain loop's | GPU busy "
-      "| Bytes read | Bytes written | Trips up | Trips down | Done ahead | Planned ÷ taken |\n"
-      "|---|---|---|---|---|---|---|---|---|---|---|---|\n",
+      "| Bytes read | Bytes written | Trips up | Trips down | Done ahead | Wrong guesses "
+      "| Planned ÷ taken |\n"
+      "|---|---|---|---|---|---|---|---|---|---|---|---|---|\n",
       count, drive_seconds);
   Trainer trainer(options.config, options.drive);
   for (int i = 0; i < kWarmUpSteps; ++i) trainer.step(0);
@@ -108,11 +109,12 @@ void compare_micro_batches(const Options& options, uint64_t count,
       const Figures run = trainer.measure(compute_seconds, i == 0 ? std::min(steps, 7) : steps);
       if (i == 0) plain_seconds = run.seconds;
       absl::PrintF(
-          "| %g | %s | %d | %.2f | %.2f | %.0f%% | %.1f | %.1f | %.1f | %.1f | %.0f%% | %.2f |\n",
+          "| %g | %s | %d | %.2f | %.2f | %.0f%% | %.1f | %.1f | %.1f | %.1f | %.0f%% | %d | %.2f "
+          "|\n",
           ratio, i > 0 ? std::to_string(saved_mib[i - 1]) : "Plain loop", run.group_size,
           run.seconds, run.seconds / plain_seconds, 100 * compute_seconds / run.seconds,
           run.read_bytes, run.written_bytes, run.trips_up, run.trips_down, 100 * run.ahead_share,
-          planned_seconds(options, compute_seconds, batches) / run.seconds);
+          run.wrong_guesses, planned_seconds(options, compute_seconds, batches) / run.seconds);
       std::fflush(stdout);
     }
   }

@@ -67,7 +67,8 @@ Tensor argument_on_host(const Tensor& tensor) {
   TORCH_CHECK(tensor.dim() == 0 || tensor.numel() == 0 || !tensor.is_floating_point(),
               "Expected all tensors to be on the same device, but found cuda and cpu");
   Tensor copy = at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
-  copy.unsafeGetTensorImpl()->set_wrapped_number(tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    copy.unsafeGetTensorImpl()->set_wrapped_number(true);
   return copy;
 }
 

@@ -3,10 +3,17 @@
 import importlib
 import json
 import shutil
+import sys
 import unittest
 import warnings
 from pathlib import Path
 from typing import Any
+
+import card
+
+# The stand-in cannot run Triton's kernels, and TRL has other ways without them.
+if card.IS_STAND_IN:
+    sys.modules["triton"] = None  # type: ignore[assignment]
 
 import accelerate
 import datasets
@@ -26,6 +33,13 @@ hf.logging.disable_progress_bar()
 datasets.disable_progress_bars()
 
 Logs = list[dict[str, Any]]
+# With activations that spill, the size of a group would depend on the machine's speeds.
+SETTINGS: dict[str, Any] = {
+    "host_budget": "4MiB",
+    "device_budget": "2MiB",
+    "thresholds": {},
+    "spill_activations": False,
+}
 
 
 def figures(logs: Logs) -> Logs:
@@ -40,7 +54,7 @@ class RecipeTest(OffloadTest):
     def setUp(self) -> None:
         super().setUp()
         self.enterContext(warnings.catch_warnings(action="ignore"))
-        self.offload = self.make_offload(host_budget="4MiB", device_budget="2MiB", thresholds={})
+        self.offload = self.make_offload(**SETTINGS)
         common.make_toy_model(self.folder / "model")
 
     def job(self, offload: spillway.Offload | None, steps: int = 3) -> Job:
@@ -169,7 +183,7 @@ class Trainers(RecipeTest):
 
         for kind in (Weighted, Remembering, Checking, Counting, Hooked):
             with self.subTest(kind.__name__):
-                offload = self.make_offload(host_budget="4MiB")
+                offload = self.make_offload(**SETTINGS)
                 trainer = self.trainer(self.job(offload), kind)
                 self.assertIsInstance(trainer, kind)
                 self.assert_like(
