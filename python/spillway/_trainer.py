@@ -91,5 +91,5 @@ def manage(offload: Offload, trainer: Any) -> None:
     for model in models_of(trainer):
         _accelerate.take_model(offload, trainer.accelerator, model)
     if not isinstance(trainer, _Managed):
-        trainer.__class__ = _managed_class(type(trainer))
+        trainer.__class__ = _managed_class(trainer.__class__)
     trainer._offload = offload

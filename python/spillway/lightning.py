@@ -60,7 +60,8 @@ class Strategy(DDPStrategy):
     def __init__(self, offload: Offload, **kwargs: Any) -> None:
         if not isinstance(offload, Offload):
             raise TypeError(f"spillway: offload is a {type(offload).__name__}, not an Offload")
-        super().__init__(**{"checkpoint_io": _StreamingIO()} | kwargs)
+        kwargs.setdefault("checkpoint_io", _StreamingIO())
+        super().__init__(**kwargs)
         self.offload = offload
 
     @property

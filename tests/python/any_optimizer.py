@@ -26,7 +26,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 def _forms() -> dict[str, Make]:
     forms: dict[str, Make] = {}
     for name, kind in vars(torch.optim).items():
-        if not inspect.isclass(kind) or name in _APART:
+        if not isinstance(kind, type) or name in _APART:
             continue
         make = functools.partial(kind, lr=1e-3, **_OPTIONS.get(name, {}))
         offered = inspect.signature(kind).parameters

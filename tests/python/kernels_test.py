@@ -69,7 +69,7 @@ class Inductor(Kernels):
         ).to(DEVICE)
         plain = copy.deepcopy(model)
         self.offload.manage(model)
-        chain = torch.compile(nn.Sequential(*[block[0] for block in model]))
+        chain = torch.compile(nn.Sequential(*[next(block.children()) for block in model]))
         with (
             torch.no_grad(),
             self.assertRaisesRegex(torch.OutOfMemoryError, r"layer.compile\(\).*_budget"),
@@ -101,7 +101,7 @@ class TritonScale(torch.autograd.Function):
         return multiply(rows, weight)
 
     @staticmethod
-    def backward(context: Any, given: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(context: Any, given: Tensor) -> tuple[Tensor, Tensor]:
         rows, weight = context.saved_tensors
         return multiply(given.contiguous(), weight), (given * rows).sum(0)
 

@@ -142,7 +142,7 @@ class Trainers(RecipeTest):
 
     def test_it_resumes_a_plain_run_and_ends_with_the_best_model(self) -> None:
         options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1}
-        options |= {"load_best_model_at_end": True, "greater_is_better": True}  # type: ignore[dict-item]
+        options |= {"load_best_model_at_end": True, "greater_is_better": True}
         plain = self.trainer(self.job(None), **options)
         expected = self.logs_of(plain)
         trainer = self.trainer(self.job(self.offload), **options)
@@ -282,7 +282,7 @@ class Resuming(RecipeTest):
             trainer.save_checkpoint(self.folder / f"{steps}.ckpt")
             return module
 
-        expected = []
+        expected: list[Any] = []
         for saver in (None, self.offload):
             fit(saver, 1)
             expected = expected or fit(None, 3, self.folder / "1.ckpt").logs
