@@ -61,7 +61,7 @@ class Copying final : public autograd::SavedVariableHooks {
 
   void call_pack_hook(const at::Tensor& tensor) override { usual_->call_pack_hook(tensor); }
   at::Tensor call_unpack_hook() override {
-    const at::Tensor tensor = usual_->call_unpack_hook();
+    at::Tensor tensor = usual_->call_unpack_hook();
     if (stored(tensor) == nullptr || tiled(tensor) != nullptr) return tensor;
     const c10::NoGradGuard no_grad;
     return tensor.clone();
