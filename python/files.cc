@@ -5,6 +5,7 @@
 #include "libtorch/files/named_tensors.h"
 #include "libtorch/files/saved_form.h"
 #include "libtorch/storage/building.h"
+#include "libtorch/storage/devices.h"
 #include "libtorch/storage/in_place.h"
 #include "libtorch/storage/late_masters.h"
 #include "python/binding.h"
@@ -79,10 +80,9 @@ std::optional<at::Tensor> load_in_place(const SafetensorsReader& reader, const s
     return std::nullopt;
   const std::optional<c10::ScalarType> type = libtorch::scalar_type_of(stored->dtype);
   if (!type || !libtorch::is_supported(device)) return std::nullopt;
-  if (device.is_cuda() && !device.has_index())
-    device = c10::impl::VirtualGuardImpl(device.type()).getDevice();
-  return libtorch::tensor_in_place(building->runtime(), libtorch::sizes_of(*stored), *type, device,
-                                   name, {check(reader.locate(*stored))});
+  return libtorch::tensor_in_place(building->runtime(), libtorch::sizes_of(*stored), *type,
+                                   libtorch::resolve_device(device), name,
+                                   {check(reader.locate(*stored))});
 }
 
 void bind_checkpoints(py::module_& module) {

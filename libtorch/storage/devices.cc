@@ -39,6 +39,16 @@ std::string explain_full_card(c10::DeviceIndex index) {
 
 bool is_supported(c10::Device device) { return device.is_cpu() || device.is_cuda(); }
 
+c10::Device resolve_device(c10::Device device) {
+  if (device.is_cpu()) return c10::kCPU;
+  if (device.has_index() || !is_supported(device)) return device;
+  // The engine says best why there is no GPU at all.
+  const bool present = c10::impl::hasDeviceGuardImpl(device.type()) &&
+                       c10::impl::VirtualGuardImpl(device.type()).deviceCount() > 0;
+  return present ? c10::impl::VirtualGuardImpl(device.type()).getDevice()
+                 : c10::Device(device.type(), 0);
+}
+
 absl::Status use_device(const std::shared_ptr<Runtime>& runtime, c10::Device device) {
   if (device.is_cpu() || runtime->device_index == device.index()) return absl::OkStatus();
   SPILLWAY_RETURN_IF_ERROR(runtime->engine.use_device(device.index()));

@@ -11,6 +11,8 @@ namespace spillway::libtorch {
 
 // The CPU, or the accelerator.
 bool is_supported(c10::Device device);
+// The device as a tensor names it: the CPU without an index, and "cuda" as the current GPU.
+c10::Device resolve_device(c10::Device device);
 inline Tier tier_of(c10::Device device) { return device.is_cpu() ? Tier::kHost : Tier::kDevice; }
 
 // Gives the engine that device, if it is not the CPU.

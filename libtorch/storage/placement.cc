@@ -53,15 +53,7 @@ Destination resolve(const std::shared_ptr<Runtime>& runtime, Destination destina
   c10::Device& device = *destination.device;
   TORCH_CHECK(is_supported(device), "spillway: cannot offload a model on ", device,
               "; use the CPU or a CUDA device");
-  if (device.is_cpu()) {
-    device = c10::kCPU;
-  } else if (!device.has_index()) {
-    // The engine says best why there is no GPU at all.
-    const bool present = c10::impl::hasDeviceGuardImpl(device.type()) &&
-                         c10::impl::VirtualGuardImpl(device.type()).deviceCount() > 0;
-    device = present ? c10::impl::VirtualGuardImpl(device.type()).getDevice()
-                     : c10::Device(device.type(), 0);
-  }
+  device = resolve_device(device);
   check(use_device(runtime, device));
   return destination;
 }

@@ -52,11 +52,7 @@ Layout layout_asked_for(const Invocation& call, c10::IntArrayRef sizes, const Te
 }
 
 c10::Device device_asked_for(const Invocation& call, c10::Device usual) {
-  const c10::Device device = call["device"].toOptional<c10::Device>().value_or(usual);
-  if (device.is_cpu()) return c10::kCPU;
-  return device.has_index() || !is_supported(device)
-             ? device
-             : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+  return resolve_device(call["device"].toOptional<c10::Device>().value_or(usual));
 }
 
 bool asks_for_plain_memory(const Invocation& call) {

@@ -103,7 +103,7 @@ _running: contextvars.ContextVar[Callable[[nn.Module, str, Any], None]] = contex
     "spillway_set_attribute"
 )
 _watch_lock = threading.Lock()
-_watchers: list[Any] = []  # what each found as the modules' __setattr__
+_watchers = 0  # how many calls of interleave are under way
 
 
 def _watched_set_attribute(module: nn.Module, name: str, value: Any) -> None:
@@ -112,17 +112,18 @@ def _watched_set_attribute(module: nn.Module, name: str, value: Any) -> None:
 
 @contextmanager
 def _watching_attributes() -> Iterator[None]:
-    global _set_attribute  # noqa: PLW0603 - another library may have replaced it since the import
+    # Another library may have replaced the modules' __setattr__ since the import.
+    global _set_attribute, _watchers  # noqa: PLW0603
     with _watch_lock:
         if not _watchers:
             _set_attribute = nn.Module.__setattr__
             nn.Module.__setattr__ = _watched_set_attribute  # type: ignore[method-assign,assignment]
-        _watchers.append(None)
+        _watchers += 1
     try:
         yield
     finally:
         with _watch_lock:
-            _watchers.pop()
+            _watchers -= 1
             if not _watchers:
                 nn.Module.__setattr__ = _set_attribute  # type: ignore[method-assign]
 

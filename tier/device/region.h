@@ -46,7 +46,6 @@ struct Region {
     return {std::move(tensor), 0, bytes};
   }
 
-  bool is_whole() const { return bytes == tensor->bytes(); }
   uint64_t end_bytes() const { return offset_bytes + bytes; }
   Key key() const { return {tensor->id, offset_bytes, bytes}; }
 
