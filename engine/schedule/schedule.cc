@@ -44,15 +44,15 @@ Schedule::Next Schedule::use(UseKey key, const Use& use) {
   return use_known(symbol_for(key, use), use);
 }
 
-// After its last use a gradient only waits to be freed. What has not been written yet then stays,
-// and never will be.
+// After its last use a gradient only waits to be freed. What is on the drive already leaves first.
+// The rest costs a write and no read, so it leaves next, before weights and state that cost both.
 void Schedule::use_gradient(UseKey key, const tier::Extent& extent) {
   if (own_steps_ == 0 || !key.gradient) return;
   const MutexLock lock(mutex_);
   const UseOrder::Symbol symbol = symbol_for(key, {extent});
   const bool is_last = ++known_[symbol].own_uses >= known_[symbol].usual_own_uses;
   use_known(symbol, {extent});
-  if (is_last) store_.expect_unwritten(extent, now());
+  if (is_last) store_.expect_unwritten(extent, next_step());
 }
 
 Schedule::Next Schedule::use_known(UseOrder::Symbol symbol, const Use& use) {

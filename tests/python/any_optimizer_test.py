@@ -69,6 +69,16 @@ class OwnCode(OffloadTest):
                 rewritten = weights if "ScheduleFree" in name else 0  # it works in its gradients
                 self.assertLessEqual(written / 2, 1.02 * (2 * weights + state + rewritten))
 
+    def test_gradients_that_the_step_has_used_make_room_and_weights_do_not(self) -> None:
+        size = total_bytes(make_stack(layers=32).parameters())
+        self.offload = self.make_offload(host_budget=size * 3 // 2, thresholds={})
+        model, optimizer, _, _ = self.pair("Adafactor", layers=32)
+        run(model, optimizer, range(3))
+        before = self.offload.stats().disk.traffic_by_role["parameter"].bytes_in
+        _, written = self.traffic(lambda: run(model, optimizer, range(2)))
+        self.assertGreater(written, size)
+        self.assertEqual(self.offload.stats().disk.traffic_by_role["parameter"].bytes_in, before)
+
     def test_it_reads_ahead(self) -> None:
         self.offload = self.make_offload(host_budget="6MiB", thresholds={})
         model, optimizer, _, _ = self.pair("RMSprop foreach", layers=32)

@@ -338,7 +338,6 @@ TEST_F(Patterns, LargeGradientsAndTheirNormAreTheSameOnAnyNumberOfLibTorchsThrea
 }
 
 TEST_F(Patterns, LoraOverAFrozenBaseThatIsWrittenOnce) {
-  uint64_t written = 0;
   config.thresholds.lowest_tier = {Tier::kDisk, Tier::kHost, Tier::kHost, Tier::kHost};
   config.host_budget = Bytes::kib(140);
   offload = Offload(config);
@@ -354,12 +353,12 @@ TEST_F(Patterns, LoraOverAFrozenBaseThatIsWrittenOnce) {
       const auto x = base.batch();
       base.forward(x + x.mm(adapter[0]).mm(adapter[1])).square().mean().backward();
       optimizer->step();
-      if (side.offload && step == 0) written = side.offload->stats().disk_written_bytes;
     }
     return clones_of(adapter);
   });
-  EXPECT_LE(offload.stats().disk_written_bytes - written, (20 * 8) << 10)
-      << "after the first step, only the adapter's two chunks";
+  // The adapter's two chunks may be written as they begin, and after each step.
+  const uint64_t base_bytes = 16 * (64 * 64 + 64) * sizeof(float);
+  EXPECT_LE(offload.stats().disk_written_bytes, base_bytes + (1 + 20) * (8 << 10));
 }
 
 TEST_F(Patterns, AFrozenTeacherAndAnEmaCopy) {
