@@ -7,6 +7,8 @@
 
 namespace spillway::libtorch {
 
+inline constexpr uint64_t kBeyondAnyCard = uint64_t{1} << 44;
+
 // What shares the cards with LibTorch's allocator.
 struct Neighbour {
   // Frees memory if the card is short of that much. Returns how many bytes it freed.

@@ -63,7 +63,6 @@ class SharingAllocator final : public forwarding::Allocator {
       } catch (const c10::OutOfMemoryError& error) {
         // The driver's figure for what is free was too hopeful, or the request cannot be met at
         // all.
-        constexpr uint64_t kBeyondAnyCard = uint64_t{1} << 44;
         const c10::DeviceIndex device = c10::cuda::current_device();
         while (coming < kBeyondAnyCard && neighbour_.make_way(device, coming) == 0) coming *= 2;
         TORCH_CHECK_WITH(OutOfMemoryError, coming < kBeyondAnyCard, error.msg(),

@@ -95,6 +95,11 @@ PlacedLease::~PlacedLease() {
 
 void empty_cache(c10::Device device) { c10::getDeviceAllocator(device.type())->emptyCache(); }
 
+void free_all_spare(c10::Device device) {
+  make_way(device.index(), kBeyondAnyCard);
+  empty_cache(device);
+}
+
 void copy_within(c10::Device device, Engine& engine, TensorId id, Access access, std::byte* data) {
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
   const Range range{id, access};

@@ -24,18 +24,21 @@ DeviceStream current_stream(c10::Device device);
 
 // Has LibTorch return the device memory that it only caches.
 void empty_cache(c10::Device device);
+// The same after every engine on the card has let go of all that it can. That includes gradients on
+// their way down, which are in LibTorch's memory.
+void free_all_spare(c10::Device device);
 
 // Makes the GPU current, which takes no call where it is the only one.
 c10::OptionalDeviceGuard make_current(c10::Device device);
 
 // Calls the engine with the device current and the thread's stream. If the engine finds no room,
-// it is called once more after `empty_cache`.
+// it is called once more after `free_all_spare`.
 template <typename Call>
 auto on_stream(c10::Device device, const Call& call) {
   const c10::OptionalDeviceGuard guard = make_current(device);
   auto result = call(current_stream(device));
   if (result.ok() || !absl::IsResourceExhausted(status_of(result))) return result;
-  empty_cache(device);
+  free_all_spare(device);
   return call(current_stream(device));
 }
 

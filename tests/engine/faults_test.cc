@@ -185,8 +185,12 @@ TEST_F(FaultsTest, WaitsAreChargedToTheirTierAndTensor) {
   const Stats before = engine.stats();
   for (const TensorId id : ids) (void)must(engine.lease(id));
   const Parameter parameter = add_with_gradient("fc.weight", 200'000);
-  must(engine.step({&parameter, 1}, {}));
-  must(read_all<float>(engine, parameter.weights, 1));
+  // On a busy machine an update can end before its reader has asked.
+  ASSERT_TRUE(eventually([&] {
+    must(engine.step({&parameter, 1}, {}));
+    must(read_all<float>(engine, parameter.weights, 1));
+    return engine.stats().stalls.update_seconds > 0;
+  }));
 
   const Stats stats = engine.stats();
   EXPECT_GT(stats.stalls.disk_seconds, before.stalls.disk_seconds);
@@ -197,7 +201,6 @@ TEST_F(FaultsTest, WaitsAreChargedToTheirTierAndTensor) {
     EXPECT_EQ(stalls.update_seconds > 0, name == "fc.weight") << name;
   }
   EXPECT_EQ(count, stats.stalls.count);
-  EXPECT_GT(stats.stalls.update_seconds, 0);
 }
 
 TEST_F(FaultsTest, SpilledTensorsCanBeReadWhileTheSpillFileGrows) {

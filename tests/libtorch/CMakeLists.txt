@@ -27,4 +27,8 @@ if(TARGET torch_stand_in)
   gtest_discover_tests(libtorch_gpu_test TEST_PREFIX StandIn. TEST_FILTER -Host*
                        DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES ENVIRONMENT LD_PRELOAD=${stand_in_libraries})
+  # Margins, slabs and loans grow with the card, so one that others have filled behaves differently.
+  add_test(NAME StandIn.OnALargeCard COMMAND libtorch_gpu_test --gtest_filter=OnDevice.*)
+  set_tests_properties(StandIn.OnALargeCard PROPERTIES
+                       ENVIRONMENT "LD_PRELOAD=${stand_in_libraries};STAND_IN_CARD_MIB=81559")
 endif()

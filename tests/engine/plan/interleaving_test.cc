@@ -81,15 +81,17 @@ TEST(Groups, OnADeviceMayMoveMoreToHideTheUpdate) {
   EXPECT_EQ(size_chosen(load, 20e9), 1);
 }
 
-// The bytes that a pass reads once the order is known. Each turn leaves out another tensor.
+// The mean bytes that a pass reads once the order is known. Reads ahead may end in their own pass or
+// in the next, so one pass alone says little. Each turn leaves out another tensor.
 uint64_t bytes_read_in_turns(int turns) {
   constexpr size_t kBlock = 4;
+  constexpr int kCountedPasses = 8;
   const ScratchDir dir;
   Store store = must(Store::create(config_in(dir, Bytes::kib(512))));
   const std::vector<TensorId> tensors = add_several(store, 16 * kBlock, 24 << 10);
   uint64_t before = 0;
-  for (int pass = 0; pass < 4; ++pass) {
-    before = store.stats().disk_read_bytes;
+  for (int pass = 0; pass < 3 + kCountedPasses; ++pass) {
+    if (pass == 3) before = store.stats().disk_read_bytes;
     for (size_t first = 0; first < tensors.size(); first += kBlock) {
       store.begin_block();
       for (int turn = 0; turn < turns; ++turn) {
@@ -102,7 +104,7 @@ uint64_t bytes_read_in_turns(int turns) {
     }
     store.end_block();
   }
-  return store.stats().disk_read_bytes - before;
+  return (store.stats().disk_read_bytes - before) / kCountedPasses;
 }
 
 TEST(Turns, WithinABlockReadNoMoreThanOneDoes) {

@@ -59,8 +59,9 @@ TEST_F(OnDevice, AModelLargerThanTheCardGetsThereWithItsValuesAndTrains) {
   const Offload sharing(config_in(dir, Bytes::mib(16)));
   ASSERT_EQ(sharing.device(test_device().index()), test_device());
   Stack().loss().backward();  // loads the kernels, which takes memory on a real card
-  // Filling the card makes the fixture's Offload give up what it has there, which is taken too.
-  const Tensors others = {fill_card_but(128 * kMib), fill_card_but(64 * kMib)};
+  // Filling the card makes any Offload give up what it has there, which is taken too.
+  Tensors others = {fill_card_but(128 * kMib)};
+  while (card().free_bytes > 72 * kMib) others.push_back(fill_card_but(64 * kMib));
   EXPECT_THROW(make()->to(test_device()), c10::OutOfMemoryError);
 
   torch::manual_seed(0);
