@@ -24,7 +24,9 @@ file(CONFIGURE OUTPUT ${package}/_build.py @ONLY CONTENT
 if(SKBUILD)
   install(TARGETS spillway_python DESTINATION spillway COMPONENT python)
   install(FILES ${package}/_build.py DESTINATION spillway COMPONENT python)
-  install(PROGRAMS $<TARGET_FILE:spillway_command> DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  # In the package the command finds a wheel's libraries, wherever pip has put the scripts.
+  install(PROGRAMS $<TARGET_FILE:spillway_command> DESTINATION spillway COMPONENT python)
+  install(PROGRAMS command.py RENAME spillway DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 else()
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/spillway spillway/*.py*)
   foreach(source IN LISTS sources)

@@ -128,7 +128,7 @@ CheckpointBuffer::CheckpointBuffer(std::span<const Part> parts, uint64_t one_in)
         store.make_buffer(Role::kGradient, bytes, std::make_shared<Name>(kCheckpointName)),
         Access::kOverwrite);
     Stalls unseen;
-    if (auto pin = store.pin({&extent, 1}, tier::Tenure::kHeld, unseen); pin.ok()) {
+    if (auto pin = store.pin({&extent, 1}, tier::Tenure::kScratch, unseen); pin.ok()) {
       workspace_.memory = pin_.emplace(*std::move(pin)).bytes(0);
       return;
     }

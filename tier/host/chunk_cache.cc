@@ -231,17 +231,13 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
 }
 
 ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_turn) {
-  const bool held = request.tenure == Tenure::kHeld;
+  const bool held = request.tenure != Tenure::kBrief;
   if (held) {
     const Refusal demand = demand_of(request);
     const uint64_t needed = demand.total_chunks();
     demand_.frames = std::max(demand_.frames, needed);
     if (needed > frames_.size() + withdrawn_) return Verdict::kBlockedByLeases;
-    // A checkpoint's buffer passes for a gradient, and shrinks with the budget. A real one is no
-    // larger than its weights.
-    if (!request.needs.empty() && request.needs[0].chunk->role != Role::kGradient) {
-      most_held_ = std::max(most_held_, demand.wanted_chunks + demand.held_chunks);
-    }
+    if (request.tenure == Tenure::kHeld) most_held_ = std::max(most_held_, without_scratch(demand));
   }
   const uint64_t absent = std::ranges::count_if(
       request.needs, [](const auto& need) { return need.chunk->frame == kNoFrame; });
@@ -273,7 +269,7 @@ void ChunkCache::fill(const PinRequest& request) {
   run_frame_jobs(absent);
   for (const auto& [chunk, access] : request.needs) {
     if (chunk->state == ChunkState::kEmpty || chunk->state == ChunkState::kOnDisk)
-      residency_.fill(*chunk, access, /*untrusted=*/request.tenure == Tenure::kHeld);
+      residency_.fill(*chunk, access, /*untrusted=*/request.tenure != Tenure::kBrief);
   }
   run_frame_jobs(std::move(absent));
 }
@@ -305,6 +301,14 @@ Refusal ChunkCache::demand_of(const PinRequest& request) const {
   return demand;
 }
 
+uint64_t ChunkCache::without_scratch(const Refusal& demand) const {
+  uint64_t chunks = demand.wanted_chunks + demand.held_chunks;
+  for (const Role role : kRoles) {
+    if (residency_.thresholds().lowest_tier[role] == Tier::kDisk) chunks -= scratch_chunks_[role];
+  }
+  return chunks;
+}
+
 void ChunkCache::claim(const PinRequest& request, bool claimed) {
   for (const auto& need : request.needs) {
     residency_.change(*need.chunk, [&] { need.chunk->claimed = claimed; });
@@ -330,13 +334,14 @@ bool ChunkCache::wait_for_other_leases(const PinRequest& request,
 }
 
 void ChunkCache::take_pins(const PinRequest& request) {
-  const bool held = request.tenure == Tenure::kHeld;
+  const bool held = request.tenure != Tenure::kBrief;
   ++(held ? holders_[request.thread] : brief_requests_);
   for (const auto& need : request.needs) {
     Chunk& chunk = *need.chunk;
     residency_.change(chunk, [&] { ++chunk.pins; });
     chunk.prefetched = chunk.leaving = false;
     if (held && chunk.held_pins++ == 0 && chunk.keepers == 0) ++held_chunks_[chunk.role];
+    if (request.tenure == Tenure::kScratch) ++scratch_chunks_[chunk.role];
   }
 }
 
@@ -346,7 +351,7 @@ void ChunkCache::unpin(const PinRequest& request) {
 }
 
 void ChunkCache::release_pins(const PinRequest& request) {
-  const bool held = request.tenure == Tenure::kHeld;
+  const bool held = request.tenure != Tenure::kBrief;
   if (held) {
     if (--holders_[request.thread] == 0) holders_.erase(request.thread);
     blocked_.clear();
@@ -357,6 +362,7 @@ void ChunkCache::release_pins(const PinRequest& request) {
     Chunk& chunk = *need.chunk;
     residency_.change(chunk, [&] { --chunk.pins; });
     if (held && --chunk.held_pins == 0 && chunk.keepers == 0) --held_chunks_[chunk.role];
+    if (request.tenure == Tenure::kScratch) --scratch_chunks_[chunk.role];
     if (chunk.pins == 0 && chunk.state == ChunkState::kFailed) residency_.drop(chunk);
   }
   settle();

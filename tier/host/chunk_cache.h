@@ -20,6 +20,8 @@ enum class Tenure {
   kBrief,
   // For as long as a caller likes.
   kHeld,
+  // The same for a buffer whose size follows the budget, and so says nothing of what a run needs.
+  kScratch,
 };
 
 struct PinRequest {
@@ -182,6 +184,7 @@ class ChunkCache {
   Verdict verdict_on(FrameUse obstacle) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Verdict try_place(const PinRequest& request, bool has_turn) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Refusal demand_of(const PinRequest& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t without_scratch(const Refusal& demand) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void claim(const PinRequest& request, bool claimed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool wait_for_other_leases(const PinRequest& request,
                              std::chrono::steady_clock::time_point deadline)
@@ -224,7 +227,8 @@ class ChunkCache {
 
   bool in_file_call_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t brief_requests_ ABSL_GUARDED_BY(mutex_) = 0;
-  PerRole<uint64_t> held_chunks_ ABSL_GUARDED_BY(mutex_);  // of those without keepers
+  PerRole<uint64_t> held_chunks_ ABSL_GUARDED_BY(mutex_);     // of those without keepers
+  PerRole<uint64_t> scratch_chunks_ ABSL_GUARDED_BY(mutex_);  // among those
   using ThreadHash = std::hash<std::thread::id>;
   absl::flat_hash_map<std::thread::id, uint64_t, ThreadHash> holders_ ABSL_GUARDED_BY(mutex_);
   // Threads that have found no room since a lease last ended.

@@ -253,7 +253,7 @@ Demand ChunkCache::take_demand() {
 
 uint64_t ChunkCache::take_most_held() {
   const MutexLock lock(mutex_);
-  return std::max(std::exchange(most_held_, 0), demand_of({}).held_chunks);
+  return std::max(std::exchange(most_held_, 0), without_scratch(demand_of({})));
 }
 
 bool ChunkCache::has_leases() const {

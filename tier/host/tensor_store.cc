@@ -316,7 +316,7 @@ PinRequest TensorStore::request_for(std::span<const Extent> extents, Tenure tenu
   PinRequest request{.tenure = tenure};
   for (const auto& [buffer, offset, bytes, access] : extents) {
     const std::span<Chunk> chunks = buffer->chunks_of(offset, bytes);
-    if (tenure == Tenure::kHeld && chunks.size() > 1) request.runs.push_back(chunks);
+    if (tenure != Tenure::kBrief && chunks.size() > 1) request.runs.push_back(chunks);
     uint64_t begin = offset / settings_.chunk_bytes * settings_.chunk_bytes;
     for (Chunk& chunk : chunks) {
       const uint64_t end = std::min(begin + settings_.chunk_bytes, buffer->bytes_);
@@ -392,7 +392,7 @@ absl::StatusOr<Pin> TensorStore::pin_as_is(std::span<const Extent> extents, Tenu
   }
   pin.store_ = this;
   pin.extents_.assign(extents.begin(), extents.end());
-  if (tenure == Tenure::kHeld && pinned_ranges_.has_device()) {
+  if (tenure != Tenure::kBrief && pinned_ranges_.has_device()) {
     for (size_t i = 0; i < extents.size(); ++i) pinned_ranges_.cover(pin.bytes(i));
   }
 

@@ -87,6 +87,16 @@ TEST_F(BackgroundSaveTest, PruningNeverTakesTheCheckpointThatItReplaces) {
   expect_checkpoint_of_step(2);
 }
 
+TEST_F(BackgroundSaveTest, ItsBufferDoesNotKeepTheBudgetFromBeingLowered) {
+  SmallRun run(config_of(StateFormat::kExact, Bytes::mib(32)), kElements);
+  run.train(2);
+  const PendingSave saving = begin_save(run);
+  (void)must(run.engine.lease(run.frozen));
+  must(run.engine.set_budgets({.host = Bytes::kib(400)}));
+  must(saving.wait());
+  expect_checkpoint_of_step(2);
+}
+
 TEST_F(BackgroundSaveTest, WhatFitsInMemoryTwiceNeverSpills) {
   SmallRun run(config_of(StateFormat::kExact, Bytes::mib(4)), kElements);
   run.train(2);

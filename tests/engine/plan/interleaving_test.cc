@@ -81,8 +81,8 @@ TEST(Groups, OnADeviceMayMoveMoreToHideTheUpdate) {
   EXPECT_EQ(size_chosen(load, 20e9), 1);
 }
 
-// The mean bytes that a pass reads once the order is known. Reads ahead may end in their own pass or
-// in the next, so one pass alone says little. Each turn leaves out another tensor.
+// The mean bytes that a pass reads once the order is known. Reads ahead may end in their own pass
+// or in the next, so one pass alone says little. Each turn leaves out another tensor.
 uint64_t bytes_read_in_turns(int turns) {
   constexpr size_t kBlock = 4;
   constexpr int kCountedPasses = 8;
