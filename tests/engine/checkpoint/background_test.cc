@@ -88,7 +88,9 @@ TEST_F(BackgroundSaveTest, PruningNeverTakesTheCheckpointThatItReplaces) {
 }
 
 TEST_F(BackgroundSaveTest, ItsBufferDoesNotKeepTheBudgetFromBeingLowered) {
-  SmallRun run(config_of(StateFormat::kExact, Bytes::mib(32)), kElements);
+  Config own = config_of(StateFormat::kExact, Bytes::mib(32));
+  own.chunk_size = Bytes::kib(8);
+  SmallRun run(own, kElements);
   run.train(2);
   const PendingSave saving = begin_save(run);
   (void)must(run.engine.lease(run.frozen));
