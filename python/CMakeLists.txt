@@ -26,7 +26,7 @@ if(SKBUILD)
   install(FILES ${package}/_build.py DESTINATION spillway COMPONENT python)
   # In the package the command finds a wheel's libraries, wherever pip has put the scripts.
   install(PROGRAMS $<TARGET_FILE:spillway_command> DESTINATION spillway COMPONENT python)
-  install(PROGRAMS command.py RENAME spillway DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  install(PROGRAMS launcher.py RENAME spillway DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 else()
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/spillway spillway/*.py*)
   foreach(source IN LISTS sources)
