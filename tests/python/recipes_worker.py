@@ -3,8 +3,10 @@
 import json
 import sys
 import unittest
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import accelerate
 import torch
@@ -34,7 +36,10 @@ def with_a_restart(job: Job) -> Any:
         trainer = hf.Trainer(job.load(), arguments, train_dataset=job.rows())
         if job.offload:
             job.offload.manage(trainer)
-        trainer.train(checkpoint)
+        # Without Spillway, transformers 5.17 loads the state onto "cpu:0", which torch refuses.
+        on_cpu = mock.patch("torch.serialization.default_restore_location", lambda each, _: each)
+        with nullcontext() if job.offload else on_cpu:
+            trainer.train(checkpoint)
         dist.barrier()
     return trainer.state.log_history
 
