@@ -25,6 +25,7 @@ class PlainAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         pairs = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
+        self.settle_masters([parameter for parameter, _ in pairs])
         if all(parameter.grad.isfinite().all() for parameter, _ in pairs):
             for parameter, group in pairs:
                 self._update(parameter, group)
@@ -36,6 +37,12 @@ class PlainAdamW(torch.optim.AdamW):
         if master is None or master.shape[1:] != values.shape:
             return values
         return torch.where(master[1] == values, master[0], values)
+
+    def settle_masters(self, parameters: list[Tensor]) -> None:
+        """An element that has been changed loses its master, even if it is changed back later."""
+        for parameter in self.masters.keys() & set(parameters):
+            values = parameter.detach().float()
+            self.masters[parameter] = torch.stack([self.master_of(parameter), values])
 
     def _update(self, parameter: Any, group: dict[str, Any]) -> None:
         state = self.state[parameter]

@@ -192,6 +192,8 @@ def edit_the_state(run: Run, draw: random.Random) -> None:
 def reload_the_optimizer(run: Run, _draw: random.Random) -> None:
     if run.offload:
         run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+    else:
+        run.optimizer.settle_masters(run.parameters())
 
 
 @call()

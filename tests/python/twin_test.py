@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from support import OffloadTest, is_offloaded
 from twin import Run, compare
-from twin_calls import CALLS, by_chance
+from twin_calls import CALLS, by_chance, convert_and_back
 
 SEEDS = int(os.environ.get("SPILLWAY_SEEDS", "24"))
 FIRST_SEED = int(os.environ.get("SPILLWAY_FIRST_SEED", "0"))
@@ -39,6 +39,9 @@ class Twins(OffloadTest):
             call, choices = draw.choice(CALLS), draw.random()
             names.append(call.__name__)
             try:
+                # Rounding to bf16 would magnify a difference in the last bit.
+                if call is convert_and_back:
+                    compare(*runs)
                 for run in runs:
                     torch.manual_seed(seed * CALLS_IN_A_RUN + index)
                     call(run, random.Random(choices))
