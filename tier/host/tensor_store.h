@@ -109,7 +109,7 @@ class Pin {
   ~Pin();
 
   // The bytes of an extent from `offset_bytes` on, as far as they are adjacent in memory.
-  // With Tenure::kHeld that is to its end.
+  // Unless the pin is brief, that is to its end.
   std::span<std::byte> bytes(size_t extent, uint64_t offset_bytes = 0) const;
 
  private:
