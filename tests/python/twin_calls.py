@@ -193,7 +193,9 @@ def reload_the_optimizer(run: Run, _draw: random.Random) -> None:
     if run.offload:
         run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
     else:
-        run.optimizer.settle_masters(run.parameters())
+        # A state dict has no master for a parameter that has no state.
+        state = run.optimizer.state
+        run.optimizer.settle_masters([each for each in run.parameters() if state.get(each)])
 
 
 @call()
