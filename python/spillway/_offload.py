@@ -12,6 +12,7 @@ import torch
 
 from spillway import (
     _C,
+    _addresses,
     _clipping,
     _distributed,
     _frameworks,
@@ -96,6 +97,7 @@ def _listed(tensors: Any) -> list[torch.Tensor]:
 
 def _wrap_torch() -> None:
     _raw_readers.install()
+    _addresses.install()
     _source_files.install()
     _moving.install()
     _distributed.install()

@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import itertools
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -19,19 +18,6 @@ import torch
 from spillway import _C
 from spillway._modules import NamedTensor, can_be_streamed, view_of
 from spillway._wrapping import Function, wrap, wrap_everywhere
-
-# These ask for addresses only to find out which tensors share memory: whole modules, or the
-# functions that are named. Any other caller might read from one, and gets the error.
-_COMPARE_ADDRESSES: dict[str, set[str] | None] = {
-    "accelerate.utils.modeling": None,
-    "huggingface_hub.serialization._torch": None,
-    "peft.tuners.tuners_utils": None,
-    "safetensors.torch": {"storage_ptr", "_end_ptr", "_filter_shared_not_shared", "_is_complete"},
-    "torch._tensor": {"__deepcopy__", "_reduce_ex_internal"},
-    "torch.serialization": None,
-    "transformers.modeling_utils": None,
-    "transformers.trainer": None,
-}
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,26 +51,6 @@ def _like_untagged(original: Function, tensor: torch.Tensor, *args: Any, **kwarg
     if _C.is_tagged(tensor):
         tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return original(tensor, *args, **kwargs)
-
-
-def _data_ptr(original: Function, owner: torch.Tensor | torch.UntypedStorage) -> int:
-    if isinstance(owner, torch.Tensor):
-        _C.note_raw_access(owner)
-    try:
-        address: int = original(owner)
-    except RuntimeError:
-        caller = sys._getframe(2)
-        functions = _COMPARE_ADDRESSES.get(caller.f_globals.get("__name__", ""), set())
-        storage = owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner
-        if _C.contents_of(storage) is None or not (
-            functions is None or caller.f_code.co_name in functions
-        ):
-            raise
-        # Beyond every real address, with room for each storage's offsets.
-        address = storage._cdata << 64
-        if isinstance(owner, torch.Tensor):
-            address += int(owner.storage_offset()) * owner.element_size()
-    return address
 
 
 def _is_shared(original: Function, storage: torch.UntypedStorage) -> Any:
@@ -175,8 +141,6 @@ def install() -> None:
     wrap(torch.Tensor, "numpy", _numpy)
     wrap(torch.Tensor, "new", _like_untagged)
     wrap(torch.Tensor, "new_tensor", _like_untagged)
-    wrap(torch.Tensor, "data_ptr", _data_ptr)
-    wrap(torch.UntypedStorage, "data_ptr", _data_ptr)
     wrap(torch.UntypedStorage, "is_shared", _is_shared)
     wrap(torch.UntypedStorage, "copy_", _copy_storage)
     wrap(torch.UntypedStorage, "_write_file", _write_file)

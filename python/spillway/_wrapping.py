@@ -35,11 +35,11 @@ def wrap_everywhere(owner: object, wrappers: Mapping[str, Function]) -> None:
 
 
 class _ImportWatch(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        self._name, self._action = name, action
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[ModuleType], object]]] = {}
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> Any:
-        if name != self._name:
+        if name not in self.actions:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
         if spec is not None:
@@ -48,12 +48,18 @@ class _ImportWatch(importlib.abc.MetaPathFinder):
 
     def _execute(self, original: Function, module: ModuleType) -> None:
         original(module)
-        self._action(module)
+        for action in self.actions[module.__name__]:
+            action(module)
+
+
+_watch = _ImportWatch()
 
 
 def when_imported(name: str, action: Callable[[ModuleType], object]) -> None:
     """Calls `action` with that module, now or once something else imports it."""
     if name in sys.modules:
         action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _ImportWatch(name, action))
+        return
+    if _watch not in sys.meta_path:
+        sys.meta_path.insert(0, _watch)
+    _watch.actions.setdefault(name, []).append(action)

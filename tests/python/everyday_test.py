@@ -89,6 +89,18 @@ class Everyday(OffloadTest):
         self.assert_same(torch.load(io.BytesIO(stream.getvalue()), weights_only=False), self.plain)
         self.assert_same(pickle.loads(pickle.dumps(self.model)), self.plain)
 
+    def test_nothing_can_read_from_an_address_that_a_saver_compares(self) -> None:
+        weight = self.weight
+
+        class ReadsWhileSaved:
+            def __reduce__(self) -> Any:
+                return bytes, (ctypes.string_at(weight.data_ptr(), 4),)
+
+        with self.assertRaises(ctypes.ArgumentError):
+            torch.save(ReadsWhileSaved(), io.BytesIO())
+        with self.assertRaisesRegex(RuntimeError, "lease"):
+            weight.data_ptr()
+
     def test_the_safetensors_package(self) -> None:
         path = str(self.folder / "model.safetensors")
         blocks, expected = self.model.blocks.state_dict(), self.plain.blocks.state_dict()
