@@ -231,7 +231,7 @@ absl::StatusOr<std::optional<Refusal>> ChunkCache::admit(const PinRequest& reque
 }
 
 ChunkCache::Verdict ChunkCache::try_place(const PinRequest& request, bool has_turn) {
-  const bool held = request.tenure != Tenure::kBrief;
+  const bool held = is_held(request.tenure);
   if (held) {
     const Refusal demand = demand_of(request);
     const uint64_t needed = demand.total_chunks();
@@ -269,7 +269,7 @@ void ChunkCache::fill(const PinRequest& request) {
   run_frame_jobs(absent);
   for (const auto& [chunk, access] : request.needs) {
     if (chunk->state == ChunkState::kEmpty || chunk->state == ChunkState::kOnDisk)
-      residency_.fill(*chunk, access, /*untrusted=*/request.tenure != Tenure::kBrief);
+      residency_.fill(*chunk, access, /*untrusted=*/is_held(request.tenure));
   }
   run_frame_jobs(std::move(absent));
 }
@@ -334,7 +334,7 @@ bool ChunkCache::wait_for_other_leases(const PinRequest& request,
 }
 
 void ChunkCache::take_pins(const PinRequest& request) {
-  const bool held = request.tenure != Tenure::kBrief;
+  const bool held = is_held(request.tenure);
   ++(held ? holders_[request.thread] : brief_requests_);
   for (const auto& need : request.needs) {
     Chunk& chunk = *need.chunk;
@@ -351,7 +351,7 @@ void ChunkCache::unpin(const PinRequest& request) {
 }
 
 void ChunkCache::release_pins(const PinRequest& request) {
-  const bool held = request.tenure != Tenure::kBrief;
+  const bool held = is_held(request.tenure);
   if (held) {
     if (--holders_[request.thread] == 0) holders_.erase(request.thread);
     blocked_.clear();

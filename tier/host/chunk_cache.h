@@ -24,6 +24,9 @@ enum class Tenure {
   kScratch,
 };
 
+// Whether it is a caller who decides when the pin ends.
+constexpr bool is_held(Tenure tenure) { return tenure != Tenure::kBrief; }
+
 struct PinRequest {
   struct Need {
     Chunk* chunk;

@@ -59,7 +59,7 @@ std::span<std::byte> Pin::bytes(size_t extent, uint64_t offset_bytes) const {
   const uint64_t position = pinned.offset_bytes + offset_bytes;
   const uint64_t chunk_bytes = store_->settings_.chunk_bytes;
   const uint64_t within = pinned.buffer->place_.offset_bytes + position % chunk_bytes;
-  if (request_.tenure == Tenure::kBrief) length = std::min(length, chunk_bytes - within);
+  if (!is_held(request_.tenure)) length = std::min(length, chunk_bytes - within);
   return {store_->cache_->memory_of(pinned.buffer->chunks_of(position, 1).front()) + within,
           length};
 }
@@ -316,7 +316,7 @@ PinRequest TensorStore::request_for(std::span<const Extent> extents, Tenure tenu
   PinRequest request{.tenure = tenure};
   for (const auto& [buffer, offset, bytes, access] : extents) {
     const std::span<Chunk> chunks = buffer->chunks_of(offset, bytes);
-    if (tenure != Tenure::kBrief && chunks.size() > 1) request.runs.push_back(chunks);
+    if (is_held(tenure) && chunks.size() > 1) request.runs.push_back(chunks);
     uint64_t begin = offset / settings_.chunk_bytes * settings_.chunk_bytes;
     for (Chunk& chunk : chunks) {
       const uint64_t end = std::min(begin + settings_.chunk_bytes, buffer->bytes_);
@@ -392,7 +392,7 @@ absl::StatusOr<Pin> TensorStore::pin_as_is(std::span<const Extent> extents, Tenu
   }
   pin.store_ = this;
   pin.extents_.assign(extents.begin(), extents.end());
-  if (tenure != Tenure::kBrief && pinned_ranges_.has_device()) {
+  if (is_held(tenure) && pinned_ranges_.has_device()) {
     for (size_t i = 0; i < extents.size(); ++i) pinned_ranges_.cover(pin.bytes(i));
   }
 
