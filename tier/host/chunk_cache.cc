@@ -288,10 +288,9 @@ void ChunkCache::run_frame_jobs(std::vector<Chunk*> filled) {
 
 Refusal ChunkCache::demand_of(const PinRequest& request) const {
   const Thresholds& thresholds = residency_.thresholds();
-  Refusal demand{.host_only_chunks = ledger_.host_only(thresholds), .withdrawn_chunks = withdrawn_};
-  for (const Role role : kRoles) {
-    if (thresholds.lowest_tier[role] == Tier::kDisk) demand.held_chunks += held_chunks_[role];
-  }
+  Refusal demand{.held_chunks = sum_for(Tier::kDisk, thresholds, held_chunks_),
+                 .host_only_chunks = ledger_.host_only(thresholds),
+                 .withdrawn_chunks = withdrawn_};
   for (const auto& need : request.needs) {
     if (thresholds.lowest_tier[need.chunk->role] != Tier::kDisk || need.chunk->keepers > 0)
       continue;
@@ -302,11 +301,8 @@ Refusal ChunkCache::demand_of(const PinRequest& request) const {
 }
 
 uint64_t ChunkCache::without_scratch(const Refusal& demand) const {
-  uint64_t chunks = demand.wanted_chunks + demand.held_chunks;
-  for (const Role role : kRoles) {
-    if (residency_.thresholds().lowest_tier[role] == Tier::kDisk) chunks -= scratch_chunks_[role];
-  }
-  return chunks;
+  return demand.wanted_chunks + demand.held_chunks -
+         sum_for(Tier::kDisk, residency_.thresholds(), scratch_chunks_);
 }
 
 void ChunkCache::claim(const PinRequest& request, bool claimed) {

@@ -58,21 +58,15 @@ Census ChunkCache::census() const {
 }
 
 uint64_t ChunkCache::least_frames(const Thresholds& thresholds) const {
-  uint64_t frames = ledger_.host_only(thresholds) + kWorkingChunks;
-  for (const Role role : kRoles) {
-    if (thresholds.lowest_tier[role] == Tier::kDisk) frames += held_chunks_[role];
-  }
-  return frames;
+  return ledger_.host_only(thresholds) + kWorkingChunks +
+         sum_for(Tier::kDisk, thresholds, held_chunks_);
 }
 
 // A role that has been taken off the disk keeps the slots that it already had.
 uint64_t ChunkCache::slots_needed(const Ledger& ledger, const Thresholds& thresholds,
                                   uint64_t frames) const {
-  uint64_t slots = ledger.slots_needed(frames, thresholds);
-  for (const Role role : kRoles) {
-    if (thresholds.lowest_tier[role] != Tier::kDisk) slots += residency_.slots_taken(role);
-  }
-  return slots;
+  return ledger.slots_needed(frames, thresholds) +
+         sum_for(Tier::kHost, thresholds, residency_.slots_taken());
 }
 
 // With that many frames, if not with those that it has.

@@ -14,6 +14,15 @@ constexpr bool is_packed(uint64_t bytes, uint64_t chunk_bytes) {
   return bytes > 0 && bytes <= chunk_bytes / 2;
 }
 
+// The sum over the roles whose lowest tier is `tier`.
+inline uint64_t sum_for(Tier tier, const Thresholds& thresholds, const PerRole<uint64_t>& counts) {
+  uint64_t total = 0;
+  for (const Role role : kRoles) {
+    if (thresholds.lowest_tier[role] == tier) total += counts[role];
+  }
+  return total;
+}
+
 // Buffers of one role.
 struct Tally {
   // `count` may be negative. Returns the most chunks that all of them can take.
@@ -59,22 +68,15 @@ struct Ledger {
   }
 
   uint64_t host_only(const Thresholds& thresholds) const {
-    uint64_t total = bound_for(Tier::kHost, thresholds);
-    for (const Role role : kRoles) {
-      if (thresholds.lowest_tier[role] == Tier::kDisk) total += kept[role];
-    }
-    return total;
+    return bound_for(Tier::kHost, thresholds) + sum_for(Tier::kDisk, thresholds, kept);
   }
 
   // No disk is needed while the frames hold everything. Beyond that, each chunk that may spill has
   // a slot of its own, so that a clean chunk can be dropped without a write.
   uint64_t slots_needed(uint64_t frames, const Thresholds& thresholds) const {
-    uint64_t slots = bound_for(Tier::kDisk, thresholds);
+    const uint64_t slots = bound_for(Tier::kDisk, thresholds);
     if (slots + bound_for(Tier::kHost, thresholds) <= frames) return 0;
-    for (const Role role : kRoles) {
-      if (thresholds.lowest_tier[role] == Tier::kDisk) slots -= in_place[role];
-    }
-    return slots;
+    return slots - sum_for(Tier::kDisk, thresholds, in_place);
   }
 };
 

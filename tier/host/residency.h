@@ -57,7 +57,7 @@ class Residency {
   void pump(bool may_prefetch, bool crowded);
   void finish(const Transfer& transfer);
 
-  uint64_t slots_taken(Role role) const { return slots_taken_[role]; }
+  const PerRole<uint64_t>& slots_taken() const { return slots_taken_; }
   DriveRates drive_rates() const { return meter_.rates(); }
   bool transferring() const { return reading_ + writing_ > 0; }
   // Whether the drive could take more, were it not for that many chunks that the caller asked for.
