@@ -281,7 +281,7 @@ void ChunkCache::run_frame_jobs(std::vector<Chunk*> filled) {
   std::ranges::copy(frames_.take_moved(), std::back_inserter(filled));
   for (Chunk* chunk : filled) residency_.change(*chunk, [&] { chunk->filling = true; });
   mutex_.unlock();
-  for (const FrameJob& job : jobs) job.run();
+  for (const FrameJob& job : jobs) job();
   mutex_.lock();
   for (Chunk* chunk : filled) residency_.change(*chunk, [&] { chunk->filling = false; });
 }

@@ -10,8 +10,6 @@
 namespace spillway::tier {
 namespace {
 
-using enum FrameJob::Kind;
-
 // `bytes` is a multiple of io::kAlignment.
 void swap_bytes(std::byte* a, std::byte* b, size_t bytes) {
   std::array<std::byte, io::kAlignment> page;
@@ -23,22 +21,6 @@ void swap_bytes(std::byte* a, std::byte* b, size_t bytes) {
 }
 
 }  // namespace
-
-void FrameJob::run() const {
-  switch (kind) {
-    case kTouch:
-      return Arena::touch(memory);
-    case kRelease:
-      return Arena::release(memory);
-    case kCopy:
-      std::memcpy(memory.data(), other, memory.size());
-      return;
-    case kSwap:
-      return swap_bytes(memory.data(), other, memory.size());
-    case kZero:
-      std::memset(memory.data(), 0, memory.size());
-  }
-}
 
 FrameTable::FrameTable(std::span<std::byte> memory, uint64_t chunk_bytes, bool elastic)
     : memory_(memory.data()),
@@ -56,7 +38,7 @@ void FrameTable::extend_to(uint64_t frames) {
 
 void FrameTable::make_elastic() {
   if (std::exchange(elastic_, true)) return;
-  for (const Frame frame : free_) jobs_.push_back({kRelease, {address(frame), chunk_bytes_}});
+  for (const Frame frame : free_) release_pages(frame, 1);
 }
 
 void FrameTable::assign(Chunk& chunk) { put(chunk, free_frame_for(chunk)); }
@@ -68,6 +50,10 @@ void FrameTable::release(Chunk& chunk) {
   chunk.frame = kNoFrame;
 }
 
+void FrameTable::zero(const Chunk& chunk) {
+  jobs_.emplace_back([memory = memory_of(chunk)] { std::memset(memory.data(), 0, memory.size()); });
+}
+
 void FrameTable::resize(uint64_t frames) {
   size_ = frames;
   cool_down_to(frames);
@@ -77,13 +63,18 @@ void FrameTable::resize(uint64_t frames) {
 void FrameTable::warm(Frame frame) {
   if (!elastic_ || owners_[frame] != nullptr || warm_.contains(frame)) return;
   cool_down_to(size_ - 1);
-  jobs_.push_back({kTouch, {address(frame), chunk_bytes_}});
+  jobs_.emplace_back([memory = std::span(address(frame), chunk_bytes_)] { Arena::touch(memory); });
   warm_.insert(frame);
+}
+
+void FrameTable::release_pages(Frame first, uint64_t count) {
+  const std::span memory(address(first), count * chunk_bytes_);
+  jobs_.emplace_back([memory] { Arena::release(memory); });
 }
 
 void FrameTable::cool_down_to(uint64_t resident_frames) {
   while (resident() > resident_frames && !warm_.empty()) {
-    jobs_.push_back({kRelease, {address(*warm_.rbegin()), chunk_bytes_}});
+    release_pages(*warm_.rbegin(), 1);
     warm_.erase(std::prev(warm_.end()));
   }
 }
@@ -134,13 +125,15 @@ void FrameTable::put(Chunk& chunk, Frame frame) {
 void FrameTable::move(Chunk& chunk, Frame target) {
   const Frame source = chunk.frame;
   Chunk* const other = owners_[target];
+  std::byte* const from = address(source);
+  std::byte* const to = address(target);
   if (other == nullptr) {
     warm(target);
-    jobs_.push_back({kCopy, {address(target), chunk.bytes}, address(source)});
+    jobs_.emplace_back([to, from, bytes = chunk.bytes] { std::memcpy(to, from, bytes); });
     release(chunk);
   } else {
-    jobs_.push_back(
-        {kSwap, {address(target), std::max(chunk.bytes, other->bytes)}, address(source)});
+    const size_t bytes = std::max(chunk.bytes, other->bytes);
+    jobs_.emplace_back([to, from, bytes] { swap_bytes(to, from, bytes); });
     moved_.push_back(other);
     relocated_bytes_ += other->bytes;
     put(*other, source);
@@ -197,9 +190,7 @@ FrameUse FrameTable::confine(Frame first, uint64_t count) {
   extend_to(end);
   for (Chunk* chunk : outside) move(*chunk, *free_.lower_bound(first));
   cool_down_to(0);
-  if (!std::exchange(elastic_, false)) {
-    jobs_.push_back({kRelease, {address(end), (owners_.size() - end) * chunk_bytes_}});
-  }
+  if (!std::exchange(elastic_, false)) release_pages(end, owners_.size() - end);
   absl::erase_if(free_, [&](Frame frame) { return frame < first || frame >= end; });
   owners_.resize(end);
   first_ = first;

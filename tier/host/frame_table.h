@@ -3,6 +3,7 @@
 
 #include <absl/container/btree_set.h>
 
+#include <functional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -14,15 +15,7 @@ namespace spillway::tier {
 
 // The slow part of a change to the table. Its caller does these in order, without holding the lock
 // that guards the table, and before anyone uses those frames.
-struct FrameJob {
-  enum class Kind { kTouch, kRelease, kCopy, kSwap, kZero };
-
-  void run() const;
-
-  Kind kind;
-  std::span<std::byte> memory;
-  std::byte* other = nullptr;  // what is copied, or swapped with it
-};
+using FrameJob = std::function<void()>;
 
 // An elastic table may use any of its frames, but only so many at once, and keeps no more than that
 // resident. It therefore shrinks without moving a chunk.
@@ -64,7 +57,7 @@ class FrameTable {
   // enough. The table is not elastic afterwards, and never uses the frames before those again.
   FrameUse confine(Frame first, uint64_t count);
   static bool adjacent(std::span<const Chunk> run);
-  void zero(const Chunk& chunk) { jobs_.push_back({FrameJob::Kind::kZero, memory_of(chunk)}); }
+  void zero(const Chunk& chunk);
 
   // What the calls so far have left to do, and the chunks that they have moved.
   std::vector<FrameJob> take_jobs() { return std::exchange(jobs_, {}); }
@@ -75,6 +68,7 @@ class FrameTable {
   Frame free_frame_for(const Chunk& chunk) const;
   FrameUse use_of(Frame frame) const;
   void warm(Frame frame);
+  void release_pages(Frame first, uint64_t count);
   void cool_down_to(uint64_t resident_frames);
   void put(Chunk& chunk, Frame frame);
   void move(Chunk& chunk, Frame target);

@@ -254,9 +254,7 @@ bool Residency::prefetch() {
         chunk.prefetched = true;
         // The only job that this can leave is to touch a frame that was not resident.
         const std::vector<FrameJob> jobs = frames_.take_jobs();
-        transfer(
-            chunk, Lane::kPrefetch,
-            jobs.empty() ? std::function<void()>() : [job = jobs[0]] { job.run(); });
+        transfer(chunk, Lane::kPrefetch, jobs.empty() ? FrameJob() : jobs[0]);
       } else if (!has_rival || chunk.next_use >= now_) {
         return false;  // its turn may yet come, unlike that of a wrong guess that is overdue
       }

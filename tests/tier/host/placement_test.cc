@@ -79,7 +79,7 @@ TEST(FrameTable, AnyRunsThatFitBecomeAdjacentAndKeepTheirBytes) {
     }
 
     ASSERT_LE(table.arrange(runs), FrameUse::kMovable);
-    for (const FrameJob& job : table.take_jobs()) job.run();
+    for (const FrameJob& job : table.take_jobs()) job();
     EXPECT_TRUE(std::ranges::all_of(runs, FrameTable::adjacent));
     for (size_t i = 0; i < kFrames; ++i) {
       if (chunks[i].frame == kNoFrame) continue;
