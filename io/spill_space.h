@@ -63,6 +63,7 @@ class SpillSpace {
   Slot take();
   void give_back(Slot slot);
 
+  uint64_t slot_bytes() const { return slot_bytes_; }
   std::vector<FileRef> files() const;
   const std::filesystem::path& folder(size_t file) const;
 

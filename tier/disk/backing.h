@@ -33,24 +33,15 @@ struct Backing {
 };
 using BackingPtr = std::shared_ptr<Backing>;
 
-// Makes backings out of spill slots. A slot is free again once its last reference has gone. Not
-// thread-safe, and nor is dropping a reference.
-class SpillBackings {
- public:
-  SpillBackings(io::SpillSpace& space, uint64_t slot_bytes)
-      : space_(space), slot_bytes_(slot_bytes) {}
-
-  BackingPtr take(uint32_t bytes) {
-    const io::Slot slot = space_.take();
-    return {new Backing{slot.file, slot.index * slot_bytes_, bytes}, [this, slot](Backing* gone) {
-              space_.give_back(slot);
-              delete gone;
-            }};
-  }
-
- private:
-  io::SpillSpace& space_;
-  const uint64_t slot_bytes_;
-};
+// Makes a backing out of a free spill slot, which is free again once its last reference has gone.
+// Not thread-safe, and nor is dropping a reference.
+inline BackingPtr take_backing(io::SpillSpace& space, uint32_t bytes) {
+  const io::Slot slot = space.take();
+  const auto give_back = [&space, slot](Backing* gone) {
+    space.give_back(slot);
+    delete gone;
+  };
+  return {new Backing{slot.file, slot.index * space.slot_bytes(), bytes}, give_back};
+}
 
 }  // namespace spillway::tier

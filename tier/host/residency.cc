@@ -12,7 +12,6 @@ Residency::Residency(FrameTable& frames, io::SpillSpace& disk, const Settings& s
                      TraceLog* trace, std::function<void(Transfer)> start_transfer)
     : frames_(frames),
       disk_(disk),
-      backings_(disk, settings.chunk_bytes),
       lane_depth_(std::max(1, settings.queue_depth * 3 / 4)),
       trace_(trace),
       start_transfer_(std::move(start_transfer)) {}
@@ -147,7 +146,7 @@ void Residency::forget(Chunk& chunk) {
 void Residency::transfer(Chunk& chunk, Lane lane, std::function<void()> prepare) {
   if (lane == Lane::kWriteBack) {
     if (!chunk.backing || disk_.is_retired(chunk.backing->file))
-      set_backing(chunk, backings_.take(chunk.bytes));
+      set_backing(chunk, take_backing(disk_, chunk.bytes));
     chunk.backing->checksum = chunk.sealed_checksum;
   }
   ++(lane == Lane::kWriteBack ? writing_ : reading_);

@@ -88,7 +88,6 @@ class Residency {
 
   FrameTable& frames_;
   io::SpillSpace& disk_;
-  SpillBackings backings_;
   // How many prefetches, and how many background writes, may be under way.
   const uint64_t lane_depth_;
   TraceLog* const trace_;
