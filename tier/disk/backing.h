@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "io/spill_space.h"
 #include "spillway/source_file.h"
@@ -26,10 +27,9 @@ struct Backing {
   uint32_t file = 0;
   uint64_t offset_bytes = 0;
   uint32_t bytes = 0;
-  uint64_t checksum = 0;
+  std::optional<uint64_t> checksum;
   // Null for a spill slot. Source files are never written, and their first read gives the checksum.
   std::shared_ptr<const SourceRuns> runs;
-  bool has_checksum = true;
 };
 using BackingPtr = std::shared_ptr<Backing>;
 

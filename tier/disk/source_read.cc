@@ -36,7 +36,7 @@ bool SourceRead::take(const Backing& backing, std::span<std::byte> memory) {
 }
 
 absl::Status SourceRead::finish(Backing& backing, const absl::Status& status) const {
-  if (status.ok() && backing.has_checksum && backing.checksum == checksum_) return status;
+  if (status.ok() && backing.checksum == checksum_) return status;
   const auto blame = [](const SourceRun& run, const absl::Status& error) {
     return annotate(error, "cannot read " + run.range.file->path().string());
   };
@@ -46,13 +46,12 @@ absl::Status SourceRead::finish(Backing& backing, const absl::Status& status) co
     SPILLWAY_RETURN_IF_ERROR(blame(run, checked->check_unchanged()));
   }
   if (!status.ok()) return blame((*backing.runs)[run_], status);
-  if (backing.has_checksum) {
+  if (backing.checksum) {
     return blame(backing.runs->front(),
                  absl::DataLossError("a block differs from what was read there before, so the file "
                                      "has changed or its drive is failing; check the file"));
   }
   backing.checksum = checksum_;
-  backing.has_checksum = true;
   return status;
 }
 

@@ -89,7 +89,7 @@ void Residency::share(const Chunk& source, Chunk& target) {
 }
 
 void Residency::back_with(Chunk& chunk, SourceRuns runs) {
-  auto backing = std::make_shared<Backing>(Backing{.has_checksum = false});
+  auto backing = std::make_shared<Backing>();
   for (const SourceRun& run : runs) backing->bytes += run.range.elements * size_of(run.range.dtype);
   backing->runs = std::make_shared<const SourceRuns>(std::move(runs));
   set_backing(chunk, std::move(backing));
@@ -182,8 +182,7 @@ void Residency::finish(const Transfer& transfer) {
                    to_string(chunk.role), transfer.started);
     }
     if (transfer.lane == Lane::kDemand) demand_read_bytes_ += transfer.backing.bytes;
-    if (write || !std::exchange(chunk.backing->has_checksum, true))
-      chunk.backing->checksum = transfer.backing.checksum;
+    if (write || !chunk.backing->checksum) chunk.backing->checksum = transfer.backing.checksum;
     apply(chunk, !write && transfer.summed_elsewhere ? ChunkEvent::kArrive : ChunkEvent::kSucceed);
     // Others may be further away by now, but evicting those instead would cost another write.
     if (write && chunk.leaving && order_of(chunk) != nullptr) drop(chunk);
