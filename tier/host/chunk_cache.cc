@@ -25,8 +25,7 @@ ChunkCache::ChunkCache(const Settings& settings, std::span<std::byte> arena,
     : settings_(settings),
       disk_(std::move(disk)),
       frames_(arena, settings.chunk_bytes, settings.elastic()),
-      residency_(frames_, *disk_, settings, trace,
-                 [this](Transfer transfer) { mover_.start(std::move(transfer)); }),
+      residency_(frames_, *disk_, mover_, settings, trace),
       mover_(std::move(queue), settings.queue_depth, [this](std::span<const Transfer> transfers) {
         const MutexLock lock(mutex_);
         for (const Transfer& transfer : transfers) residency_.finish(transfer);

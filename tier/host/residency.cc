@@ -8,13 +8,13 @@
 
 namespace spillway::tier {
 
-Residency::Residency(FrameTable& frames, io::SpillSpace& disk, const Settings& settings,
-                     TraceLog* trace, std::function<void(Transfer)> start_transfer)
+Residency::Residency(FrameTable& frames, io::SpillSpace& disk, Mover& mover,
+                     const Settings& settings, TraceLog* trace)
     : frames_(frames),
       disk_(disk),
+      mover_(mover),
       lane_depth_(std::max(1, settings.queue_depth * 3 / 4)),
-      trace_(trace),
-      start_transfer_(std::move(start_transfer)) {}
+      trace_(trace) {}
 
 void Residency::set_thresholds(const Thresholds& thresholds) {
   thresholds_ = thresholds;
@@ -156,8 +156,8 @@ void Residency::transfer(Chunk& chunk, Lane lane, std::function<void()> prepare)
                                 (chunk.state == ChunkState::kOnDisk &&
                                  chunk.role == Role::kOptimizerState && !chunk.backing->runs);
   apply(chunk, ChunkEvent::kTransfer);
-  start_transfer_({&chunk, lane, *chunk.backing, frames_.memory_of(chunk), summed_elsewhere,
-                   std::move(prepare)});
+  mover_.start({&chunk, lane, *chunk.backing, frames_.memory_of(chunk), summed_elsewhere,
+                std::move(prepare)});
 }
 
 void Residency::finish(const Transfer& transfer) {

@@ -20,8 +20,8 @@ namespace spillway::tier {
 class Residency {
  public:
   // `trace` may be null.
-  Residency(FrameTable& frames, io::SpillSpace& disk, const Settings& settings, TraceLog* trace,
-            std::function<void(Transfer)> start_transfer);
+  Residency(FrameTable& frames, io::SpillSpace& disk, Mover& mover, const Settings& settings,
+            TraceLog* trace);
 
   const Thresholds& thresholds() const { return thresholds_; }
   void set_thresholds(const Thresholds& thresholds);
@@ -88,10 +88,10 @@ class Residency {
 
   FrameTable& frames_;
   io::SpillSpace& disk_;
+  Mover& mover_;
   // How many prefetches, and how many background writes, may be under way.
   const uint64_t lane_depth_;
   TraceLog* const trace_;
-  const std::function<void(Transfer)> start_transfer_;
 
   Thresholds thresholds_;
   Tick now_ = 0;
