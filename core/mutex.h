@@ -12,6 +12,7 @@
 
 #include "core/lock_order.h"
 #include "core/notice.h"
+#include "core/stopwatch.h"
 
 namespace spillway {
 
@@ -77,6 +78,13 @@ class CondVar {
     std::unique_lock lock(mutex.mutex_, std::adopt_lock);
     waiters_.wait(lock);
     lock.release();
+  }
+
+  // Adds the time that it waited to `seconds`.
+  void wait(Mutex& mutex, double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    const Stopwatch waited;
+    wait(mutex);
+    seconds += waited.seconds();
   }
 
   // False once the deadline has passed.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/status.h"
-#include "core/stopwatch.h"
 #include "core/telemetry/stall_log.h"
 #include "core/telemetry/trace.h"
 
@@ -90,9 +89,7 @@ uint64_t Downloader::return_loans(uint64_t bytes, size_t count, Stalls& stalls) 
   const MutexLock lock(mutex_);
   while (lent_bytes_ > bytes && loans_.size() > count) {
     if (!loans_.front().done) {
-      const Stopwatch waited;
-      finished_.wait(mutex_);
-      stalls.device_seconds += waited.seconds();
+      finished_.wait(mutex_, stalls.device_seconds);
       continue;
     }
     owners.push_back(std::move(loans_.front().owner));
@@ -169,18 +166,12 @@ absl::Status Downloader::await_values(const Download& download) {
 
 void Downloader::await(TensorId tensor, Stalls& stalls) {
   const MutexLock lock(mutex_);
-  if (!pending_.contains(tensor)) return;
-  const Stopwatch waited;
-  while (pending_.contains(tensor)) finished_.wait(mutex_);
-  stalls.device_seconds += waited.seconds();
+  while (pending_.contains(tensor)) finished_.wait(mutex_, stalls.device_seconds);
 }
 
 void Downloader::await_all(Stalls& stalls) {
   const MutexLock lock(mutex_);
-  if (pending_.empty()) return;
-  const Stopwatch waited;
-  while (!pending_.empty()) finished_.wait(mutex_);
-  stalls.device_seconds += waited.seconds();
+  while (!pending_.empty()) finished_.wait(mutex_, stalls.device_seconds);
 }
 
 }  // namespace spillway::tier

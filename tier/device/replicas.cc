@@ -112,7 +112,8 @@ void Replicas::note_user(Replica& replica) {
 
 absl::StatusOr<ReplicaPtr> Replicas::stage(const Region& region, Stalls& stalls) {
   const MutexLock lock(mutex_);
-  while (download_bytes_ > budget_.bytes() / kDownloadShare) wait(stalls.device_seconds);
+  while (download_bytes_ > budget_.bytes() / kDownloadShare)
+    changed_.wait(mutex_, stalls.device_seconds);
   ReplicaPtr staged;
   const auto attempt = [&](bool one_slab) ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
     SPILLWAY_ASSIGN_OR_RETURN(staged, make(region, 0, one_slab));
@@ -158,7 +159,7 @@ absl::Status Replicas::persist(uint64_t needed_bytes, Attempt attempt, Stalls& s
       return absl::OkStatus();
     }
     if (transfers_ > 0) {
-      wait(stalls.device_seconds);
+      changed_.wait(mutex_, stalls.device_seconds);
       continue;
     }
     SPILLWAY_RETURN_IF_ERROR(observe());
@@ -233,7 +234,7 @@ std::optional<std::vector<EventPtr>> Replicas::await_arrival(Replica& replica, b
                                                              Stalls& stalls) {
   const MutexLock lock(mutex_);
   double seconds = 0;
-  while (replica.state == kUploading) wait(seconds);
+  while (replica.state == kUploading) changed_.wait(mutex_, seconds);
   const double disk_seconds = std::min(seconds, replica.upload_disk_seconds);
   stalls.disk_seconds += disk_seconds;
   stalls.device_seconds += seconds - disk_seconds;
@@ -440,12 +441,6 @@ void Replicas::drop(Replica& replica) {
   if (replica.used_unrecorded && after_unrecorded_)
     replica.block.pending.push_back(after_unrecorded_);
   arena_.give_back(std::exchange(replica.block, {}));
-}
-
-void Replicas::wait(double& seconds) {
-  const Stopwatch waited;
-  changed_.wait(mutex_);
-  seconds += waited.seconds();
 }
 
 }  // namespace spillway::tier

@@ -170,7 +170,6 @@ class Replicas {
   absl::Status describe_failure(const Original& tensor, const absl::Status& status) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void drop(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void wait(double& seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Device& device_;
   const std::chrono::milliseconds patience_;

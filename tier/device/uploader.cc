@@ -174,10 +174,8 @@ void Uploader::retire() {
 
 void Uploader::await_copies(Stalls& stalls) {
   const MutexLock lock(queue_mutex_);
-  if (retired_ == issued_) return;
-  const Stopwatch waited;
-  for (const uint64_t wanted = issued_; retired_ < wanted;) queue_changed_.wait(queue_mutex_);
-  stalls.device_seconds += waited.seconds();
+  const uint64_t wanted = issued_;
+  while (retired_ < wanted) queue_changed_.wait(queue_mutex_, stalls.device_seconds);
 }
 
 }  // namespace spillway::tier
