@@ -349,17 +349,12 @@ bool Replicas::all_fit_in(uint64_t budget_bytes) const {
   return users_bytes_ <= budget_bytes - budget_bytes / kDownloadShare;
 }
 
-void Replicas::invalidate(TensorId tensor) {
-  const MutexLock lock(mutex_);
-  unlist_all(tensor, std::nullopt);
-}
-
 void Replicas::invalidate_tiles(const Original& tensor) {
-  const MutexLock lock(mutex_);
-  unlist_all(tensor.id, Region::Key(tensor.id, 0, tensor.bytes()));
+  invalidate(tensor.id, Region::Key(tensor.id, 0, tensor.bytes()));
 }
 
-void Replicas::unlist_all(TensorId tensor, std::optional<Region::Key> spared) {
+void Replicas::invalidate(TensorId tensor, std::optional<Region::Key> spared) {
+  const MutexLock lock(mutex_);
   std::vector<ReplicaPtr> stale = replicas_of(tensor);
   std::erase_if(stale, [&](const ReplicaPtr& replica) { return replica->region.key() == spared; });
   for (const ReplicaPtr& replica : stale) unlist(*replica);

@@ -107,8 +107,9 @@ class Replicas {
   // Whether there is room for every region that has been used on the device.
   bool all_fit() const;
 
-  // Before the host's copy changes. Waits for an upload that is reading it.
-  void invalidate(TensorId tensor);
+  // Before the host's copy changes. Unlists the replicas of a tensor but for `spared`, and waits
+  // for uploads that are reading it.
+  void invalidate(TensorId tensor, std::optional<Region::Key> spared = std::nullopt);
   // The same for what was written on the device, where the whole tensor is current.
   void invalidate_tiles(const Original& tensor);
   void forget(TensorId tensor);
@@ -161,9 +162,6 @@ class Replicas {
   void pin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void unpin(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void list(const ReplicaPtr& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Unlists the replicas of a tensor but for `spared`, and waits for uploads that are reading it.
-  void unlist_all(TensorId tensor, std::optional<Region::Key> spared)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<ReplicaPtr> replicas_of(TensorId tensor) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void unlist(Replica& replica) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void evict_all() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
