@@ -13,7 +13,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 #include <limits>
 #include <system_error>
 
@@ -21,6 +20,7 @@
 #include "core/notice.h"
 #include "core/sizes.h"
 #include "core/status.h"
+#include "core/stopwatch.h"
 #include "io/file_stream.h"
 #include "io/transfer.h"
 
@@ -246,8 +246,7 @@ uint64_t SpillFile::free_bytes() const {
   }
   // Writing into preallocated blocks still needs some for metadata, and so do other programs.
   const uint64_t margin = std::min<uint64_t>(info.f_blocks / 64 * info.f_frsize, 64 << 20);
-  const uint64_t available = info.f_bavail * info.f_frsize;
-  return available - std::min(available, margin);
+  return minus_or_zero(info.f_bavail * info.f_frsize, margin);
 }
 
 std::optional<uint64_t> SpillFile::windows_bytes() const {
@@ -270,11 +269,10 @@ double SpillFile::measure_speed(uint64_t limit_bytes) {
   // Other work on the machine only ever adds time, so the fastest round is the truest.
   double best = 0;
   for (uint64_t at = 0; at < size_bytes_; at += request_bytes) {
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch taken;
     if (!run_blocking(ref(), Op::kWrite, at, buffer.bytes()).ok()) break;
     if (!run_blocking(ref(), Op::kRead, at, buffer.bytes()).ok()) break;
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    best = std::max(best, 2 * static_cast<double>(request_bytes) / std::max(taken.count(), 1e-9));
+    best = std::max(best, 2 * static_cast<double>(request_bytes) / std::max(taken.seconds(), 1e-9));
   }
   shrink_to(0);
   return best;

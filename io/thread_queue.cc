@@ -102,9 +102,7 @@ class ThreadQueue final : public Queue {
 
 absl::StatusOr<std::unique_ptr<Queue>> make_thread_queue(const QueueOptions& options) {
   auto queue = std::make_unique<ThreadQueue>(options.files);
-  if (absl::Status status = queue->start(std::min(options.depth, kMaxThreads)); !status.ok()) {
-    return status;
-  }
+  SPILLWAY_RETURN_IF_ERROR(queue->start(std::min(options.depth, kMaxThreads)));
   return queue;
 }
 

@@ -463,10 +463,8 @@ MemoryReport TensorStore::memory_report() const {
   const MutexLock lock(mutex_);
   for (const Tier tier : {Tier::kHost, Tier::kDisk}) {
     UsageByName usage;
-    for (const Buffer* buffer : buffers_) {
-      const std::span<const Chunk> chunks = buffer->pack_ == nullptr
-                                                ? std::span(buffer->chunks_)
-                                                : std::span<const Chunk>(&buffer->pack_->chunk, 1);
+    for (Buffer* buffer : buffers_) {
+      const std::span<const Chunk> chunks = buffer->chunks_of(0, buffer->bytes_);
       if (buffer->untouched_) continue;
       usage.add(buffer->name_->get(), buffer->role_,
                 std::min(buffer->bytes_, cache_->bytes_in(tier, chunks)));

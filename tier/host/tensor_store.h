@@ -301,7 +301,7 @@ class TensorStore {
 
   mutable Mutex mutex_{LockLevel::kTensorStore};
   absl::node_hash_map<std::tuple<Role, bool, Family>, Pool> pools_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<const Buffer*> buffers_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<Buffer*> buffers_ ABSL_GUARDED_BY(mutex_);
   PerRole<Tally> announced_ ABSL_GUARDED_BY(mutex_);
   Tally activations_ ABSL_GUARDED_BY(mutex_);
   uint64_t most_activation_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
