@@ -142,6 +142,7 @@ absl::StatusOr<FileRef> SpillSpace::move_to(const std::filesystem::path& folder,
   SPILLWAY_RETURN_IF_ERROR(other->reserve(slots, run));
   std::ranges::move(files_, std::back_inserter(retired_));
   files_ = std::move(other->files_);
+  most_slots_ = most_reserved_slots();
   stripes_ = other->stripes_;
   return files_[0].ref();
 }

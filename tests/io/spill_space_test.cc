@@ -53,6 +53,15 @@ class Spill : public ::testing::Test {
   const fs::path folder = scratch.path();
 };
 
+TEST_F(Spill, ThePeakOutlastsAMoveToAnotherFolder) {
+  const auto space = open_space({folder});
+  ASSERT_TRUE(space->reserve(16).ok());
+  const uint64_t peak = space->reserved_slots();
+  ASSERT_TRUE(space->move_to(folder, 2).ok());
+  EXPECT_LT(space->reserved_slots(), peak);
+  EXPECT_EQ(space->most_reserved_slots(), peak);
+}
+
 TEST_F(Spill, ReservedSpaceIsAllocatedInANamelessFile) {
   const auto space = open_space({folder});
   EXPECT_EQ(stat_of(*space).st_size, 0);

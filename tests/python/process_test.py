@@ -105,6 +105,14 @@ spillway.load_checkpoint("saved", model)
         self.assertRegex(text, r"writing model.safetensors: 50% of 40.* a checkpoint: 100% of 40")
         self.assertTrue(text.endswith("\r\x1b[K"))
 
+    def test_a_library_that_is_imported_later_finds_tied_weights(self) -> None:
+        code = """
+from huggingface_hub import get_torch_storage_id as id_of
+head, tied, other = model.head.weight, model.embedding.weight, next(model.blocks.parameters())
+print(support.is_offloaded(head), id_of(head.detach()) == id_of(tied), id_of(head) == id_of(other))
+"""
+        self.assertEqual(self.start(TRAINER + code).communicate()[0], "True True False\n")
+
     def test_another_torch_is_refused_at_import(self) -> None:
         package = self.folder / "spillway"
         shutil.copytree(Path(spillway.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
