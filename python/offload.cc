@@ -14,6 +14,7 @@ namespace spillway::python {
 namespace {
 
 using libtorch::check;
+using Tensors = std::vector<at::Tensor>;
 
 Config with_settings(Config config, const SettingTexts& settings) {
   for (const auto& [name, value] : settings) check(set_setting(config, name, value));
@@ -77,75 +78,60 @@ auto reporting(Ask ask) {
 }
 
 // What a `with` block holds, since Python does not say when an object is destroyed.
-struct LeaseScope {
+// Each kind of block has one or two of these.
+struct Scope {
+  void end() {
+    saving.reset();
+    if (const auto own = std::move(scratch)) own->finish();
+    if (const auto own = std::move(step)) own->finish();
+    lease.reset();
+    pause.reset();
+    turns.reset();
+  }
+
+  std::optional<libtorch::Turns> turns;
   std::optional<libtorch::StepScope::Pause> pause;
   std::unique_ptr<libtorch::KernelLease> lease;
-};
-struct ScratchScope {
-  std::unique_ptr<libtorch::ScratchLease> lease;
+  std::unique_ptr<libtorch::StreamedStep> step;  // null if no parameter is managed
+  std::unique_ptr<libtorch::ScratchLease> scratch;
   std::unique_ptr<libtorch::SavingCopies> saving;
-};
-struct TurnScope {
-  std::optional<libtorch::Turns> turns;
 };
 struct BuildScope {
   std::unique_ptr<libtorch::Building> building;
 };
-struct StreamScope {
-  std::unique_ptr<libtorch::StreamedStep> step;  // null if no parameter is managed
-};
-struct PauseScope {
-  std::optional<libtorch::StepScope::Pause> pause;
-};
+
+Scope streamed_step(const std::string& optimizer, const Tensors& parameters, const Tensors& state,
+                    bool counts_as_step) {
+  Scope scope{.step = libtorch::StreamedStep::begin(optimizer, parameters, counts_as_step)};
+  if (scope.step) scope.step->adopt(state);
+  return scope;
+}
+
+Scope take_turns(const std::vector<Offload>& offloads, const Tensors& tensors) {
+  std::set<std::shared_ptr<libtorch::Runtime>> runtimes;
+  for (const Offload& offload : offloads) runtimes.insert(libtorch::runtime_of(offload));
+  for (const at::Tensor& tensor : tensors) {
+    if (const auto* const storage = libtorch::ManagedStorage::of(tensor))
+      runtimes.insert(storage->runtime());
+  }
+  return {.turns = libtorch::Turns(std::move(runtimes))};
+}
 
 void bind_scopes(py::module_& module) {
-  using Tensors = std::vector<at::Tensor>;
-  py::class_<StreamScope>(module, "StreamedStep")
-      .def(py::init(unlocked([](const std::string& optimizer, const Tensors& parameters,
-                                const Tensors& state, bool counts_as_step) {
-        StreamScope scope{libtorch::StreamedStep::begin(optimizer, parameters, counts_as_step)};
-        if (scope.step) scope.step->adopt(state);
-        return scope;
-      })))
-      .def("end", unlocked([](StreamScope& scope) {
-             if (const auto step = std::move(scope.step)) step->finish();
-           }));
-
-  py::class_<PauseScope>(module, "Pause")
-      .def(py::init(unlocked([] { return PauseScope{libtorch::StepScope::Pause()}; })))
-      .def("end", [](PauseScope& scope) { scope.pause.reset(); });
-
-  py::class_<LeaseScope>(module, "Lease")
-      .def(py::init(unlocked([](const Tensors& read, const Tensors& written) {
-        return LeaseScope{libtorch::StepScope::Pause(),
-                          std::make_unique<libtorch::KernelLease>(read, written)};
-      })))
-      .def("end", unlocked([](LeaseScope& scope) {
-             scope.lease.reset();
-             scope.pause.reset();
-           }));
-
-  py::class_<ScratchScope>(module, "ScratchLease")
-      .def(py::init(unlocked([](const Tensors& tensors) {
-        return ScratchScope{std::make_unique<libtorch::ScratchLease>(tensors),
-                            std::make_unique<libtorch::SavingCopies>()};
-      })))
-      .def("end", unlocked([](ScratchScope& scope) {
-             scope.saving.reset();
-             if (const auto lease = std::move(scope.lease)) lease->finish();
-           }));
-
-  py::class_<TurnScope>(module, "Turns")
-      .def(py::init(unlocked([](const std::vector<Offload>& offloads, const Tensors& tensors) {
-        std::set<std::shared_ptr<libtorch::Runtime>> runtimes;
-        for (const Offload& offload : offloads) runtimes.insert(libtorch::runtime_of(offload));
-        for (const at::Tensor& tensor : tensors) {
-          if (const auto* const storage = libtorch::ManagedStorage::of(tensor))
-            runtimes.insert(storage->runtime());
-        }
-        return TurnScope{libtorch::Turns(std::move(runtimes))};
-      })))
-      .def("end", [](TurnScope& scope) { scope.turns.reset(); });
+  py::class_<Scope>(module, "Scope")
+      .def("__enter__", [](const Scope& /*begun*/) {})
+      .def("__exit__", unlocked([](Scope& scope, const py::args& /*error*/) { scope.end(); }));
+  module.def("streamed_step", unlocked(&streamed_step));
+  module.def("turns", unlocked(&take_turns));
+  module.def("pause", unlocked([] { return Scope{.pause = libtorch::StepScope::Pause()}; }));
+  module.def("lease", unlocked([](const Tensors& read, const Tensors& written) {
+               return Scope{.pause = libtorch::StepScope::Pause(),
+                            .lease = std::make_unique<libtorch::KernelLease>(read, written)};
+             }));
+  module.def("scratch_lease", unlocked([](const Tensors& tensors) {
+               return Scope{.scratch = std::make_unique<libtorch::ScratchLease>(tensors),
+                            .saving = std::make_unique<libtorch::SavingCopies>()};
+             }));
 
   py::class_<BuildScope>(module, "Building")
       .def(py::init([](const Offload& offload, bool initializes) {
@@ -164,7 +150,6 @@ void bind_scopes(py::module_& module) {
 }  // namespace
 
 void bind_offload(py::module_& module) {
-  using Tensors = std::vector<at::Tensor>;
   py::class_<Offload>(module, "Offload")
       .def(py::init(unlocked(&make_offload)))
       .def_static("process_default", unlocked(&Offload::process_default))

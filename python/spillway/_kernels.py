@@ -34,28 +34,23 @@ def _run_graph(original: Function, graph: Any, inputs: list[Any]) -> Any:
     if not read:
         return original(graph, inputs)
     try:
-        lease = _C.Lease(read, list(_offloaded(inputs[i] for i in graph.mutated_input_idxs)))
+        lease = _C.lease(read, list(_offloaded(inputs[i] for i in graph.mutated_input_idxs)))
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(
             "spillway: a compiled graph holds all its weights while it runs, and this one has too "
             "many. Compile the model's blocks in place of the whole, as in `for layer in layers: "
             f"layer.compile()`, or raise the budget. {str(error).removeprefix('spillway: ')}"
         ) from None
-    try:
+    with lease:
         return original(graph, inputs)
-    finally:
-        lease.end()
 
 
 def _run_kernel(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     tensors = [] if torch.compiler.is_compiling() else list(_offloaded((*args, *kwargs.values())))
     if not tensors:
         return original(*args, **kwargs)
-    lease = _C.ScratchLease(tensors)
-    try:
+    with _C.scratch_lease(tensors):
         return original(*args, **kwargs)
-    finally:
-        lease.end()
 
 
 def _wrap_extension(module: types.ModuleType) -> None:

@@ -110,11 +110,8 @@ def _wrap_torch() -> None:
 @contextmanager
 def turns(offloads: "Iterable[Offload]", tensors: Sequence[torch.Tensor] = ()) -> Iterator[None]:
     """No other thread steps, saves or loads meanwhile with those, or with the tensors' own."""
-    held = _C.Turns([offload._handle for offload in offloads], tensors)
-    try:
+    with _C.turns([offload._handle for offload in offloads], tensors):
         yield
-    finally:
-        held.end()
 
 
 class Offload:
@@ -280,11 +277,8 @@ class Offload:
         """Holds tensors in place, for kernels that use raw pointers. These end with the block."""
         _choice("access", access, _ACCESSES)
         listed = _listed(tensors)
-        lease = _C.Lease(listed, []) if access == "read" else _C.Lease([], listed)
-        try:
+        with _C.lease(listed, []) if access == "read" else _C.lease([], listed):
             yield
-        finally:
-            lease.end()
 
     def interleave(
         self, work: Callable[[Batch], Result], micro_batches: Iterable[Batch]

@@ -48,11 +48,8 @@ def _streaming(
     *,
     is_step: bool,
 ) -> Iterator[None]:
-    scope = _C.StreamedStep(type(optimizer).__name__, parameters, state, is_step)
-    try:
+    with _C.streamed_step(type(optimizer).__name__, parameters, state, is_step):
         yield
-    finally:
-        scope.end()
     # This also prepares the classes of new quantized state for parts that are managed.
     list(_tensors_in_state(optimizer))
 
@@ -67,11 +64,8 @@ def _paused(closure: Function) -> Function:
 
     @functools.wraps(closure)
     def paused(*args: Any, **kwargs: Any) -> Any:
-        pause = _C.Pause()
-        try:
+        with _C.pause():
             return closure(*args, **kwargs)
-        finally:
-            pause.end()
 
     return paused
 
