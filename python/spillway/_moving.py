@@ -5,7 +5,6 @@ first, and torch then finds nothing left to do for them.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,13 +56,10 @@ def _move(module: torch.nn.Module, device: torch.device | None, dtype: torch.dty
 
 
 def _moved(
-    module: torch.nn.Module,
-    device: torch.device | None,
-    dtype: torch.dtype | None,
-    move: Callable[[], Any],
+    device: torch.device | None, dtype: torch.dtype | None, move: Function, module: torch.nn.Module
 ) -> Any:
     _move(module, device, dtype)
-    result = move()
+    result = move(module)
     # What a quantized weight has made on the way is managed as the rest of it is.
     for owner in module.modules():
         if any(moves_itself(each) for each in owner.parameters(recurse=False)):
@@ -86,7 +82,7 @@ def _changes(tensor: torch.Tensor, device: torch.device | None, dtype: torch.dty
 
 def _to(original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
-    return _moved(module, device, dtype, lambda: original(module, *args, **kwargs))
+    return _moved(device, dtype, lambda own: original(own, *args, **kwargs), module)
 
 
 def _cuda(original: Function, module: torch.nn.Module, /, device: Any = None) -> Any:
@@ -94,16 +90,7 @@ def _cuda(original: Function, module: torch.nn.Module, /, device: Any = None) ->
     target = torch.device(device) if named else torch.device("cuda", device)
     if target.type != "cuda":  # torch refuses it
         return original(module, device)
-    return _moved(module, target, None, lambda: original(module, device))
-
-
-def _fixed(
-    device: torch.device | None,
-    dtype: torch.dtype | None,
-    original: Function,
-    module: torch.nn.Module,
-) -> Any:
-    return _moved(module, device, dtype, lambda: original(module))
+    return _moved(target, None, lambda own: original(own, device), module)
 
 
 def _flatten_parameters(original: Function, module: torch.nn.RNNBase) -> None:
@@ -132,9 +119,9 @@ def install() -> None:
     """Does nothing after the first time."""
     wrap(torch.nn.Module, "to", _to)
     wrap(torch.nn.Module, "cuda", _cuda)
-    wrap(torch.nn.Module, "cpu", functools.partial(_fixed, torch.device("cpu"), None))
+    wrap(torch.nn.Module, "cpu", functools.partial(_moved, torch.device("cpu"), None))
     for name, dtype in _DTYPES.items():
-        wrap(torch.nn.Module, name, functools.partial(_fixed, None, dtype))
+        wrap(torch.nn.Module, name, functools.partial(_moved, None, dtype))
     wrap(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
     torch.nn.modules.module.register_module_parameter_registration_hook(_note_replacement)
     torch.nn.modules.module.register_module_module_registration_hook(_note_new_child)
