@@ -159,18 +159,11 @@ def load_checkpoint(
         if isinstance(part, torch.nn.Module):
             tensors += tensors_to_fill(part)
     with _between_steps(named), off_meta(tensors):
-        _load(reader, named, random=random)
+        Loading(reader, named, random=random).run()
     used = {name + suffix for name in (*named, RANDOM) for suffix in ("", *SUFFIXES)}
     unused = {name for name in reader.parts() if name not in used}
     own = {name.removesuffix(PYTHON) for name in unused}
     return LoadReport([], sorted(own - {name + suffix for name in own for suffix in SUFFIXES}))
-
-
-def _load(reader: _C.CheckpointReader, parts: Mapping[str, Part], *, random: bool) -> None:
-    loading = Loading(reader, parts)
-    if random:
-        loading.add_random_state()
-    loading.run()
 
 
 def newest_checkpoint(folder: Path) -> pathlib.Path | None:

@@ -65,7 +65,9 @@ def _differs(name: str, how: str) -> RuntimeError:
 
 
 class Loading:
-    def __init__(self, reader: _C.CheckpointReader, parts: Mapping[str, Part]) -> None:
+    def __init__(
+        self, reader: _C.CheckpointReader, parts: Mapping[str, Part], *, random: bool
+    ) -> None:
         self._reader = reader
         self._saved = set(reader.parts())
         self._managed = any_managed(each for part in parts.values() for each in _tensors_of(part))
@@ -77,13 +79,8 @@ class Loading:
         self._afterwards: list[Callable[[], object]] = []
         for name, part in parts.items():
             self._add(name, part)
-
-    def add_random_state(self) -> None:
-        if RANDOM in self._saved:
-            self._streamed.add_random_state()
-        if RANDOM + PYTHON in self._saved and self._rank < self._reader.ranks():
-            saved = _values.decode(self._reader.read(RANDOM + PYTHON, self._rank))
-            self._afterwards.append(lambda: random_state().put(saved))
+        if random:
+            self._add_random_state()
 
     def run(self) -> None:
         def load() -> None:
@@ -94,6 +91,13 @@ class Loading:
         _C.undoing_on_error(load) if self._doubtful else load()
         for action in self._afterwards:
             action()
+
+    def _add_random_state(self) -> None:
+        if RANDOM in self._saved:
+            self._streamed.add_random_state()
+        if RANDOM + PYTHON in self._saved and self._rank < self._reader.ranks():
+            saved = _values.decode(self._reader.read(RANDOM + PYTHON, self._rank))
+            self._afterwards.append(lambda: random_state().put(saved))
 
     def _add(self, name: str, part: Part) -> None:
         state = python_state(name, part)
