@@ -32,12 +32,6 @@ absl::StatusOr<uint64_t> produce(const Outgoing& outgoing, Sink sink) {
                                              outgoing.tensor.bytes));
 }
 
-uint64_t size_of_file(const Shard& file) {
-  uint64_t bytes = file.data_start_bytes;
-  for (const HeaderEntry& entry : file.entries) bytes += entry.tensor.bytes;
-  return bytes;
-}
-
 }  // namespace
 
 absl::Status in_pieces(uint64_t bytes, uint64_t piece_bytes, CopyAt copy) {
@@ -137,7 +131,6 @@ absl::StatusOr<Shard> open_tensor_file(const std::filesystem::path& path, const 
   std::vector<std::byte> header(file.data_start_bytes);
   SPILLWAY_RETURN_IF_ERROR(io::read_exactly(file.fd.get(), 0, header));
   if (checksum(header) != sums.header) return absl::DataLossError("its header fails its checksum");
-  std::ranges::stable_sort(file.entries, {}, &HeaderEntry::offset_bytes);
   return file;
 }
 
@@ -145,8 +138,8 @@ TensorFileReader::TensorFileReader(const Shard& file, const FileSums& sums,
                                    const io::Workspace& workspace)
     : file_(file),
       sums_(sums),
-      reader_(file.fd.get(), size_of_file(file), workspace),
-      progress_("reading a checkpoint", size_of_file(file) - file.data_start_bytes) {
+      reader_(file.fd.get(), file.data_start_bytes + file.data_bytes, workspace),
+      progress_("reading a checkpoint", file.data_bytes) {
   for (uint64_t left = file.data_start_bytes; left > 0;) left -= reader_.next(left).size();
 }
 

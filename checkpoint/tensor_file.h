@@ -47,7 +47,7 @@ absl::StatusOr<FileSums> write_tensor_file(const std::filesystem::path& path,
 // Whether writing the tensors would give those sums. It stops at the first difference.
 absl::StatusOr<bool> would_give(std::span<const Outgoing> tensors, const FileSums& sums);
 
-// Checks the header alone. The entries are then in the order of their data.
+// Checks the header alone.
 absl::StatusOr<Shard> open_tensor_file(const std::filesystem::path& path, const FileSums& sums);
 
 // Goes through a file once, and checks every tensor that it passes. It keeps its first error.

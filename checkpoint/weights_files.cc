@@ -157,7 +157,8 @@ absl::StatusOr<Shard> load_shard(const fs::path& path) {
     return absl::DataLossError(
         absl::StrFormat("it has %d bytes after its last tensor", file.size_bytes - end_bytes));
   }
-  return Shard{path, std::move(file.fd), data_start_bytes, std::move(header.entries)};
+  return Shard{path, std::move(file.fd), data_start_bytes, header.data_bytes,
+               std::move(header.entries)};
 }
 
 absl::StatusOr<std::string> read_json_text(const fs::path& path) {

@@ -21,7 +21,8 @@ struct Shard {
   std::filesystem::path path;
   io::UniqueFd fd;
   uint64_t data_start_bytes = 0;
-  std::vector<HeaderEntry> entries;
+  uint64_t data_bytes = 0;
+  std::vector<HeaderEntry> entries;  // in the order of their data
 };
 
 // Its errors leave the file's name to the caller.

@@ -20,7 +20,6 @@ namespace {
 
 using checkpoint::Folder;
 using checkpoint::HeaderEntry;
-using checkpoint::Shard;
 
 absl::StatusOr<Folder> open_checkpoint(const std::filesystem::path& path) {
   absl::StatusOr<Folder> folder = Folder::open(path);
@@ -35,12 +34,6 @@ absl::StatusOr<Folder> open_checkpoint(const std::filesystem::path& path) {
         message + (inside.empty() ? "" : "; the newest one in it is " + inside[0].first.string()));
   }
   return absl::DataLossError(message);
-}
-
-uint64_t bytes_in(const Shard& file) {
-  uint64_t bytes = 0;
-  for (const HeaderEntry& entry : file.entries) bytes += entry.tensor.bytes;
-  return bytes;
 }
 
 absl::Status verify_file(const Folder& folder, const std::string& file, Progress& progress) {
@@ -143,9 +136,9 @@ absl::StatusOr<Result> inspect_checkpoint(const std::filesystem::path& path, boo
   Rows tensors = {{"File", "Tensor", "Dtype", "Shape"}};
   uint64_t total_bytes = 0;
   for (const auto& [name, file] : folder.files) {
-    total_bytes += bytes_in(file);
-    files.push_back({name, std::to_string(file.entries.size()), format_bytes(bytes_in(file))});
-    Json described = {{"name", name}, {"count", file.entries.size()}, {"bytes", bytes_in(file)}};
+    total_bytes += file.data_bytes;
+    files.push_back({name, std::to_string(file.entries.size()), format_bytes(file.data_bytes)});
+    Json described = {{"name", name}, {"count", file.entries.size()}, {"bytes", file.data_bytes}};
     for (const auto& [tensor, offset_bytes] :
          lists_tensors ? file.entries : std::vector<HeaderEntry>()) {
       tensors.push_back(
@@ -166,7 +159,7 @@ absl::StatusOr<Result> inspect_checkpoint(const std::filesystem::path& path, boo
 absl::StatusOr<Result> verify_checkpoint(const std::filesystem::path& path) {
   SPILLWAY_ASSIGN_OR_RETURN(const Folder folder, open_checkpoint(path));
   uint64_t total_bytes = 0;
-  for (const auto& [name, file] : folder.files) total_bytes += bytes_in(file);
+  for (const auto& [name, file] : folder.files) total_bytes += file.data_bytes;
   catch_interrupts();
   Progress progress(static_cast<double>(total_bytes));
   std::vector<std::string> faults;
@@ -208,7 +201,7 @@ absl::StatusOr<Result> export_checkpoint(const std::filesystem::path& path,
                               checkpoint::JoinedFile::open(folder, options.part + suffix));
     const checkpoint::JoinedFile& file = joined.emplace_back(std::move(opened));
     for (const std::string& name : file.files_to_verify())
-      work_bytes += bytes_in(folder.files.at(files.emplace_back(name)));
+      work_bytes += folder.files.at(files.emplace_back(name)).data_bytes;
     for (size_t i = 0; i < file.tensors().size(); ++i) {
       (of_masters ? masters[file.tensors()[i].name] : values.emplace_back()) = {&file, i};
       work_bytes += of_masters ? 0 : file.tensors()[i].bytes;
