@@ -22,13 +22,23 @@ using checkpoint::Shard;
 
 constexpr size_t kConversionBufferBytes = Bytes::kib(256).count();
 
+// Puts the file's name on an error, and the remedy on one that says the file is damaged.
+absl::Status blame(const fs::path& path, const absl::Status& error) {
+  const char* remedy = absl::IsDataLoss(error) ? "; download or export it again" : "";
+  return {error.code(),
+          "cannot load '" + path.string() + "': " + std::string(error.message()) + remedy};
+}
+
 // Each shard keeps only the entries that the index gives to it.
 absl::StatusOr<std::vector<Shard>> open_indexed_shards(const fs::path& index_path) {
-  SPILLWAY_ASSIGN_OR_RETURN(const checkpoint::ShardIndex index, checkpoint::read_index(index_path));
+  const absl::StatusOr<checkpoint::ShardIndex> index = checkpoint::load_index(index_path);
+  if (!index.ok()) return blame(index_path, index.status());
   std::vector<Shard> shards;
-  for (const auto& [file, names] : index) {
-    absl::StatusOr<Shard> shard = checkpoint::open_shard(index_path.parent_path() / file);
-    if (!shard.ok()) return annotate(shard.status(), "a shard of '" + index_path.string() + "'");
+  for (const auto& [file, names] : *index) {
+    const fs::path path = index_path.parent_path() / file;
+    absl::StatusOr<Shard> shard = checkpoint::load_shard(path);
+    if (!shard.ok())
+      return annotate(blame(path, shard.status()), "a shard of '" + index_path.string() + "'");
 
     std::set<std::string> missing(names.begin(), names.end());
     std::vector<checkpoint::HeaderEntry> kept;
@@ -36,11 +46,11 @@ absl::StatusOr<std::vector<Shard>> open_indexed_shards(const fs::path& index_pat
       if (missing.erase(entry.tensor.name) > 0) kept.push_back(std::move(entry));
     }
     if (!missing.empty()) {
-      return checkpoint::blame(
-          index_path, absl::NotFoundError(absl::StrFormat(
-                          "it puts tensor %s in %s, which does not hold it; download the index and "
-                          "the shards from one revision of the model",
-                          quote(*missing.begin()), quote(file))));
+      return blame(index_path,
+                   absl::NotFoundError(absl::StrFormat(
+                       "it puts tensor %s in %s, which does not hold it; download the index and "
+                       "the shards from one revision of the model",
+                       quote(*missing.begin()), quote(file))));
     }
     shard->entries = std::move(kept);
     shards.push_back(*std::move(shard));
@@ -53,8 +63,10 @@ absl::StatusOr<std::vector<Shard>> open_shards(fs::path path) {
     SPILLWAY_ASSIGN_OR_RETURN(path, checkpoint::find_weights(path));
   }
   if (path.extension() == ".json") return open_indexed_shards(path);
-  std::vector<Shard> shards(1);
-  SPILLWAY_ASSIGN_OR_RETURN(shards[0], checkpoint::open_shard(path));
+  absl::StatusOr<Shard> shard = checkpoint::load_shard(path);
+  if (!shard.ok()) return blame(path, shard.status());
+  std::vector<Shard> shards;
+  shards.push_back(*std::move(shard));
   return shards;
 }
 
@@ -144,7 +156,7 @@ absl::Status SafetensorsReader::read(const StoredTensor& tensor, DType dtype,
   const StoredTensor* const stored = &impl_->tensors[index];
   const auto& [shard, start_bytes] = impl_->places[index];
   const auto fail = [&, &path = shard->path](const absl::Status& error) {
-    return checkpoint::blame(path, annotate(error, "tensor " + quote(tensor.name)));
+    return blame(path, annotate(error, "tensor " + quote(tensor.name)));
   };
 
   const std::optional conversion = checkpoint::find_conversion(stored->dtype, dtype);

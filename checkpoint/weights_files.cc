@@ -105,12 +105,6 @@ absl::StatusOr<std::string> read_header_text(const OpenFile& file) {
   return file.read(kLengthBytes, length);
 }
 
-absl::StatusOr<ShardIndex> load_index(const fs::path& path) {
-  SPILLWAY_ASSIGN_OR_RETURN(const std::string json, read_json_text(path));
-  SPILLWAY_RETURN_IF_ERROR(refuse_lookalike(json.substr(0, kSniffBytes)));
-  return parse_index(json);
-}
-
 std::vector<std::string> ending_in(std::vector<std::string> names, const char* suffix) {
   std::erase_if(names, [&](const std::string& name) { return !name.ends_with(suffix); });
   return names;
@@ -170,22 +164,10 @@ absl::StatusOr<std::string> read_json_text(const fs::path& path) {
   return file.read(0, file.size_bytes);
 }
 
-absl::StatusOr<Shard> open_shard(const fs::path& path) {
-  absl::StatusOr<Shard> shard = load_shard(path);
-  if (!shard.ok()) return blame(path, shard.status());
-  return shard;
-}
-
-absl::StatusOr<ShardIndex> read_index(const fs::path& path) {
-  absl::StatusOr<ShardIndex> index = load_index(path);
-  if (!index.ok()) return blame(path, index.status());
-  return index;
-}
-
-absl::Status blame(const fs::path& path, const absl::Status& error) {
-  const char* remedy = absl::IsDataLoss(error) ? "; download or export it again" : "";
-  return {error.code(),
-          "cannot load '" + path.string() + "': " + std::string(error.message()) + remedy};
+absl::StatusOr<ShardIndex> load_index(const fs::path& path) {
+  SPILLWAY_ASSIGN_OR_RETURN(const std::string json, read_json_text(path));
+  SPILLWAY_RETURN_IF_ERROR(refuse_lookalike(json.substr(0, kSniffBytes)));
+  return parse_index(json);
 }
 
 }  // namespace spillway::checkpoint

@@ -25,15 +25,11 @@ struct Shard {
   std::vector<HeaderEntry> entries;  // in the order of their data
 };
 
-// Its errors leave the file's name to the caller.
+// Their errors leave the file's name to the caller.
 absl::StatusOr<Shard> load_shard(const std::filesystem::path& path);
-absl::StatusOr<Shard> open_shard(const std::filesystem::path& path);
-absl::StatusOr<ShardIndex> read_index(const std::filesystem::path& path);
+absl::StatusOr<ShardIndex> load_index(const std::filesystem::path& path);
 
 // A file of at most kMaxJsonBytes.
 absl::StatusOr<std::string> read_json_text(const std::filesystem::path& path);
-
-// Puts the file's name on an error, and the remedy on one that says the file is damaged.
-absl::Status blame(const std::filesystem::path& path, const absl::Status& error);
 
 }  // namespace spillway::checkpoint
