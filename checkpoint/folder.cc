@@ -182,8 +182,17 @@ const Shard* Folder::find(const std::string& file) const {
 
 absl::Status Folder::read(const std::string& file, const io::Workspace& workspace,
                           Consume consume) const {
-  return annotate(read_tensor_file(files.at(file), manifest.files.at(file), workspace, consume),
-                  file);
+  const Shard& shard = files.at(file);
+  TensorFileReader reader(shard, manifest.files.at(file), workspace);
+  for (size_t i = 0; i < shard.entries.size(); ++i) {
+    uint64_t taken = 0;
+    const auto tap = [&](std::span<std::byte> out) {
+      reader.read(i, std::exchange(taken, taken + out.size()), out);
+    };
+    SPILLWAY_RETURN_IF_ERROR(annotate(consume(shard.entries[i].tensor, tap), file));
+    SPILLWAY_RETURN_IF_ERROR(annotate(reader.finish(i + 1), file));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Folder::verify(const std::string& file, const io::Workspace& workspace) const {

@@ -50,6 +50,9 @@ class FolderWriter {
   std::optional<Staging> staging_;  // on the first rank
 };
 
+// `consume` takes all of a tensor's bytes or none. They are checked when it has returned.
+using Consume = absl::FunctionRef<absl::Status(const StoredTensor&, Tap)>;
+
 // Its files stay open, so it is unaffected when the checkpoint is replaced or removed.
 struct Folder {
   // Checks the manifest, and the size and header of each file.

@@ -17,7 +17,7 @@ class JoinedFile {
   // The names in the folder of the files that this reader has to check. All readers' are all.
   std::vector<std::string> files_to_verify() const;
 
-  // As read_tensor_file. Where `block_bytes_of` is not zero, the tap gives only this reader's share
+  // As Folder::read. Where `block_bytes_of` is not zero, the tap gives only this reader's share
   // of that tensor, dealt out in such blocks.
   absl::Status read(const io::Workspace& workspace,
                     absl::FunctionRef<uint64_t(const StoredTensor&)> block_bytes_of,

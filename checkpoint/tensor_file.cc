@@ -177,24 +177,9 @@ absl::Status TensorFileReader::finish(size_t entry) {
   return status_;
 }
 
-absl::Status read_tensor_file(const Shard& file, const FileSums& sums,
-                              const io::Workspace& workspace, Consume consume) {
-  TensorFileReader reader(file, sums, workspace);
-  for (size_t i = 0; i < file.entries.size(); ++i) {
-    uint64_t taken = 0;
-    SPILLWAY_RETURN_IF_ERROR(consume(file.entries[i].tensor, [&](std::span<std::byte> out) {
-      reader.read(i, std::exchange(taken, taken + out.size()), out);
-    }));
-    SPILLWAY_RETURN_IF_ERROR(reader.finish(i + 1));
-  }
-  return absl::OkStatus();
-}
-
 absl::Status verify_tensor_file(const Shard& file, const FileSums& sums,
                                 const io::Workspace& workspace) {
-  return read_tensor_file(file, sums, workspace, [](const StoredTensor& /*tensor*/, Tap /*tap*/) {
-    return absl::OkStatus();
-  });
+  return TensorFileReader(file, sums, workspace).finish(file.entries.size());
 }
 
 }  // namespace spillway::checkpoint

@@ -74,10 +74,6 @@ class TensorFileReader {
   absl::Status status_;
 };
 
-// `consume` takes all of a tensor's bytes or none. They are checked when it has returned.
-using Consume = absl::FunctionRef<absl::Status(const StoredTensor&, Tap)>;
-absl::Status read_tensor_file(const Shard& file, const FileSums& sums,
-                              const io::Workspace& workspace, Consume consume);
 absl::Status verify_tensor_file(const Shard& file, const FileSums& sums,
                                 const io::Workspace& workspace);
 
