@@ -94,13 +94,6 @@ Config with_budget(const Config& given, uint64_t budget_bytes) {
           .log_length = given.log_length};
 }
 
-// A quarter of the data, but enough for the chunks that were asked for.
-uint64_t budget_for(const Config& config, Bytes size) {
-  const uint64_t most = config.host_budget.value_or(Bytes(available_memory_bytes() / 2)).count();
-  return std::max(std::min({size.count() / 4, most, Bytes::gib(1).count()}),
-                  4 * kWorkingChunks * config.chunk_size.value_or(Bytes()).count());
-}
-
 absl::StatusOr<DiskSpeeds> measure_disk_rates(const Config& config, Bytes size,
                                               Progress& progress) {
   SPILLWAY_ASSIGN_OR_RETURN(const double rounds_alone, compute_beside([] {
@@ -214,6 +207,13 @@ struct Model {
 };
 
 }  // namespace
+
+// A quarter of the data, but enough for the chunks that were asked for.
+uint64_t budget_for(const Config& config, Bytes size) {
+  const uint64_t most = config.host_budget.value_or(Bytes(available_memory_bytes() / 2)).count();
+  return std::max(std::min({size.count() / 4, most, Bytes::gib(1).count()}),
+                  4 * kWorkingChunks * config.chunk_size.value_or(Bytes()).count());
+}
 
 // The latencies take two chunks for each sample, and a chunk is at most 1/200 of the data.
 uint64_t most_bytes_written(Bytes size) { return (kDiskPassesThatWrite + 1) * size.count(); }
@@ -372,10 +372,6 @@ std::pair<engine::LogLoad, int> usual_log(const Config& config, StateFormat form
   const int longest = engine::longest_log_for(rule, AdamOptions{}, kDType, kDType);
   return {load, config.log_length ? std::min(*config.log_length, longest)
                                   : load.best_length(longest, drive, 1 / parameters_per_second)};
-}
-
-Bytes budget_for_update(const Config& config, Bytes size) {
-  return Bytes(budget_for(config, size));
 }
 
 absl::StatusOr<double> measure_update(const Config& config, Bytes size) {

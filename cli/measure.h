@@ -60,7 +60,7 @@ std::pair<engine::LogLoad, int> usual_log(const Config& config, StateFormat form
                                           double parameters_per_second);
 
 // The host budget of `measure_update`.
-Bytes budget_for_update(const Config& config, Bytes size);
+uint64_t budget_for(const Config& config, Bytes size);
 // Parameters a second in one update whose state is mostly on disk.
 absl::StatusOr<double> measure_update(const Config& config, Bytes size);
 

@@ -135,7 +135,7 @@ absl::StatusOr<Result> tune(const Config& config, const TuneOptions& options) {
   if (start.spill_dirs.empty()) start.spill_dirs = {io::default_spill_folder()};
   for (std::filesystem::path& dir : start.spill_dirs)
     dir = std::filesystem::absolute(dir).lexically_normal();
-  const Bytes budget = budget_for_update(config, options.size);
+  const Bytes budget(budget_for(config, options.size));
   SPILLWAY_ASSIGN_OR_RETURN(Settings settings, Settings::resolve(start));
   if (!config.chunk_size)
     settings.chunk_bytes =
