@@ -4,7 +4,6 @@ An offloaded tensor has no address outside a lease, and asking for one is an err
 functions below runs, the answer is instead a number that compares as an address would.
 """
 
-import functools
 from contextvars import ContextVar
 from fractions import Fraction
 from types import ModuleType
@@ -68,9 +67,8 @@ def _wrap_comparisons(module: ModuleType) -> None:
     wrap_everywhere(module, functions)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time. It imports none of those libraries."""
+    """It imports none of those libraries."""
     wrap(torch.Tensor, "data_ptr", _data_ptr)
     wrap(torch.UntypedStorage, "data_ptr", _data_ptr)
     for name in _COMPARE_ADDRESSES:

@@ -1,6 +1,5 @@
 """Has torch's own clipping do without a pass over managed gradients."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,9 +39,7 @@ def _clip_grad_norm(  # noqa: PLR0913, PLR0917 - they are torch's
     return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time."""
     wrappers: dict[str, Function] = {
         "_get_total_norm": _get_total_norm,
         "clip_grad_norm_": _clip_grad_norm,

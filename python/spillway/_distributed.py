@@ -1,6 +1,5 @@
 """Keeps ranks from mistaking one parameter for another, and from being wrapped in DDP as well."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,7 +56,5 @@ def prepare_for_ranks(offload: _C.Offload, parameters: Iterable[torch.Tensor]) -
     offload.manage_module(view_of(named))
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time."""
     wrap(DistributedDataParallel, "__init__", _wrap_in_ddp)

@@ -1,6 +1,5 @@
 """Keeps frameworks from bringing the state of an offloaded optimizer into RAM, unasked."""
 
-import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -39,9 +38,8 @@ def _load_optimizer(original: Function, trainer: Any, /, *args: Any, **kwargs: A
         original(trainer, *args, **kwargs)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time. It imports none of them."""
+    """It imports none of them."""
     when_imported(
         "accelerate.optimizer",
         lambda module: wrap(module.AcceleratedOptimizer, "__init__", _wrap_optimizer),

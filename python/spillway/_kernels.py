@@ -3,7 +3,6 @@
 Those are the graphs that Inductor has compiled, Triton's kernels, and the functions of extensions.
 """
 
-import functools
 import importlib.machinery
 import re
 import sys
@@ -71,9 +70,8 @@ def _load_extension(original: Function, loader: object, module: types.ModuleType
     _wrap_extension(module)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time. It imports none of those."""
+    """It imports none of those."""
     when_imported(
         "torch._inductor.output_code",
         lambda module: wrap(module.CompiledFxGraph, "__call__", _run_graph),

@@ -114,9 +114,7 @@ def _note_new_child(module: torch.nn.Module, name: str, child: torch.nn.Module |
             _note_replacement(old, key, parameter)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time."""
     wrap(torch.nn.Module, "to", _to)
     wrap(torch.nn.Module, "cuda", _cuda)
     wrap(torch.nn.Module, "cpu", functools.partial(_moved, torch.device("cpu"), None))

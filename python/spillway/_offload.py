@@ -1,9 +1,11 @@
 """The handle to one set of budgets."""
 
+import functools
 import importlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NoReturn, Protocol, Self, TypeAlias
@@ -46,6 +48,7 @@ _MANAGERS = (
     ("accelerate.accelerator", "Accelerator", "spillway._accelerate"),
     ("transformers.trainer", "Trainer", "spillway._trainer"),
 )
+_wrapping_torch = threading.Lock()
 
 
 class Trainer(Protocol):
@@ -96,6 +99,13 @@ def _listed(tensors: Any) -> list[torch.Tensor]:
 
 
 def _wrap_torch() -> None:
+    """It is done once, even if several threads make their first Offload together."""
+    with _wrapping_torch:
+        _install_wrappers()
+
+
+@functools.cache
+def _install_wrappers() -> None:
     _raw_readers.install()
     _addresses.install()
     _source_files.install()

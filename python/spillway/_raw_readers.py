@@ -4,7 +4,6 @@ PyTorch has no hook for them, so they are wrapped when the first Offload is made
 tensor each wrapper just calls what was there.
 """
 
-import functools
 import importlib
 import importlib.util
 import itertools
@@ -134,9 +133,7 @@ def _to_dlpack(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> An
     return original(_C.lend(tensor) if lends else tensor, *args, **kwargs)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time."""
     wrap(torch.Tensor, "tolist", _tolist)
     wrap(torch.Tensor, "numpy", _numpy)
     wrap(torch.Tensor, "new", _like_untagged)

@@ -1,6 +1,5 @@
 """Has `safetensors.safe_open` leave weights in their files, for whatever loads within a build."""
 
-import functools
 import importlib
 import importlib.util
 import os
@@ -68,8 +67,6 @@ def _safe_open(original: Function, filename: Any, framework: str, *args: Any, **
     return _File(opened, filename, args[0] if args else kwargs.get("device"))
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time."""
     if importlib.util.find_spec("safetensors") is not None:
         wrap_everywhere(importlib.import_module("safetensors"), {"safe_open": _safe_open})

@@ -152,9 +152,7 @@ def _with_subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
         yield from _with_subclasses(each)
 
 
-@functools.cache
 def install() -> None:
-    """Does nothing after the first time."""
     for kind in _with_subclasses(Optimizer):
         _stream_steps_of(kind)
     wrap(Optimizer, "_patch_step_function", _patch_step)

@@ -113,6 +113,17 @@ print(support.is_offloaded(head), id_of(head.detach()) == id_of(tied), id_of(hea
 """
         self.assertEqual(self.start(TRAINER + code).communicate()[0], "True True False\n")
 
+    def test_threads_that_begin_together_wrap_torch_once(self) -> None:
+        code = """
+import concurrent.futures, torch, spillway
+original = torch.Tensor.tolist, torch.nn.Module.to, torch.optim.SGD.step
+with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    list(pool.map(lambda _: spillway.Offload(host_budget="2MiB", spill_dirs="."), range(8)))
+wrapped = torch.Tensor.tolist, torch.nn.Module.to, torch.optim.SGD.step
+print(tuple(each.__wrapped__ for each in wrapped) == original)
+"""
+        self.assertEqual(self.start(code).communicate()[0], "True\n")
+
     def test_another_torch_is_refused_at_import(self) -> None:
         package = self.folder / "spillway"
         shutil.copytree(Path(spillway.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
