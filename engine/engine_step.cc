@@ -106,7 +106,7 @@ absl::StatusOr<bool> run_step(Components& components, std::span<const RuleGroup>
   // Every refusal comes here, while nothing has changed. The barrier then keeps other ranks from
   // reading this one's old weights after they have themselves stepped.
   engine::Turns::Rehearsal* const rehearsal = components.turns.rehearsal();
-  engine::Step step = components.stepper.begin(rehearsal != nullptr);
+  engine::Step step(components.stepper, rehearsal != nullptr);
   engine::Barrier until_committed;
   const absl::StatusOr<double> taken = components.group->add_up(
       what, take_all(components, groups, gradients, step), &until_committed);
@@ -221,7 +221,7 @@ absl::Status Engine::begin_own_step(TensorId first_weights) {
   components.store->limit().end_step();
   components.schedule.end_phase(first_weights);
   if (components.turns.rehearsal() == nullptr) {
-    components.stepper.count_own_step();
+    ++components.stepper.steps;
     end_step(components);
   }
   components.schedule.begin_phase({});

@@ -45,21 +45,19 @@ std::vector<tier::Extent> first_reads_of(const tier::TensorStore& store,
 
 }  // namespace
 
-Step Stepper::begin(bool rehearsal) { return {*this, rehearsal}; }
-
 void Stepper::report(Stats& stats) const {
-  stats.steps = steps_;
-  stats.skipped_steps = skipped_steps_;
-  stats.updated_elements = updated_elements_;
-  logs_.report(stats);
-  lookahead_.report(stats);
+  stats.steps = steps;
+  stats.skipped_steps = skipped_steps;
+  stats.updated_elements = updated_elements;
+  logs.report(stats);
+  lookahead.report(stats);
 }
 
 absl::Status Step::take(TensorPtr weights, uint64_t offset_elements, TensorPtr gradient,
                         StatePtr state, const RuleOptions& options) {
   Tensor& tensor = *weights;
-  SPILLWAY_ASSIGN_OR_RETURN(const bool finite, is_finite(stepper_.gradients_, *gradient));
-  SPILLWAY_RETURN_IF_ERROR(stepper_.copies_.await_downloads(tensor));
+  SPILLWAY_ASSIGN_OR_RETURN(const bool finite, is_finite(stepper_.gradients, *gradient));
+  SPILLWAY_RETURN_IF_ERROR(stepper_.copies.await_downloads(tensor));
   SPILLWAY_ASSIGN_OR_RETURN(const Segment range,
                             check_range(tensor, tensor.elements, offset_elements, state->elements));
   if ((gradient->dtype != tensor.dtype && gradient->dtype != DType::kFloat32) ||
@@ -74,19 +72,19 @@ absl::Status Step::take(TensorPtr weights, uint64_t offset_elements, TensorPtr g
                                                    state->rule->name, ", so ", rule.name,
                                                    " cannot step it"));
   }
-  SPILLWAY_RETURN_IF_ERROR(stepper_.masters_.make_trainable(tensor));
-  stepper_.states_.allocate(*state, state->rule->arrays_for(options));
+  SPILLWAY_RETURN_IF_ERROR(stepper_.masters.make_trainable(tensor));
+  stepper_.states.allocate(*state, state->rule->arrays_for(options));
   {
     const MutexLock lock(tensor.mutex);
     SPILLWAY_RETURN_IF_ERROR(tensor.check_unleased());
-    SPILLWAY_RETURN_IF_ERROR(stepper_.store_.make_writable(*tensor.values));
-    if (!rehearsal_) SPILLWAY_RETURN_IF_ERROR(stepper_.masters_.settle(tensor, range));
+    SPILLWAY_RETURN_IF_ERROR(stepper_.store.make_writable(*tensor.values));
+    if (!rehearsal_) SPILLWAY_RETURN_IF_ERROR(stepper_.masters.settle(tensor, range));
   }
   participants_.push_back(
       {std::move(weights), std::move(gradient), std::move(state), range, options});
   if (const Participant& taken = participants_.back(); with_logs_) {
     SPILLWAY_RETURN_IF_ERROR(
-        stepper_.logs_.end_conflicts({taken.weights.get(), taken.state.get(), target_of(taken)}));
+        stepper_.logs.end_conflicts({taken.weights.get(), taken.state.get(), target_of(taken)}));
   }
   return finite || rehearsal_ || ++non_finite_ > 1 ? absl::OkStatus()
                                                    : announce_skip(participants_.back());
@@ -102,24 +100,24 @@ absl::Status Step::announce_skip(const Participant& cause) const {
                      " steps were skipped for such gradients, so this ",
                      "run learns nothing; find their source with autograd's anomaly detection"));
   }
-  if (stepper_.skipped_steps() == 0) {
-    notice(absl::StrCat("step ", stepper_.steps() + 1, " is skipped, because ", what,
+  if (stepper_.skipped_steps == 0) {
+    notice(absl::StrCat("step ", stepper_.steps + 1, " is skipped, because ", what,
                         ". The statistics count any further ones"));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<double> Step::prepare() {
-  if (tier::DeviceTier* const device = stepper_.device_.get();
+  if (tier::DeviceTier* const device = stepper_.device.get();
       device != nullptr && !participants_.empty()) {
     Stalls stall;
     device->downloader.return_loans(0, 0, stall);
-    stepper_.copies_.charge(*participants_[0].gradient, stall);
+    stepper_.copies.charge(*participants_[0].gradient, stall);
     SPILLWAY_RETURN_IF_ERROR(
         device->replicas.fail(*participants_[0].weights, device->replicas.settle()));
   }
-  SPILLWAY_RETURN_IF_ERROR(stepper_.pipeline_.start_workers());
-  SPILLWAY_RETURN_IF_ERROR(stepper_.store_.reserve());
+  SPILLWAY_RETURN_IF_ERROR(stepper_.pipeline.start_workers());
+  SPILLWAY_RETURN_IF_ERROR(stepper_.store.reserve());
   if (with_logs_) resize_logs();
   return non_finite_;
 }
@@ -132,31 +130,31 @@ void Step::resize_logs() const {
     if (independent)
       candidates.push_back({each.weights.get(), each.state.get(), target_of(each), each.options});
   }
-  stepper_.logs_.resize(candidates, rehearsal_);
+  stepper_.logs.resize(candidates, rehearsal_);
 }
 
 void Step::skip() {
-  stepper_.lookahead_.begin_step();
-  stepper_.lookahead_.end_step(/*skipped=*/true);
-  ++stepper_.skipped_steps_;
+  stepper_.lookahead.begin_step();
+  stepper_.lookahead.end_step(/*skipped=*/true);
+  ++stepper_.skipped_steps;
   for (const Participant& each : participants_) ++each.state->skipped_in_a_row;
 }
 
 absl::StatusOr<std::vector<tier::Extent>> Step::commit() {
-  if (!rehearsal_) stepper_.lookahead_.begin_step();
+  if (!rehearsal_) stepper_.lookahead.begin_step();
   std::vector<tier::Extent> first_reads;
   for (std::span<Participant> rest = participants_; !rest.empty();) {
     const size_t count = count_independent(rest);
     auto reads = launch(rest.first(count));
     // With some of its updates under way, the step can be neither finished nor taken back.
-    if (rest.size() < participants_.size()) stepper_.health_.fail(reads.status()).IgnoreError();
+    if (rest.size() < participants_.size()) stepper_.health.fail(reads.status()).IgnoreError();
     SPILLWAY_RETURN_IF_ERROR(reads.status());
     if (first_reads.empty()) first_reads = *std::move(reads);
     rest = rest.subspan(count);
   }
   if (rehearsal_) return first_reads;
-  stepper_.lookahead_.end_step(/*skipped=*/false);
-  ++stepper_.steps_;
+  stepper_.lookahead.end_step(/*skipped=*/false);
+  ++stepper_.steps;
   for (const Participant& each : participants_) each.state->skipped_in_a_row = 0;
   return first_reads;
 }
@@ -179,13 +177,13 @@ size_t Step::count_independent(std::span<const Participant> participants) {
 absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> participants) const {
   for (Participant& participant : participants) {
     SPILLWAY_RETURN_IF_ERROR(await_earlier_updates(participant));
-    participant.due = stepper_.schedule_.first_use(participant.weights->id);
+    participant.due = stepper_.schedule.first_use(participant.weights->id);
   }
   std::ranges::stable_sort(participants, {}, &Participant::due);
   std::vector<Update> updates;
   updates.reserve(participants.size());
   for (const Participant& participant : participants) updates.push_back(make_update(participant));
-  std::vector<tier::Extent> first_reads = first_reads_of(stepper_.store_, updates);
+  std::vector<tier::Extent> first_reads = first_reads_of(stepper_.store, updates);
   // What is still needed of each update once the pipeline has it.
   struct Submitted {
     Operand weights;
@@ -199,7 +197,7 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
     for (const StoredPatch& patch : update.patches)
       submitted.back().patched.push_back(static_cast<bool>(patch));
   }
-  const std::vector<PendingUpdatePtr> pending = stepper_.pipeline_.submit(std::move(updates));
+  const std::vector<PendingUpdatePtr> pending = stepper_.pipeline.submit(std::move(updates));
   for (size_t i = 0; i < pending.size(); ++i) {
     State& state = *participants[i].state;
     state.updates = {pending[i]};
@@ -217,9 +215,9 @@ absl::StatusOr<std::vector<tier::Extent>> Step::launch(std::span<Participant> pa
 absl::Status Step::await_earlier_updates(const Participant& participant) const {
   for (Tensor* tensor : {participant.weights.get(), participant.gradient.get()}) {
     const MutexLock lock(tensor->mutex);
-    SPILLWAY_RETURN_IF_ERROR(stepper_.copies_.await_updates(*tensor));
+    SPILLWAY_RETURN_IF_ERROR(stepper_.copies.await_updates(*tensor));
   }
-  return stepper_.copies_.await_updates(participant.state->updates, participant.weights->name());
+  return stepper_.copies.await_updates(participant.state->updates, participant.weights->name());
 }
 
 UpdateTarget Step::target_of(const Participant& participant) const {
@@ -230,20 +228,20 @@ UpdateTarget Step::target_of(const Participant& participant) const {
   UpdateTarget target{
       .rule = state.rule, .elements = state.elements, .weight_dtype = weights.dtype};
   const Tick due = participant.due;
-  const Tick next_step = due + stepper_.schedule_.cycle();
+  const Tick next_step = due + stepper_.schedule.cycle();
   {
     const MutexLock lock(weights.mutex);
     const uint64_t offset = participant.range.begin;
     target.operands[kWeights] = {weights.values, size_of(weights.dtype), Access::kWrite, due,
                                  offset};
-    target.operands[kMaster] = {weights.master, stepper_.masters_.format_of(weights).bytes(),
+    target.operands[kMaster] = {weights.master, stepper_.masters.format_of(weights).bytes(),
                                 Access::kWrite, next_step, offset};
   }
   {
     const MutexLock lock(gradient.mutex);
-    auto [dtype, values] = stepper_.gradients_.stored(gradient, Access::kRead);
+    auto [dtype, values] = stepper_.gradients.stored(gradient, Access::kRead);
     // It is freed when the update ends. One that cannot stay until then leaves as it is read.
-    const bool brief = values.buffer->bytes() <= 2 * stepper_.store_.read_ahead_bytes();
+    const bool brief = values.buffer->bytes() <= 2 * stepper_.store.read_ahead_bytes();
     values.next_use = brief ? due : tier::kNever;
     target.gradient_dtype = dtype;
     target.operands[kGradient] = std::move(values);
@@ -266,7 +264,7 @@ Update Step::make_update(const Participant& participant) const {
     const MutexLock lock(weights.mutex);
     weights.trained = true;
     ++weights.leases.host_writers;
-    stepper_.copies_.drop_replicas(weights);
+    stepper_.copies.drop_replicas(weights);
   }
   uint64_t added_elements = 0;
   {
@@ -284,7 +282,7 @@ Update Step::make_update(const Participant& participant) const {
   if (update.log) update.pass.log_length = update.log->length();
   // Another thread may have changed the gradient's dtype since it was taken.
   if (update.log && !update.log->serves(update.pass.target)) {
-    stepper_.health_
+    stepper_.health
         .fail(absl::FailedPreconditionError("another thread has changed the gradient of " +
                                             update.name + " during the step"))
         .IgnoreError();
@@ -292,10 +290,10 @@ Update Step::make_update(const Participant& participant) const {
   if (rehearsal_) return update;
   ++state.steps;
   state.valid_arrays = std::max(state.valid_arrays, state.rule->arrays_for(participant.options));
-  stepper_.updated_elements_ += state.elements;
+  stepper_.updated_elements += state.elements;
   ++inputs.step;
   inputs.has_optional_array = state.valid_arrays == state.rule->arrays.size();
-  stepper_.lookahead_.take(update, *participant.gradient, added_elements, inputs);
+  stepper_.lookahead.take(update, *participant.gradient, added_elements, inputs);
   return update;
 }
 

@@ -8,59 +8,34 @@
 
 namespace spillway::engine {
 
-class Step;
-
-// What lasts from one step to the next. Whoever uses it or a step holds the engine's turn, except
-// to read the counts.
-class Stepper {
- public:
-  Stepper(tier::TensorStore& store, const tier::OptionalDevice& device, const Schedule& schedule,
-          const HostCopies& copies, Gradients& gradients, Masters& masters, States& states,
-          Logs& logs, Pipeline& pipeline, Lookahead& lookahead, Health& health)
-      : store_(store),
-        device_(device),
-        schedule_(schedule),
-        copies_(copies),
-        gradients_(gradients),
-        masters_(masters),
-        states_(states),
-        logs_(logs),
-        pipeline_(pipeline),
-        lookahead_(lookahead),
-        health_(health) {}
-
-  // A rehearsed step moves and computes as much as ever, changes nothing, and is never skipped.
-  Step begin(bool rehearsal);
-
-  // For a step that the caller takes by itself.
-  void count_own_step() { ++steps_; }
-
-  uint64_t steps() const { return steps_; }
-  uint64_t skipped_steps() const { return skipped_steps_; }
+// What every step works through, and the counts that last from one to the next. Whoever uses it or
+// a step holds the engine's turn, except to read the counts.
+struct Stepper {
   void report(Stats& stats) const;
 
- private:
-  friend class Step;
-
-  tier::TensorStore& store_;
-  const tier::OptionalDevice& device_;
-  const Schedule& schedule_;
-  const HostCopies& copies_;
-  Gradients& gradients_;
-  Masters& masters_;
-  States& states_;
-  Logs& logs_;
-  Pipeline& pipeline_;
-  Lookahead& lookahead_;
-  Health& health_;
-  std::atomic<uint64_t> steps_ = 0;
-  std::atomic<uint64_t> skipped_steps_ = 0;
-  std::atomic<uint64_t> updated_elements_ = 0;
+  tier::TensorStore& store;
+  const tier::OptionalDevice& device;
+  const Schedule& schedule;
+  const HostCopies& copies;
+  Gradients& gradients;
+  Masters& masters;
+  States& states;
+  Logs& logs;
+  Pipeline& pipeline;
+  Lookahead& lookahead;
+  Health& health;
+  std::atomic<uint64_t> steps = 0;  // with those that the caller takes by itself
+  std::atomic<uint64_t> skipped_steps = 0;
+  std::atomic<uint64_t> updated_elements = 0;
 };
 
 // No value changes before `commit`, so a step is aborted by destroying it.
 class Step {
  public:
+  // A rehearsed step moves and computes as much as ever, changes nothing, and is never skipped.
+  Step(Stepper& stepper, bool rehearsal)
+      : stepper_(stepper), rehearsal_(rehearsal), with_logs_(stepper.logs.in_play()) {}
+
   // Takes a gradient that is present, for the weights from `offset_elements` on.
   absl::Status take(TensorPtr weights, uint64_t offset_elements, TensorPtr gradient, StatePtr state,
                     const RuleOptions& options);
@@ -75,7 +50,6 @@ class Step {
   void skip();
 
  private:
-  friend class Stepper;
   struct Participant {
     TensorPtr weights;
     TensorPtr gradient;
@@ -85,8 +59,6 @@ class Step {
     Tick due = 0;  // when its weights are next needed
   };
 
-  Step(Stepper& stepper, bool rehearsal)
-      : stepper_(stepper), rehearsal_(rehearsal), with_logs_(stepper.logs_.in_play()) {}
   absl::Status announce_skip(const Participant& cause) const;
   static size_t count_independent(std::span<const Participant> participants);
   absl::Status await_earlier_updates(const Participant& participant) const;
