@@ -243,9 +243,8 @@ absl::StatusOr<Plan> Engine::plan(std::span<const std::function<absl::Status()>>
   components_->latest_save.finish();
   components_->lookahead.give_way();
   SPILLWAY_RETURN_IF_ERROR(synchronize());
-  return engine::Planner(*components_->store, components_->device, components_->logs,
-                         components_->pipeline, *components_->group)
-      .make_plan(components_->turns, steps);
+  return engine::make_plan(*components_->store, components_->device, components_->logs,
+                           components_->pipeline, *components_->group, components_->turns, steps);
 }
 
 }  // namespace spillway

@@ -91,100 +91,118 @@ std::string check_limits(const Config& config, const Plan& plan, bool pinned) {
   return "";
 }
 
-}  // namespace
+struct Pass {
+  double seconds = 0;
+  uint64_t read_bytes = 0;
+  uint64_t written_bytes = 0;
+  uint64_t written_state_bytes = 0;
+};
 
-// A pass ends as a step does, with its update in flight. So its traffic is counted from the start
-// of one update to the start of the next, when no transfer can fall on either side.
-absl::StatusOr<Planner::Pass> Planner::run(const std::function<absl::Status()>& step) {
-  const Stopwatch timed;
-  SPILLWAY_RETURN_IF_ERROR(step());
-  const double seconds = timed.seconds();
-  const Stats before = std::exchange(
-      counted_,
-      std::exchange(rehearsal_.stats_before_update, std::nullopt).value_or(store_.stats()));
-  return Pass{seconds, counted_.disk_read_bytes - before.disk_read_bytes,
-              counted_.disk_written_bytes - before.disk_written_bytes,
-              counted_.disk.traffic_by_role.optimizer_state.bytes_in -
-                  before.disk.traffic_by_role.optimizer_state.bytes_in};
+// All ranks have to run the same passes, so they decide by sums.
+absl::StatusOr<double> add_up(Group& group, const absl::StatusOr<double>& own) {
+  return group.add_up("go on with a plan", own);
 }
 
 // The second pass has no state to read, and the third reads what was evicted before the order of
 // use was known. So traffic is steady only in the fourth.
-absl::StatusOr<Planner::Pass> Planner::rehearse(Steps steps) {
-  counted_ = store_.stats();
-  const std::function<absl::Status()>* slowest = nullptr;
+absl::StatusOr<Pass> rehearse(tier::TensorStore& store, Pipeline& pipeline, Group& group,
+                              Turns::Rehearsal& rehearsal, std::span<const TrialStep> steps) {
+  // A pass ends as a step does, with its update in flight. So its traffic is counted from the start
+  // of one update to the start of the next, when no transfer can fall on either side.
+  Stats counted = store.stats();
+  const auto run = [&](const TrialStep& step) -> absl::StatusOr<Pass> {
+    const Stopwatch timed;
+    SPILLWAY_RETURN_IF_ERROR(step());
+    const double seconds = timed.seconds();
+    const Stats before = std::exchange(
+        counted,
+        std::exchange(rehearsal.stats_before_update, std::nullopt).value_or(store.stats()));
+    return Pass{seconds, counted.disk_read_bytes - before.disk_read_bytes,
+                counted.disk_written_bytes - before.disk_written_bytes,
+                counted.disk.traffic_by_role.optimizer_state.bytes_in -
+                    before.disk.traffic_by_role.optimizer_state.bytes_in};
+  };
+
+  const TrialStep* slowest = nullptr;
   double most_seconds = -1;
   for (const auto& step : steps) {
     Stalls unseen;
-    SPILLWAY_RETURN_IF_ERROR(pipeline_.wait_for_all(unseen));
+    SPILLWAY_RETURN_IF_ERROR(pipeline.wait_for_all(unseen));
     SPILLWAY_ASSIGN_OR_RETURN(const Pass pass, run(step));
-    SPILLWAY_ASSIGN_OR_RETURN(const double seconds, add_up(pass.seconds));
+    SPILLWAY_ASSIGN_OR_RETURN(const double seconds, add_up(group, pass.seconds));
     if (seconds > most_seconds) slowest = &step, most_seconds = seconds;
   }
   // Their room may be what makes the run spill, and so keep a log, whose room comes on top.
-  SPILLWAY_RETURN_IF_ERROR(store_.reserve_for_activations());
+  SPILLWAY_RETURN_IF_ERROR(store.reserve_for_activations());
   SPILLWAY_ASSIGN_OR_RETURN(Pass pass, run(*slowest));
   for (int more = 0; more < 2; ++more) {
-    SPILLWAY_ASSIGN_OR_RETURN(const double moved_bytes,
-                              add_up(static_cast<double>(pass.read_bytes + pass.written_bytes)));
+    SPILLWAY_ASSIGN_OR_RETURN(
+        const double moved_bytes,
+        add_up(group, static_cast<double>(pass.read_bytes + pass.written_bytes)));
     if (moved_bytes == 0) break;
     SPILLWAY_ASSIGN_OR_RETURN(pass, run(*slowest));
   }
-  SPILLWAY_RETURN_IF_ERROR(store_.reserve_for_activations());
+  SPILLWAY_RETURN_IF_ERROR(store.reserve_for_activations());
   return pass;
 }
 
-void Planner::add_needs(Plan& plan) {
-  const uint64_t chunk_bytes = store_.settings().chunk_bytes;
-  const tier::Demand demand = store_.take_demand();
+void add_needs(tier::TensorStore& store, const tier::OptionalDevice& device, Plan& plan) {
+  const uint64_t chunk_bytes = store.settings().chunk_bytes;
+  const tier::Demand demand = store.take_demand();
   TierPlan& host = plan.host;
-  raise(host.outside_bytes, store_.limit().take_peak());
+  raise(host.outside_bytes, store.limit().take_peak());
   host.min_budget = Bytes(std::max(demand.frames, kWorkingChunks + 1) * chunk_bytes);
   host.min_limit = Bytes(tier::HostLimit::limit_for(
       host.outside_bytes + host.outside_bytes / kDriftShare + host.min_budget.count()));
-  host.min_budget = Bytes(store_.settings().with_exchange(host.min_budget.count()));
+  host.min_budget = Bytes(store.settings().with_exchange(host.min_budget.count()));
   plan.disk.min_budget = Bytes(demand.slots * chunk_bytes);
-  plan.disk.total_bytes = plan.disk.peak_bytes = store_.stats().disk.used_bytes;
+  plan.disk.total_bytes = plan.disk.peak_bytes = store.stats().disk.used_bytes;
 
-  tier::DeviceTier* const tier = device_.get();
+  tier::DeviceTier* const tier = device.get();
   if (tier == nullptr) return;
   // Frameworks keep what they have taken of a card, so their present use is their peak.
   const TierReport card = tier->replicas.memory_report();
-  TierPlan& device = plan.device;
-  device.outside_bytes = card.outside_bytes;
-  device.total_bytes = card.outside_bytes + card.used_bytes;
-  device.min_budget = Bytes(tier->replicas.take_demand());
-  device.min_limit = Bytes(card.outside_bytes + device.min_budget.count());
+  TierPlan& gpu = plan.device;
+  gpu.outside_bytes = card.outside_bytes;
+  gpu.total_bytes = card.outside_bytes + card.used_bytes;
+  gpu.min_budget = Bytes(tier->replicas.take_demand());
+  gpu.min_limit = Bytes(card.outside_bytes + gpu.min_budget.count());
 }
 
-absl::StatusOr<Plan> Planner::make_plan(Turns& turns, Steps steps) {
+}  // namespace
+
+absl::StatusOr<Plan> make_plan(tier::TensorStore& store, const tier::OptionalDevice& device,
+                               Logs& logs, Pipeline& pipeline, Group& group, Turns& turns,
+                               std::span<const TrialStep> steps) {
   if (turns.rehearsal() != nullptr)
     return absl::FailedPreconditionError(
         "a plan is being made already; a step cannot make another");
-  turns.set_rehearsal(&rehearsal_);
+  Turns::Rehearsal rehearsal;
+  turns.set_rehearsal(&rehearsal);
   const absl::Cleanup done = [&] { turns.set_rehearsal(nullptr); };
-  store_.take_demand();
-  store_.limit().take_peak();
-  if (tier::DeviceTier* const tier = device_.get()) tier->replicas.take_demand();
+  store.take_demand();
+  store.limit().take_peak();
+  if (tier::DeviceTier* const tier = device.get()) tier->replicas.take_demand();
 
   Plan plan;
   absl::StatusOr<Pass> pass;
   {
-    Sampler sampler(store_, device_, plan);
+    Sampler sampler(store, device, plan);
     absl::Status started = sampler.start();
-    started.Update(logs_.end_all().status());
-    SPILLWAY_RETURN_IF_ERROR(add_up(started.ok() ? absl::StatusOr<double>(0) : started).status());
-    pass = rehearse(steps);
+    started.Update(logs.end_all().status());
+    SPILLWAY_RETURN_IF_ERROR(
+        add_up(group, started.ok() ? absl::StatusOr<double>(0) : started).status());
+    pass = rehearse(store, pipeline, group, rehearsal, steps);
     Stalls unseen;
-    SPILLWAY_RETURN_IF_ERROR(pipeline_.wait_for_all(unseen));
+    SPILLWAY_RETURN_IF_ERROR(pipeline.wait_for_all(unseen));
   }
   if (!pass.ok() && !absl::IsResourceExhausted(pass.status())) return pass.status();
-  add_needs(plan);
+  add_needs(store, device, plan);
   if (!pass.ok()) {
     plan.problem = std::string(pass.status().message());
     return plan;
   }
-  plan.problem = check_limits(store_.settings().config, plan, device_.get() != nullptr);
+  plan.problem = check_limits(store.settings().config, plan, device.get() != nullptr);
   plan.fits = plan.problem.empty();
   plan.step_seconds = pass->seconds;
   // A log takes a whole cycle to show its traffic, so that is worked out from the state that
@@ -192,10 +210,10 @@ absl::StatusOr<Plan> Planner::make_plan(Turns& turns, Steps steps) {
   const auto with_log = [](uint64_t bytes, double change) {
     return static_cast<uint64_t>(std::max(0.0, static_cast<double>(bytes) + change));
   };
-  const DiskTraffic change = logs_.rehearsed_change(pass->written_state_bytes);
+  const DiskTraffic change = logs.rehearsed_change(pass->written_state_bytes);
   plan.disk_read_bytes = with_log(pass->read_bytes, change.read_bytes);
   plan.disk_written_bytes = with_log(pass->written_bytes, change.written_bytes);
-  if (pass->written_state_bytes > 0) plan.log_length = logs_.length();
+  if (pass->written_state_bytes > 0) plan.log_length = logs.length();
   constexpr double kSecondsPerDay = 86400;
   plan.terabytes_written_per_day =
       static_cast<double>(plan.disk_written_bytes) / 1e12 * kSecondsPerDay / pass->seconds;
