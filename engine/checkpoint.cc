@@ -26,6 +26,20 @@ absl::Status check_place(const checkpoint::Folder& folder, const std::string& pa
   return engine::check_has_part(folder, part);
 }
 
+// The names in rank 0's file that end with the suffix, without it and sorted.
+std::vector<std::string> names_in(const checkpoint::Folder& folder, const std::string& file,
+                                  const std::string& suffix = "") {
+  std::vector<std::string> names;
+  if (const checkpoint::Shard* const found = folder.find(folder.manifest.file_of(file, 0))) {
+    for (const auto& [tensor, offset_bytes] : found->entries) {
+      if (!tensor.name.ends_with(suffix)) continue;
+      names.push_back(tensor.name.substr(0, tensor.name.size() - suffix.size()));
+    }
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 absl::Status verify_at(const std::filesystem::path& path) {
   SPILLWAY_ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::open(path));
   return reader.verify();
@@ -67,7 +81,7 @@ std::vector<std::string> CheckpointReader::parts() const {
 }
 
 std::vector<std::string> CheckpointReader::states(const std::string& part) const {
-  return engine::saved_states(impl_->folder, part);
+  return names_in(impl_->folder, part + engine::kStatesFile, engine::describe_counters("").name);
 }
 
 absl::StatusOr<std::vector<StoredTensor>> CheckpointReader::tensors(const std::string& part,
@@ -83,14 +97,7 @@ absl::StatusOr<std::vector<StoredTensor>> CheckpointReader::tensors(const std::s
 }
 
 std::vector<std::string> CheckpointReader::tensors_with_masters(const std::string& part) const {
-  const checkpoint::Folder& folder = impl_->folder;
-  std::vector<std::string> names;
-  if (const auto* const file =
-          folder.find(folder.manifest.file_of(part + engine::kMastersFile, 0))) {
-    for (const auto& [tensor, offset_bytes] : file->entries) names.push_back(tensor.name);
-  }
-  std::ranges::sort(names);
-  return names;
+  return names_in(impl_->folder, part + engine::kMastersFile);
 }
 
 absl::StatusOr<std::string> CheckpointReader::bytes(const std::string& part, int rank) const {

@@ -196,20 +196,6 @@ class PartLoader {
 
 }  // namespace
 
-std::vector<std::string> saved_states(const checkpoint::Folder& folder, const std::string& part) {
-  std::vector<std::string> names;
-  const std::string suffix = describe_counters("").name;
-  if (const checkpoint::Shard* const file =
-          folder.find(folder.manifest.file_of(part + kStatesFile, 0))) {
-    for (const auto& [tensor, offset_bytes] : file->entries) {
-      if (!tensor.name.ends_with(suffix)) continue;
-      names.push_back(tensor.name.substr(0, tensor.name.size() - suffix.size()));
-    }
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
 absl::Status check_has_part(const checkpoint::Folder& folder, const std::string& part) {
   if (folder.manifest.parts.contains(part)) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat("it has no part ", checkpoint::quote(part), ", only [",

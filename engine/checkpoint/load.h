@@ -5,8 +5,6 @@
 
 namespace spillway::engine {
 
-// Sorted.
-std::vector<std::string> saved_states(const checkpoint::Folder& folder, const std::string& part);
 absl::Status check_has_part(const checkpoint::Folder& folder, const std::string& part);
 // An error in place of the parts is shared with the other ranks.
 absl::Status load_parts(const checkpoint::Folder& folder,
