@@ -99,8 +99,10 @@ absl::StatusOr<std::shared_ptr<engine::BackgroundSave>> save_later(
 }
 
 // The error of an earlier save does not keep this one from being made.
-absl::StatusOr<PendingSave> save(const HeldEngines& engines, const std::filesystem::path& path,
-                                 bool waits) {
+absl::StatusOr<PendingSave> save(const std::filesystem::path& path,
+                                 std::span<const CheckpointPart> parts, bool waits) {
+  HeldEngines engines;
+  SPILLWAY_RETURN_IF_ERROR(blame_save(path, engines.take(parts)));
   std::shared_ptr<engine::BackgroundSave> later;
   if (!waits) {
     auto started = save_later(engines, path);
@@ -124,16 +126,12 @@ absl::StatusOr<PendingSave> save(const HeldEngines& engines, const std::filesyst
 
 absl::Status save_checkpoint(const std::filesystem::path& path,
                              std::span<const CheckpointPart> parts) {
-  HeldEngines engines;
-  SPILLWAY_RETURN_IF_ERROR(blame_save(path, engines.take(parts)));
-  return save(engines, path, /*waits=*/true).status();
+  return save(path, parts, /*waits=*/true).status();
 }
 
 absl::StatusOr<PendingSave> save_checkpoint_async(const std::filesystem::path& path,
                                                   std::span<const CheckpointPart> parts) {
-  HeldEngines engines;
-  SPILLWAY_RETURN_IF_ERROR(blame_save(path, engines.take(parts)));
-  return save(engines, path, /*waits=*/false);
+  return save(path, parts, /*waits=*/false);
 }
 
 bool PendingSave::done() const { return !save_ || save_->done(); }
