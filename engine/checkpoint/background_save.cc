@@ -36,9 +36,8 @@ absl::StatusOr<std::shared_ptr<BackgroundSave>> BackgroundSave::start(
                               // The process may be ending, with nobody left to ask.
                               if (!outcome.status.ok())
                                 notice(std::string(outcome.status.message()));
-                              const MutexLock lock(save->mutex_);
-                              save->outcome_ = std::move(outcome);
-                              save->ended_.notify_all();
+                              save->told_ = outcome.told;
+                              save->promise_.set_value(std::move(outcome.status));
                             }));
   thread.detach();
   AllSaves& all = all_saves();
@@ -61,33 +60,27 @@ void BackgroundSave::finish_all(absl::FunctionRef<bool(const std::filesystem::pa
 }
 
 bool BackgroundSave::done() const {
-  if (fork_watch_.in_child()) return true;
-  const MutexLock lock(mutex_);
-  return outcome_.has_value();
+  return fork_watch_.in_child() ||
+         result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
 void BackgroundSave::finish() const {
-  if (fork_watch_.in_child()) return;
-  const MutexLock lock(mutex_);
-  while (!outcome_) ended_.wait(mutex_);
+  if (!fork_watch_.in_child()) result_.wait();
 }
 
 absl::Status BackgroundSave::wait() {
   if (fork_watch_.in_child())
     return absl::FailedPreconditionError("only the process that began a save can wait for it");
   finish();
-  const MutexLock lock(mutex_);
-  outcome_->told = true;
-  return outcome_->status;
+  told_ = true;
+  return result_.get();
 }
 
 absl::Status BackgroundSave::take_error() {
-  const MutexLock lock(mutex_);
-  if (!outcome_ || std::exchange(outcome_->told, true)) return absl::OkStatus();
+  if (fork_watch_.in_child() || !done() || told_.exchange(true) || result_.get().ok())
+    return absl::OkStatus();
   // A full drive must not pass for a budget that is too small.
-  return outcome_->status.ok() ? absl::OkStatus()
-                               : absl::AbortedError("an earlier save has failed: " +
-                                                    std::string(outcome_->status.message()));
+  return absl::AbortedError("an earlier save has failed: " + std::string(result_.get().message()));
 }
 
 void LatestSave::set(std::shared_ptr<BackgroundSave> save) {
@@ -110,12 +103,8 @@ bool LatestSave::finish() {
 }
 
 absl::Status LatestSave::take_error() {
-  std::shared_ptr<BackgroundSave> save;
-  {
-    const MutexLock lock(mutex_);
-    save = save_;
-  }
-  return save ? save->take_error() : absl::OkStatus();
+  const MutexLock lock(mutex_);
+  return save_ ? save_->take_error() : absl::OkStatus();
 }
 
 }  // namespace spillway::engine

@@ -4,8 +4,10 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
+#include <future>
 #include <memory>
 
 #include "core/mutex.h"
@@ -36,9 +38,9 @@ class BackgroundSave {
  private:
   std::filesystem::path target_;
   const ForkWatch fork_watch_;
-  mutable Mutex mutex_;
-  mutable CondVar ended_;
-  std::optional<Outcome> outcome_ ABSL_GUARDED_BY(mutex_);
+  std::promise<absl::Status> promise_;
+  const std::shared_future<absl::Status> result_ = promise_.get_future();
+  std::atomic<bool> told_ = false;  // see Outcome
 };
 
 // An engine has one at a time. Safe from several threads.
