@@ -66,18 +66,10 @@ absl::Status Shards::write(const Slice& slice, std::span<const std::byte> bytes)
   const Segment elements = own_part(slice, size_of(shard.tensor().dtype));
   if (slice.array != Slice::kGradient) return shard.values->write(elements, bytes.data());
   const MutexLock lock(shard.mutex);
-  SPILLWAY_RETURN_IF_ERROR(advance(shard, {}));
-  return shard.mean->write(elements, bytes.data());
-}
-
-absl::Status Shards::add_to_gradient(const Slice& slice, std::span<const std::byte> bytes) {
-  const ShardPtr found = find(slice.serial);
-  if (!found || bytes.empty()) return absl::OkStatus();
-  Shard& shard = *found;
-  const MutexLock lock(shard.mutex);
   SPILLWAY_RETURN_IF_ERROR(advance(shard, slice.version));
+  if (!slice.version.started()) return shard.mean->write(elements, bytes.data());
   if (shard.version != slice.version || shard.discarded) return absl::OkStatus();
-  return shard.mean->accumulate({bytes.data(), own_part(slice, size_of(shard.tensor().dtype))});
+  return shard.mean->accumulate({bytes.data(), elements});
 }
 
 std::optional<DType> Shards::dtype_of(const Slice& slice) const {

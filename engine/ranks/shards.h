@@ -44,10 +44,10 @@ class Shards {
   // One more rank has no use for it. It is dropped once none has.
   void retire(uint64_t serial);
 
-  // In these three, the bytes are this rank's part of the slice.
+  // In these two, the bytes are this rank's part of the slice. They are added to a gradient if the
+  // slice has a version.
   absl::Status read(const Slice& slice, std::span<std::byte> bytes);
   absl::Status write(const Slice& slice, std::span<const std::byte> bytes);
-  absl::Status add_to_gradient(const Slice& slice, std::span<const std::byte> bytes);
   // Nothing if all ranks have removed the tensor.
   std::optional<DType> dtype_of(const Slice& slice) const;
 

@@ -200,12 +200,8 @@ absl::Status Transport::scatter(const ExchangePlan& plan, const Bucket* own) {
 
   const std::vector<Sum> sums = sums_of(plan);
   SPILLWAY_ASSIGN_OR_RETURN(const auto results, reduce(sums));
-  for (size_t i = 0; i < sums.size(); ++i) {
-    const Slice& slice = sums[i].slice;
-    const absl::Status stored = slice.version.started() ? shards_.add_to_gradient(slice, results[i])
-                                                        : shards_.write(slice, results[i]);
-    health_.fail(stored).IgnoreError();
-  }
+  for (size_t i = 0; i < sums.size(); ++i)
+    health_.fail(shards_.write(sums[i].slice, results[i])).IgnoreError();
   return absl::OkStatus();
 }
 
