@@ -209,14 +209,14 @@ absl::StatusOr<bool> Exchange::run_cycle() {
 Offer Exchange::make_offer(Reads& offered) {
   const MutexLock lock(mutex_);
   has_news_ = false;
-  Offer offer{.retired = std::exchange(retired_, {}),
+  Offer offer{.reach = reach_,
+              .pass = sent_ < closed_ ? buckets_[sent_ % kBuckets].pass : pass_,
+              .in_line = !leaving_ && barrier_.empty() && senders_waiting_ == 0,
+              .reads_alone = reads_alone_ || !barrier_.empty(),
+              .sends_alone = sends_alone_,
+              .leaving = leaving_,
+              .retired = std::exchange(retired_, {}),
               .failure = std::string(health_.status().message())};
-  offer.state = {.reach = reach_,
-                 .pass = sent_ < closed_ ? buckets_[sent_ % kBuckets].pass : pass_,
-                 .in_line = !leaving_ && barrier_.empty() && senders_waiting_ == 0,
-                 .reads_alone = reads_alone_ || !barrier_.empty(),
-                 .sends_alone = sends_alone_,
-                 .leaving = leaving_};
   if (leaving_) return offer;
   offer_reads(offer, offered);
   if (sent_ < closed_) offer.bucket = buckets_[sent_ % kBuckets].slices();

@@ -10,9 +10,8 @@ namespace spillway::engine {
 namespace {
 
 auto fields_of(auto& offer) {
-  auto& state = offer.state;
-  return std::tie(state.reach, state.pass, state.in_line, state.reads_alone, state.sends_alone,
-                  state.leaving, offer.wanted, offer.bucket, offer.retired, offer.barrier,
+  return std::tie(offer.reach, offer.pass, offer.in_line, offer.reads_alone, offer.sends_alone,
+                  offer.leaving, offer.wanted, offer.bucket, offer.retired, offer.barrier,
                   offer.failure);
 }
 
@@ -23,7 +22,7 @@ absl::Status check_agreement(std::span<const Offer> offers) {
   }
   const auto any = [&](auto test) { return std::ranges::any_of(offers, test); };
   const auto at_barrier = [](const Offer& offer) { return !offer.barrier.empty(); };
-  if (any([](const Offer& offer) { return offer.state.leaving; }) && any(at_barrier)) {
+  if (any([](const Offer& offer) { return offer.leaving; }) && any(at_barrier)) {
     return absl::AbortedError("a rank has ended while others go on: " + describe(offers));
   }
   const auto first = std::ranges::find_if(offers, at_barrier);
@@ -65,24 +64,23 @@ absl::StatusOr<ExchangePlan> ExchangePlan::decide(std::span<const Offer> offers)
   uint64_t pass = UINT64_MAX;
   ExchangePlan plan{.at_barrier = true, .ends = true};
   for (const Offer& offer : offers) {
-    if (offer.state.in_line) horizon = std::min(horizon, offer.state.reach);
-    if (!offer.bucket.empty()) pass = std::min(pass, offer.state.pass);
+    if (offer.in_line) horizon = std::min(horizon, offer.reach);
+    if (!offer.bucket.empty()) pass = std::min(pass, offer.pass);
     plan.at_barrier &= !offer.barrier.empty();
-    plan.ends &= offer.state.leaving;
+    plan.ends &= offer.leaving;
   }
   const auto has_come = [&](const Offer& offer) {
-    return !offer.bucket.empty() || offer.state.pass > pass || !offer.barrier.empty() ||
-           offer.state.leaving;
+    return !offer.bucket.empty() || offer.pass > pass || !offer.barrier.empty() || offer.leaving;
   };
-  const auto is_alone = [](const Offer& offer) { return offer.state.sends_alone; };
+  const auto is_alone = [](const Offer& offer) { return offer.sends_alone; };
   plan.has_buckets = pass != UINT64_MAX && (std::ranges::all_of(offers, has_come) ||
                                             std::ranges::any_of(offers, is_alone));
   for (const Offer& offer : offers) {
     std::vector<Slice>& bucket = plan.buckets.emplace_back();
-    if (plan.has_buckets && offer.state.pass == pass) bucket = offer.bucket;
+    if (plan.has_buckets && offer.pass == pass) bucket = offer.bucket;
     std::vector<Slice>& reads = plan.reads.emplace_back();
     for (const auto& [slice, position] : offer.wanted) {
-      if (position < horizon || offer.state.reads_alone) reads.push_back(slice);
+      if (position < horizon || offer.reads_alone) reads.push_back(slice);
     }
     plan.has_reads |= !reads.empty();
   }
@@ -94,7 +92,7 @@ std::string describe(std::span<const Offer> offers) {
   std::vector<std::string> lines;
   for (size_t rank = 0; rank < offers.size(); ++rank) {
     const Offer& offer = offers[rank];
-    const std::string doing = offer.state.leaving      ? "has ended"
+    const std::string doing = offer.leaving            ? "has ended"
                               : !offer.barrier.empty() ? "waits to " + offer.barrier
                               : !offer.bucket.empty()  ? "has gradients to send"
                                                        : "is busy outside Spillway";

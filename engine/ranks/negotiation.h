@@ -69,22 +69,19 @@ struct Offer {
     // bits, and the bytes that it had asked for since in the low ones.
     uint64_t position = 0;
   };
-  struct State {
-    uint64_t reach = 0;  // the position of its next read
-    // The backward passes that it had ended since the last barrier when it filled its bucket, or by
-    // now if it has none.
-    uint64_t pass = 0;
-    bool in_line = true;  // it will soon read too, so others wait at its reach
-    // It has given up waiting for the others to do the same.
-    bool reads_alone = false;
-    bool sends_alone = false;
-    bool leaving = false;
-  };
 
   std::string encoded() const;
   static Offer decode(std::string_view bytes);
 
-  State state;
+  uint64_t reach = 0;  // the position of its next read
+  // The backward passes that it had ended since the last barrier when it filled its bucket, or by
+  // now if it has none.
+  uint64_t pass = 0;
+  bool in_line = true;  // it will soon read too, so others wait at its reach
+  // It has given up waiting for the others to do the same.
+  bool reads_alone = false;
+  bool sends_alone = false;
+  bool leaving = false;
   std::vector<Wanted> wanted;
   std::vector<Slice> bucket;
   std::vector<uint64_t> retired;
