@@ -34,15 +34,6 @@ std::vector<Blocks> blocks_of(const Slice& slice, int owner, int ranks) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<DeviceLanes>> DeviceLanes::create(DeviceCollectives& collectives,
-                                                                 tier::Device& device, int ranks,
-                                                                 tier::Arena& host) {
-  SPILLWAY_RETURN_IF_ERROR(host.pin_for(device, host.memory().size()));
-  SPILLWAY_ASSIGN_OR_RETURN(std::byte* const twin, collectives.allocate(host.memory().size()));
-  return std::unique_ptr<DeviceLanes>(
-      new DeviceLanes(collectives, device, ranks, host.memory().data(), twin));
-}
-
 void DeviceLanes::transfer(tier::Direction direction, std::byte* to, const std::byte* from,
                            uint64_t bytes) {
   if (bytes > 0) status_.Update(device_.copy(stream_, direction, to, from, bytes));

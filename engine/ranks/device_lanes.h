@@ -5,7 +5,6 @@
 
 #include "engine/ranks/negotiation.h"
 #include "tier/device/device.h"
-#include "tier/host/arena.h"
 
 namespace spillway::engine {
 
@@ -23,9 +22,10 @@ struct DeviceBytes {
 // a time uses it, but for the functions that take a stream.
 class DeviceLanes {
  public:
-  static absl::StatusOr<std::unique_ptr<DeviceLanes>> create(DeviceCollectives& collectives,
-                                                             tier::Device& device, int ranks,
-                                                             tier::Arena& host);
+  // The memory at `host` is pinned for the device, and `twin` has as much.
+  DeviceLanes(DeviceCollectives& collectives, tier::Device& device, int ranks, std::byte* host,
+              std::byte* twin)
+      : collectives_(collectives), device_(device), ranks_(ranks), host_(host), twin_(twin) {}
 
   void upload(std::span<const std::byte> bytes);
   void download(std::span<std::byte> bytes);
@@ -44,9 +44,6 @@ class DeviceLanes {
                                       std::span<std::byte* const> lanes, DeviceStream stream) const;
 
  private:
-  DeviceLanes(DeviceCollectives& collectives, tier::Device& device, int ranks, std::byte* host,
-              std::byte* twin)
-      : collectives_(collectives), device_(device), ranks_(ranks), host_(host), twin_(twin) {}
   std::byte* twin_of(const std::byte* host) const { return twin_ + (host - host_); }
   void transfer(tier::Direction direction, std::byte* to, const std::byte* from, uint64_t bytes);
 

@@ -68,9 +68,11 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::create(Collectives& collec
   std::unique_ptr<Transport> transport(
       new Transport(collectives, shards, health, lane_bytes, std::move(memory)));
   if (DeviceCollectives* const between_gpus = collectives.on_device()) {
-    SPILLWAY_ASSIGN_OR_RETURN(
-        transport->device_,
-        DeviceLanes::create(*between_gpus, *device, transport->ranks_, *transport->memory_));
+    const std::span<std::byte> host = transport->memory_->memory();
+    SPILLWAY_RETURN_IF_ERROR(transport->memory_->pin_for(*device, host.size()));
+    SPILLWAY_ASSIGN_OR_RETURN(std::byte* const twin, between_gpus->allocate(host.size()));
+    transport->device_ =
+        std::make_unique<DeviceLanes>(*between_gpus, *device, transport->ranks_, host.data(), twin);
   }
   return transport;
 }
