@@ -111,11 +111,11 @@ Tick Schedule::host_rank(const Known& known) const {
 
 void Schedule::set_in_block(bool in_block) {
   const MutexLock lock(mutex_);
-  end_block();
+  release_held();
   in_block_ = in_block;
 }
 
-void Schedule::end_block() {
+void Schedule::release_held() {
   end_visits();
   for (const UseOrder::Symbol symbol : held_) {
     const auto found = known_.find(symbol);
@@ -129,7 +129,6 @@ void Schedule::end_block() {
   }
   held_.clear();
   held_copy_bytes_ = held_bytes_ = 0;
-  in_block_ = false;
 }
 
 Schedule::Next Schedule::describe_last_use(UseKey key, const Use& use) {
@@ -265,10 +264,7 @@ bool Schedule::drop_gathered() {
   const MutexLock lock(mutex_);
   gathers_.clear();
   const bool had_any = held_copy_bytes_ > 0;
-  if (had_any) {
-    end_block();
-    in_block_ = true;
-  }
+  if (had_any) release_held();
   return !std::exchange(gathered_, {}).empty() || had_any;
 }
 
@@ -288,7 +284,8 @@ Tick Schedule::host_next_use(const tier::Original& tensor, Tick due) const {
 
 void Schedule::end_phase(TensorId optimizer) {
   const MutexLock lock(mutex_);
-  end_block();
+  release_held();
+  in_block_ = false;
   previous_optimizer_ = order_.optimizer();
   order_.end_phase(static_cast<uint64_t>(optimizer));
   cycle_ = order_.cycle();

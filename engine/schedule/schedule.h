@@ -159,7 +159,7 @@ class Schedule {
   void record(UseOrder::Symbol symbol, const Use& use, Known& known)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool block_has_room(uint64_t bytes, Tier tier) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void end_block() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void release_held() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static bool is_held_on_host(const Known& known);
   Tick host_rank(const Known& known) const;
   static void describe(Known& known, const Use& use);
