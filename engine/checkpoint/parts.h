@@ -30,8 +30,6 @@ inline std::string spelling_of(DType dtype) {
 
 // What saving and loading need of the engine of a part.
 struct PartEngine {
-  StateFormat state_format() const { return store.settings().config.state; }
-
   tier::TensorStore& store;
   const Schedule& schedule;
   const HostCopies& copies;
