@@ -24,55 +24,26 @@ void note(TierPlan& plan, const TierStats& now) {
   for (const Role role : kRoles) raise(plan.bytes_by_role[role], now.bytes_by_role[role]);
 }
 
-// Raises the peaks of a plan from a thread of its own, until it is destroyed.
-class Sampler {
- public:
-  Sampler(const tier::TensorStore& store, const tier::OptionalDevice& device, Plan& plan)
-      : store_(store), device_(device), plan_(plan) {}
-  absl::Status start() {
-    const auto body = [this] {
-      for (bool last = false; !last; std::this_thread::sleep_for(kSampleInterval)) {
-        last = stopping_;
-        sample();
-      }
-    };
-    SPILLWAY_ASSIGN_OR_RETURN(thread_, try_start_thread("spillway-plan", body));
-    return absl::OkStatus();
-  }
-  ~Sampler() {
-    stopping_ = true;
-    if (thread_.joinable()) thread_.join();
-    // The kernel misses no peak, but knows only the highest of the process's life.
-    if (const uint64_t peak = peak_resident_bytes(); peak > earlier_peak_bytes_) {
-      raise(plan_.host.total_bytes, peak);
-    }
-  }
-
- private:
-  void sample() {
-    Stats stats = store_.stats();
-    if (const tier::DeviceTier* const device = device_.get()) device->replicas.report(stats);
-    note(plan_.device, stats.device);
-    note(plan_.host, stats.host);
-    note(plan_.disk, stats.disk);
+// Raises the peaks of a plan until it is told to stop, and then once more.
+void sample_peaks(const tier::TensorStore& store, const tier::OptionalDevice& device,
+                  const std::atomic<bool>& stopping, Plan& plan) {
+  uint64_t own_bytes = 0;
+  for (bool last = false; !last; std::this_thread::sleep_for(kSampleInterval)) {
+    last = stopping;
+    Stats stats = store.stats();
+    if (const tier::DeviceTier* const tier = device.get()) tier->replicas.report(stats);
+    note(plan.device, stats.device);
+    note(plan.host, stats.host);
+    note(plan.disk, stats.disk);
 
     const uint64_t resident = resident_bytes();
-    raise(plan_.host.total_bytes, resident);
+    raise(plan.host.total_bytes, resident);
     // Measuring a fixed arena is slow. It never shrinks, so an old figure rules most samples out.
-    if (!store_.settings().elastic() && resident <= own_bytes_ + plan_.host.outside_bytes) return;
-    own_bytes_ = store_.resident_bytes();
-    raise(plan_.host.outside_bytes,
-          minus_or_zero(std::min(resident, resident_bytes()), own_bytes_));
+    if (!store.settings().elastic() && resident <= own_bytes + plan.host.outside_bytes) continue;
+    own_bytes = store.resident_bytes();
+    raise(plan.host.outside_bytes, minus_or_zero(std::min(resident, resident_bytes()), own_bytes));
   }
-
-  const tier::TensorStore& store_;
-  const tier::OptionalDevice& device_;
-  Plan& plan_;
-  const uint64_t earlier_peak_bytes_ = peak_resident_bytes();
-  uint64_t own_bytes_ = 0;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
-};
+}
 
 // What no refusal has shown: a limit that was passed unannounced, or leaves no room to drift.
 std::string check_limits(const Config& config, const Plan& plan, bool pinned) {
@@ -186,9 +157,16 @@ absl::StatusOr<Plan> make_plan(tier::TensorStore& store, const tier::OptionalDev
 
   Plan plan;
   absl::StatusOr<Pass> pass;
+  const uint64_t earlier_peak_bytes = peak_resident_bytes();
   {
-    Sampler sampler(store, device, plan);
-    absl::Status started = sampler.start();
+    std::atomic<bool> stopping = false;
+    auto sampler =
+        try_start_thread("spillway-plan", [&] { sample_peaks(store, device, stopping, plan); });
+    const absl::Cleanup stop_sampler = [&] {
+      stopping = true;
+      if (sampler.ok()) sampler->join();
+    };
+    absl::Status started = sampler.status();
     started.Update(logs.end_all().status());
     SPILLWAY_RETURN_IF_ERROR(
         add_up(group, started.ok() ? absl::StatusOr<double>(0) : started).status());
@@ -196,6 +174,9 @@ absl::StatusOr<Plan> make_plan(tier::TensorStore& store, const tier::OptionalDev
     Stalls unseen;
     SPILLWAY_RETURN_IF_ERROR(pipeline.wait_for_all(unseen));
   }
+  // The kernel misses no peak, but knows only the highest of the process's life.
+  if (const uint64_t peak = peak_resident_bytes(); peak > earlier_peak_bytes)
+    raise(plan.host.total_bytes, peak);
   if (!pass.ok() && !absl::IsResourceExhausted(pass.status())) return pass.status();
   add_needs(store, device, plan);
   if (!pass.ok()) {
