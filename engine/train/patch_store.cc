@@ -74,24 +74,22 @@ StoredPatch PatchStore::allocate(uint64_t bytes) {
   const uint64_t page_bytes = store_.settings().chunk_bytes;
   // A page takes the mutex when it ends, so these outlast the lock.
   StoredPatch patch;
-  std::shared_ptr<const StoredPatch::Page> page;
+  std::shared_ptr<const StoredPatch::Page> last, page;
   const MutexLock lock(mutex_);
-  page = last_page_.lock();
-  if (!page) used_bytes_ = page_bytes;
+  page = last = last_page_.lock();
+  if (!last) used_bytes_ = page_bytes;
   if (bytes > page_bytes - used_bytes_ + free_pages_.size() * page_bytes) return patch;
-  const auto fill = [&](std::shared_ptr<const StoredPatch::Page> next)
-                        ABSL_NO_THREAD_SAFETY_ANALYSIS {
-                          const uint64_t part = std::min(bytes, page_bytes - used_bytes_);
-                          last_page_ = next;
-                          patch.parts_.push_back({std::move(next), used_bytes_, part});
-                          used_bytes_ += part;
-                          bytes -= part;
-                        };
-  if (used_bytes_ < page_bytes) fill(page);
   while (bytes > 0) {
-    used_bytes_ = 0;
-    fill(std::make_shared<StoredPatch::Page>(shared_from_this(), free_pages_.back()));
-    free_pages_.pop_back();
+    if (used_bytes_ == page_bytes) {
+      last_page_ = page =
+          std::make_shared<StoredPatch::Page>(shared_from_this(), free_pages_.back());
+      free_pages_.pop_back();
+      used_bytes_ = 0;
+    }
+    const uint64_t part = std::min(bytes, page_bytes - used_bytes_);
+    patch.parts_.push_back({page, used_bytes_, part});
+    used_bytes_ += part;
+    bytes -= part;
   }
   return patch;
 }
