@@ -65,15 +65,10 @@ class Listener final : public autograd::SavedVariableHooks {
 
 std::vector<c10::Device> devices_of(const std::vector<at::Tensor>& inputs) {
   std::vector<c10::Device> devices;
-  const auto add = [&](c10::Device device) {
-    if (std::ranges::find(devices, device) == devices.end()) devices.push_back(device);
-  };
   for (const at::Tensor& input : inputs) {
-    if (input.defined()) add(input.device());
+    if (input.defined()) devices.push_back(input.device());
   }
-  if (const auto runtime = Runtime::last_used(); runtime && runtime->device_index >= 0) {
-    add({c10::kCUDA, runtime->device_index});
-  }
+  if (const auto runtime = Runtime::last_used()) devices.push_back(runtime->device());
   return devices;
 }
 

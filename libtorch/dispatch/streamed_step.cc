@@ -60,8 +60,7 @@ StreamedStep::StreamedStep(std::shared_ptr<Runtime> runtime, std::string optimiz
       optimizer_(std::move(optimizer)),
       counts_as_step_(counts_as_step) {
   // The engine measures the card, and must not wake another that happens to be current.
-  const c10::DeviceIndex index = runtime_->device_index;
-  const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(c10::kCUDA, index));
+  const c10::DeviceGuard guard(runtime_->device());
   check(runtime_->engine.begin_own_step(weights));
   enter();
 }

@@ -159,12 +159,11 @@ class Collection {
 
   // Each state follows its length, the CPU's first. A GPU's is left out or ignored without one.
   void add(CheckpointPart& part, std::monostate /*random*/) {
-    std::vector<c10::Device> devices;
+    c10::Device device = c10::kCPU;
     for (const auto& runtime : Runtime::all()) {
-      if (runtime->device_index < 0 || !devices.empty()) continue;
-      devices.emplace_back(c10::kCUDA, runtime->device_index);
+      if (device.is_cpu()) device = runtime->device();
     }
-    const RandomState random(devices);
+    const RandomState random({device});
     size_t at = 0;
     for (const auto& [generator, state] : random.states()) {
       const std::string length = packed<uint64_t>({state.nbytes()});

@@ -37,11 +37,6 @@ uint64_t bulk_of(const MicroBatchProfile& profile) {
   return profile.saved_bytes + live_bytes;
 }
 
-std::vector<c10::Device> devices_of(const Runtime& runtime) {
-  if (runtime.device_index < 0) return {};
-  return {{c10::kCUDA, runtime.device_index}};
-}
-
 // One call. It runs on the caller's thread, and gives the turns.
 //
 // The plan comes from the history, once the first micro-batch has shown which that is. If there is
@@ -54,7 +49,7 @@ class Scheduler {
         work_(work),
         kept_(kept_by(runtime)),
         caller_(runtime),
-        group_{runtime, frontend, ProcessState(devices_of(runtime)),
+        group_{runtime, frontend, ProcessState({runtime.device()}),
                [this](const ManagedStorage& weights) { recall(weights); }} {}
 
   void run() {

@@ -20,13 +20,12 @@ ThreadState::ThreadState(Runtime& runtime)
       autocast_nesting_(autocast_nesting()),
       autocast_caches_(at::autocast::is_autocast_cache_enabled()) {
   libtorch_.set_multithreading_enabled(false);
-  if (runtime.device_index >= 0) stream_ = stream_of({c10::kCUDA, runtime.device_index});
   std::fegetenv(&floating_point_);
 }
 
 void ThreadState::run(absl::FunctionRef<void()> body) const {
   const at::ThreadLocalStateGuard as_the_caller(libtorch_);
-  const c10::OptionalStreamGuard on_its_stream(stream_);
+  const c10::StreamGuard on_its_stream(stream_);
   at::init_num_threads();
   std::fesetenv(&floating_point_);
   at::autocast::set_autocast_cache_enabled(autocast_caches_);

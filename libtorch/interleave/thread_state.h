@@ -23,7 +23,7 @@ class ThreadState {
   Runtime& runtime_;
   at::ThreadLocalState libtorch_;
   Journal* const journal_ = Journal::current();
-  std::optional<c10::Stream> stream_;
+  const c10::Stream stream_ = stream_of(runtime_.device());
   int autocast_nesting_ = 0;
   bool autocast_caches_ = true;
   std::fenv_t floating_point_{};

@@ -40,6 +40,10 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   const TileSizes& tiles(c10::Device device) const {
     return device.is_cpu() ? host_tiles : device_tiles;
   }
+  // The engine's GPU, or the CPU while it has none.
+  c10::Device device() const {
+    return device_index < 0 ? c10::kCPU : c10::Device(c10::kCUDA, device_index);
+  }
   // Once the engine has its device.
   void size_device_tiles();
   uint64_t least_of_ranks(uint64_t own);

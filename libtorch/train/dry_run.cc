@@ -73,10 +73,10 @@ Plan dry_run(Runtime& runtime, std::span<const std::function<void()>> steps) {
       }
     });
   }
-  std::vector<c10::Device> devices;
-  if (runtime.device_index >= 0) devices.emplace_back(c10::kCUDA, runtime.device_index);
   absl::StatusOr<Plan> plan;
-  Journal(devices, Journal::Scope::kTensors).rehearse([&] { plan = runtime.engine.plan(guarded); });
+  Journal({runtime.device()}, Journal::Scope::kTensors).rehearse([&] {
+    plan = runtime.engine.plan(guarded);
+  });
   if (thrown) std::rethrow_exception(thrown);
   return check(std::move(plan));
 }

@@ -310,8 +310,7 @@ void Trainer::step() {
     if (slot.state && !runtime_->planning) ManagedStorage::of(slot.parameter)->before_write();
   }
   // The step measures the card, and must not wake another that happens to be current.
-  const c10::DeviceIndex index = runtime_->device_index;
-  const c10::DeviceGuard guard(index < 0 ? c10::kCPU : c10::Device(c10::kCUDA, index));
+  const c10::DeviceGuard guard(runtime_->device());
   if (!std::exchange(announced_, true)) announce_step(*runtime_, engine_groups);
   const bool taken = check(runtime_->engine.step(engine_groups));
   if (runtime_->planning) return;
