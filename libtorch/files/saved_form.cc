@@ -1,6 +1,7 @@
 #include "libtorch/files/saved_form.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/TensorGeometry.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
@@ -17,14 +18,6 @@
 namespace spillway::libtorch {
 namespace {
 
-bool is_contiguous(const Layout& layout) {
-  const c10::DimVector usual = c10::contiguous_strides(layout.sizes);
-  for (size_t dim = 0; dim < usual.size(); ++dim) {
-    if (layout.sizes[dim] > 1 && layout.strides[dim] != usual[dim]) return layout.numel() == 0;
-  }
-  return true;
-}
-
 // The outermost comes first.
 std::vector<size_t> dimensions_in_memory(c10::IntArrayRef strides) {
   std::vector<size_t> dims(strides.size());
@@ -34,7 +27,8 @@ std::vector<size_t> dimensions_in_memory(c10::IntArrayRef strides) {
 }
 
 std::vector<uint64_t> shape_in_memory(const Layout& layout, c10::ScalarType type) {
-  if (is_contiguous(layout)) return shape_in_file(layout.sizes, type);
+  if (at::geometry_is_contiguous(layout.sizes, layout.strides))
+    return shape_in_file(layout.sizes, type);
   std::vector<int64_t> sizes;
   for (const size_t dim : dimensions_in_memory(layout.strides)) sizes.push_back(layout.sizes[dim]);
   return shape_in_file(sizes, type);
@@ -86,7 +80,7 @@ SavedOrders::SavedOrders(const std::string& text) : text_(text) {
 }
 
 void SavedOrders::add(const std::string& name, const Layout& layout) {
-  if (is_contiguous(layout)) return;
+  if (at::geometry_is_contiguous(layout.sizes, layout.strides)) return;
   strides_[name].assign(layout.strides.begin(), layout.strides.end());
   absl::StrAppend(&text_, "strides ", absl::StrJoin(layout.strides, ","), " ", name, "\n");
 }
