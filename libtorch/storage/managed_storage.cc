@@ -65,8 +65,13 @@ ManagedStorage& ManagedStorage::enrol(const std::shared_ptr<Runtime>& runtime,
   check(use_device(runtime, storage.device()));
   DType dtype = dtype_of(type);
   if (storage.nbytes() % size_of(dtype) != 0) dtype = DType::kByte;
-  const TensorId id = check(runtime->engine.add(
-      {name, dtype, storage.nbytes() / size_of(dtype), purpose.role, purpose.shared}));
+  Engine& engine = runtime->engine;
+  const uint64_t elements = storage.nbytes() / size_of(dtype);
+  const TensorId id =
+      check(purpose.weights == TensorId::kNone
+                ? engine.add({name, dtype, elements, purpose.role, purpose.shared})
+            : dtype == DType::kFloat32 ? engine.add_fp32_gradient(purpose.weights, elements)
+                                       : engine.add_gradient(purpose.weights, elements));
   return attach(std::unique_ptr<ManagedStorage>(
       new ManagedStorage(storage, runtime, id, dtype, purpose, name)));
 }
@@ -82,18 +87,7 @@ at::Tensor ManagedStorage::zeros(const std::shared_ptr<Runtime>& runtime, const 
                                  Purpose purpose) {
   const c10::Storage storage(c10::Storage::use_byte_size_t{},
                              layout.span() * c10::elementSize(type), at::DataPtr(nullptr, device));
-  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
-  if (purpose.weights == TensorId::kNone) {
-    enrol(runtime, impl, type, name, purpose).become_absent();
-  } else {
-    Engine& engine = runtime->engine;
-    const TensorId id =
-        check(type == c10::kFloat ? engine.add_fp32_gradient(purpose.weights, layout.span())
-                                  : engine.add_gradient(purpose.weights, layout.span()));
-    attach(std::unique_ptr<ManagedStorage>(
-               new ManagedStorage(impl, runtime, id, dtype_of(type), purpose, name)))
-        .become_absent();
-  }
+  enrol(runtime, *storage.unsafeGetStorageImpl(), type, name, purpose).become_absent();
   at::Tensor tensor = tensor_on(storage, type, layout);
   tag(tensor);
   return tensor;
