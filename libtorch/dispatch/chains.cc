@@ -11,7 +11,6 @@
 #include "libtorch/autograd/dequantized.h"
 #include "libtorch/autograd/journal.h"
 #include "libtorch/storage/adoption.h"
-#include "libtorch/tiling/schemas.h"
 #include "libtorch/tiling/tiled_operands.h"
 
 namespace spillway::libtorch {

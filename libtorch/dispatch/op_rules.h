@@ -3,7 +3,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "libtorch/tiling/schemas.h"
 #include "libtorch/tiling/tiled_ops.h"
 
 namespace spillway::libtorch {

@@ -6,6 +6,7 @@
 
 #include "libtorch/platform/internals.h"
 #include "libtorch/storage/runtime.h"
+#include "libtorch/tiling/schemas.h"
 
 namespace spillway::libtorch {
 
@@ -20,10 +21,7 @@ void each_tensor(const c10::IValue& value, const Visit& visit) {
 
 struct Invocation {
   // Without "aten::".
-  std::string_view name() const {
-    const std::string_view whole = op.schema().name();
-    return whole.substr(whole.find("::") + 2);
-  }
+  std::string_view name() const { return name_of(op); }
   // None if the operation has no such argument.
   c10::IValue operator[](std::string_view argument) const {
     const std::optional<int> index = op.schema().argumentIndexWithName(argument);
