@@ -62,21 +62,16 @@ ScratchLease::ScratchLease(at::TensorList tensors) {
     copies_.push_back(
         {original, with_stored_bytes(tensor, [](const at::Tensor& own) { return own.clone(); })});
   }
-  for (Copy& copy : copies_) {
-    stored(copy.original)->open_on(copy.scratch);
-    copy.is_open = true;
-  }
+  for (const Copy& copy : copies_) stored(copy.original)->open_on(copy.scratch);
 }
 
-void ScratchLease::close() {
-  for (Copy& copy : copies_) {
-    if (std::exchange(copy.is_open, false)) ManagedStorage::of(copy.original)->close();
-  }
+std::vector<ScratchLease::Copy> ScratchLease::close() {
+  for (const Copy& copy : copies_) ManagedStorage::of(copy.original)->close();
+  return std::exchange(copies_, {});
 }
 
 void ScratchLease::finish() {
-  close();
-  for (const Copy& copy : copies_) {
+  for (const Copy& copy : close()) {
     const bool is_unchanged = with_stored_bytes(copy.original, [&](const at::Tensor& own) {
       return own.is_cpu() ? std::memcmp(own.const_data_ptr(), copy.scratch.const_data_ptr(),
                                         own.nbytes()) == 0

@@ -39,9 +39,9 @@ class ScratchLease {
   struct Copy {
     at::Tensor original;  // all the bytes of a storage
     at::Tensor scratch;
-    bool is_open = false;
   };
-  void close();
+  // Returns the copies, which the storages no longer show.
+  std::vector<Copy> close();
 
   const StepScope::Pause pause_;  // so that what the kernel makes has its pointer too
   Holds holds_;
