@@ -136,7 +136,7 @@ Chains::Place Chains::join(std::span<const at::Tensor> tensors) {
   }
   if (joined != chains_.end()) return joined;
   ++without_lists_;
-  return chains_.insert(chains_.end(), {tensors[0], stream_of(tensors[0].device())});
+  return chains_.insert(chains_.end(), {stream_of(tensors[0].device())});
 }
 
 at::Tensor Chains::alias_in(Place chain, const at::Tensor& tensor, bool is_written) {
@@ -242,7 +242,7 @@ bool Chains::try_whole(Chain& chain) {
 
 void Chains::run_in_tiles(Chain& chain) {
   const ManagedStorage& like = *stored(chain.members[0].alias);
-  const Layout flat(chain.layout.numel(), 1);
+  const Layout flat(chain.members[0].alias.numel(), 1);
   std::vector<at::Tensor> in_store;
   std::vector<Access> accesses;
   size_t widest = 1;

@@ -44,7 +44,6 @@ class Chains {
     size_t aliases = 1;
   };
   struct Chain {
-    Layout layout;
     c10::Stream stream;
     bool has_lists = false;
     std::list<Link> links;

@@ -17,17 +17,12 @@ class Hold {
   }
 
   // On a GPU a wait holds back only the current stream, and that has to be the lease's.
-  void end(const std::function<void()>& wait = {}) {
+  void end(const std::function<void()>& wait) {
     const std::lock_guard lock(mutex_);
     if (!lease_) return;
     const c10::OptionalStreamGuard guard(stream_);
-    if (wait && stream_) wait();
+    if (stream_) wait();
     lease_.reset();
-  }
-
-  // A future's callback may come after whoever waited for it has gone on.
-  void end_with(const FuturePtr& future, const std::shared_ptr<Hold>& self) {
-    future->addCallback([self](c10::ivalue::Future& done) { self->end([&] { done.wait(); }); });
   }
 
  private:
@@ -70,7 +65,9 @@ bool end_unattended(absl::FunctionRef<bool(const FuturePtr&)> is_over) {
 
 void leave_unattended(const std::shared_ptr<Hold>& hold, const FuturePtr& future) {
   end_unattended([](const FuturePtr& each) { return each && each->completed(); });
-  if (future) hold->end_with(future, hold);
+  // A future's callback may come after whoever waited for it has gone on.
+  if (future)
+    future->addCallback([hold](c10::ivalue::Future& done) { hold->end([&] { done.wait(); }); });
   Unattended& all = unattended();
   const UnwindableLock lock(all.mutex);
   all.holds.emplace_back(hold, future);

@@ -36,6 +36,6 @@ inline bool is_convertible(c10::ScalarType type) {
 // A tensor on the CPU for a file to fill. It is managed if `like` is, and shared too if it has come
 // for that very one.
 at::Tensor make_stand_in(const Layout& layout, c10::ScalarType type, const std::string& name,
-                         const at::Tensor& like, bool replaces_it, Role role = Role::kParameter);
+                         const at::Tensor& like, bool replaces_it, Role role);
 
 }  // namespace spillway::libtorch

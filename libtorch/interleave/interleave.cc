@@ -72,15 +72,13 @@ class Scheduler {
  private:
   // The first error ends all micro-batches.
   template <typename Action>
-  bool attempt(const Action& action) {
+  void attempt(const Action& action) {
     try {
       action();
-      return true;
     } catch (...) {
       const std::lock_guard lock(error_mutex_);
       if (!error_) error_ = std::current_exception();
       group_.is_cancelled = true;
-      return false;
     }
   }
 
