@@ -76,10 +76,8 @@ void Member::run_operation(const c10::OperatorHandle& op, torch::jit::Stack& sta
   if (has_values) use_weights(operands);
   if (!watched_) return run(any_tagged);
 
-  if (kind == OpKind::kCollective) {
-    entry_for(kCollectives, [] { return AddressPin(); });
+  if (kind == OpKind::kCollective)
     access(kCollectives, /*writes=*/true, [] { return "a process group"; });
-  }
   for (const c10::IValue& argument : arguments) {
     if (argument.isGenerator()) draw_from(argument.toGenerator());
   }

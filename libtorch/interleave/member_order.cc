@@ -59,7 +59,7 @@ void Member::touch(const Operand& operand) {
   const auto name = [&] { return describe_shared(tensor); };
   if (const auto gradient = group_.gradients.find(storage); gradient != group_.gradients.end()) {
     const SharedKey key = gradient->second.first;
-    entry_for(key, [] { return AddressPin(); }).is_gradient = true;
+    accesses_.entries[key].is_gradient = true;
     access(key, operand.is_written, name);
   } else if (!profiler_.has_made(storage)) {
     const auto key = reinterpret_cast<SharedKey>(storage);
@@ -108,12 +108,12 @@ void Member::wait_for_earlier(absl::FunctionRef<bool(const Member&)> is_done) {
   while (!may_go_on_()) yield();
 }
 
-// The key has an entry.
+// A key that has no entry yet gets one without a pin.
 void Member::access(SharedKey key, bool writes, absl::FunctionRef<std::string()> name) {
+  const bool is_gradient = accesses_.entries[key].is_gradient;
   ChangeOrder& order = group_.order;
   if (writes) order.note_change(key);
   if (order.may_change(key) && group_.members.size() > 1) {
-    const bool is_gradient = accesses_.find(key)->is_gradient;
     wait_for_earlier(
         [&](const Member& other) { return order.is_done(other.accesses_, key, is_gradient); });
 
@@ -178,7 +178,6 @@ void Member::note_arrived() {
 // Having used the old value counts as having touched the thing itself.
 void Member::before_change(uint64_t key, const at::Tensor& replaces) {
   if (!watched_) return;
-  entry_for(key, [] { return AddressPin(); });
   access(key, /*writes=*/true, [] { return "an attribute of a module"; });
   const c10::StorageImpl* const storage = plain_storage_of(replaces);
   const Accesses::Entry* const old =
