@@ -114,8 +114,7 @@ class CatchHook final : public autograd::FunctionPostHook {
     }
     // Autograd keeps the incoming tensor's bytes only if nobody else has that tensor.
     const bool kept =
-        incoming.defined() && incoming.has_storage() &&
-        gradient.storage().unsafeGetStorageImpl() == incoming.storage().unsafeGetStorageImpl();
+        incoming.defined() && incoming.has_storage() && share_storage(gradient, incoming);
     return kept || (gradient.use_count() == 1 && gradient.storage().use_count() == 1);
   }
 

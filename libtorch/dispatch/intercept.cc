@@ -439,9 +439,8 @@ class Call {
     const bool watches = building != nullptr || step != nullptr;
     const Storages given = watches ? storages() : Storages();
     std::vector<at::Tensor> read;
-    if (watches && (rule_.kind == OpKind::kLease || (step && rule_.kind == OpKind::kConvert))) {
-      each_value([&](const at::Tensor& value) { read.push_back(value); });
-    }
+    if (watches && (rule_.kind == OpKind::kLease || (step && rule_.kind == OpKind::kConvert)))
+      read = Invocation{op_, values()}.tensors();
     {
       const c10::impl::ExcludeDispatchKeyGuard below(kKey);
       op_.redispatchBoxed(keys_, &stack_);

@@ -134,11 +134,9 @@ void Building::share_oldest() {
   parameters_.pop_front();
   const auto storage = made.storage.lock();
   if (!storage) return;
+  ManagedStorage::move_in(runtime_, *storage, made.type, made.name, {.shared = true});
   if (ManagedStorage* const managed = ManagedStorage::of(storage.get())) {
     managed->share();
-    shared_.push_back(made.storage);
-  } else if (storage->nbytes() > 0 && storage->resizable()) {
-    ManagedStorage::enrol(runtime_, *storage, made.type, made.name, {.shared = true}).take_over();
     shared_.push_back(made.storage);
   }
 }
