@@ -48,19 +48,18 @@ struct Slot {
   at::Tensor value;
 };
 
-// For a hook that only hears of tensors.
+// A hook of the second call, which only adds its tensor to a list.
 class Listener final : public autograd::SavedVariableHooks {
  public:
-  explicit Listener(std::function<void(const at::Tensor&)> hear) : hear_(std::move(hear)) {}
+  explicit Listener(std::vector<at::Tensor>& saved) : saved_(saved) {}
   void call_pack_hook(const at::Tensor& tensor) override {
-    value_ = tensor.tensor_data();
-    std::exchange(hear_, nullptr)(value_);
+    value_ = saved_.emplace_back(tensor.tensor_data());
   }
   at::Tensor call_unpack_hook() override { return value_; }
 
  private:
-  std::function<void(const at::Tensor&)> hear_;
-  at::Tensor value_;  // the function may run a backward pass of its own
+  std::vector<at::Tensor>& saved_;  // only until it is packed
+  at::Tensor value_;                // the function may run a backward pass of its own
 };
 
 std::vector<c10::Device> devices_of(const std::vector<at::Tensor>& inputs) {
@@ -116,10 +115,7 @@ class Frame {
       // Nobody would clear casts that were cached now, and the next step would use them.
       at::autocast::set_autocast_cache_enabled(false);
       const c10::AutoGradMode recording(true);
-      const HookScope listening([&] {
-        return std::make_unique<Listener>(
-            [&](const at::Tensor& tensor) { saved.push_back(tensor); });
-      });
+      const HookScope listening([&] { return std::make_unique<Listener>(saved); });
       again_(inputs);
     });
 
