@@ -1,6 +1,5 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/util/ScopeExit.h>
 
 #include "core/sizes.h"
 #include "libtorch/platform/accelerator.h"

@@ -6,7 +6,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "libtorch/storage/devices.h"
 #include "libtorch/storage/tiles.h"
 
 namespace spillway::libtorch {

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "libtorch/platform/cpu_allocator.h"
 #include "libtorch/storage/building.h"
 
 namespace spillway::libtorch {

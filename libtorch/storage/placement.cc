@@ -3,7 +3,6 @@
 #include "libtorch/storage/adoption.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/devices.h"
-#include "libtorch/storage/gradients.h"
 #include "libtorch/storage/in_place.h"
 #include "libtorch/storage/tiles.h"
 

@@ -2,7 +2,6 @@
 // only the experts that they use.
 
 #include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
 #include <map>

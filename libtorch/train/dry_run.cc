@@ -1,7 +1,6 @@
 #include "libtorch/train/dry_run.h"
 
 #include <c10/util/ScopeExit.h>
-#include <torch/optim/adam.h>
 
 #include "libtorch/autograd/journal.h"
 #include "libtorch/platform/cpu_allocator.h"

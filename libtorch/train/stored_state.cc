@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include "core/sizes.h"
 #include "libtorch/storage/gradients.h"
 #include "libtorch/storage/ordinary.h"
 #include "libtorch/storage/reordering.h"

@@ -7,7 +7,6 @@
 #include "libtorch/dispatch/collective_ops.h"
 #include "libtorch/platform/cpu_allocator.h"
 #include "libtorch/storage/announcements.h"
-#include "libtorch/storage/devices.h"
 
 namespace spillway::libtorch {
 namespace {
