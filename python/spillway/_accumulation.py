@@ -1,21 +1,15 @@
-"""Has the accumulated micro-batches of a Hugging Face Trainer take turns, where that cannot show.
+"""Has a Hugging Face Trainer's accumulated micro-batches take turns, where that cannot show."""
 
-Micro-batches that take turns would overwrite whatever a user's code keeps for one of them outside
-its own variables. So they do only where no such code is in sight.
-"""
-
-import functools
-import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from spillway._offload import Offload
+from spillway._users_code import called_from, definitions_of, find_hazard, is_users
 
-# The hooks of these keep nothing for a micro-batch, and neither do the methods of those classes.
-_KNOWN_PACKAGES = {"accelerate", "peft", "spillway", "torch", "transformers"}
-_KNOWN_CLASSES = {"SFTTrainer", "DPOTrainer", "GRPOTrainer"}
+_KINDS_OF_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 
 def models_of(trainer: Any) -> Iterator[torch.nn.Module]:
@@ -26,46 +20,36 @@ def models_of(trainer: Any) -> Iterator[torch.nn.Module]:
                 yield each
 
 
-def _package_of(code: Any) -> str:
-    while isinstance(code, functools.partial):
-        code = code.func
-    return str(getattr(code, "__module__", "")).partition(".")[0]
+def _code_of(modules: list[torch.nn.Module]) -> Iterator[object]:
+    for kind in _KINDS_OF_HOOKS:
+        yield from getattr(torch.nn.modules.module, f"_global_{kind}").values()
+    classes = set()
+    for module in modules:
+        # Modules of one class run the same methods, unless one has a function of its own.
+        if type(module) not in classes or any(map(callable, vars(module).values())):
+            classes.add(type(module))
+            yield from called_from(module, ["__call__", "forward"])
+        for kind in _KINDS_OF_HOOKS:
+            yield from getattr(module, f"_{kind}").values()
+        for parameter in module._parameters.values():
+            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                yield from (getattr(parameter, kind, None) or {}).values()
 
 
-def _users_own(trainer: Any, method: str) -> list[Any]:
-    """Its definitions of that method that are not the libraries'."""
-    owners = [
-        kind
-        for kind in type(trainer).__mro__
-        if _package_of(kind) not in _KNOWN_PACKAGES
-        and not (_package_of(kind) == "trl" and kind.__name__ in _KNOWN_CLASSES)
-    ]
-    return [vars(owner)[method] for owner in (trainer, *owners) if method in vars(owner)]
-
-
-def _has_users_hooks(trainer: Any) -> bool:
-    tables = [torch.nn.modules.module._global_forward_hooks]
-    for model in models_of(trainer):
-        for module in model.modules():
-            tables += [module._forward_hooks, module._forward_pre_hooks]
-    return any(
-        _package_of(hook) not in _KNOWN_PACKAGES for each in tables for hook in each.values()
-    )
-
-
-def _asks_for_its_place(loss: Any) -> bool:
-    """All of them would see that the step is about to be taken."""
-    code = getattr(inspect.unwrap(loss), "__code__", None)
-    return code is None or "sync_gradients" in code.co_names
-
-
-def _attributes_of(trainer: Any) -> dict[object, object]:
-    """With the entries of those that are dicts."""
-    found: dict[object, object] = dict(vars(trainer))
-    for name, value in vars(trainer).items():
-        if isinstance(value, dict):
-            found |= {(name, key): each for key, each in value.items()}
-    return found
+def _why_not_in_turns(trainer: Any) -> str | None:
+    if any(map(is_users, definitions_of(trainer, "training_step"))):
+        return "`training_step` is overridden"
+    if getattr(trainer.args, "activation_offloading", False):
+        return "`activation_offloading` is on"
+    for callback in trainer.callback_handler.callbacks:
+        if any(map(is_users, definitions_of(callback, "on_substep_end"))):
+            return f"{type(callback).__name__} has an `on_substep_end`"
+    # A loss may be a module too.
+    held = [each for each in vars(trainer).values() if isinstance(each, torch.nn.Module)]
+    models = {id(each): each for each in (*models_of(trainer), *held)}.values()
+    modules = [module for model in models for module in model.modules()]
+    code = *called_from(trainer, ["training_step"]), *_code_of(modules)
+    return find_hazard(code, [trainer, *modules])
 
 
 class Accumulation:
@@ -74,23 +58,14 @@ class Accumulation:
     def __init__(self, trainer: Any, offload: Offload) -> None:
         self._trainer, self._offload = trainer, offload
         self._waiting: list[Any] = []
-        losses = _users_own(trainer, "compute_loss")
-        self._is_plain = bool(
-            _users_own(trainer, "training_step")
-            or any(map(_asks_for_its_place, losses))
-            or getattr(trainer.args, "activation_offloading", False)
-        )
-        # The first step then runs plainly, to show whether the loss keeps something in the trainer.
-        self._is_watching = bool(losses) or callable(trainer.compute_loss_func)
+        self._is_plain = False
 
     def take(self, step: Callable[[Any], torch.Tensor], model: Any, inputs: Any) -> torch.Tensor:
         """In place of `step(inputs)`, which is the Trainer's own `training_step`."""
         trainer = self._trainer
-        if self._is_watching:
-            return self._watch(step, inputs)
         count = trainer.current_gradient_accumulation_steps
         is_last = trainer.accelerator.sync_gradients or len(self._waiting) + 1 >= count
-        if not self._waiting and (self._is_plain or is_last or _has_users_hooks(trainer)):
+        if not self._waiting and (is_last or not self._may_take_turns()):
             return step(inputs)
         # A subclass may generate completions here, which it does one micro-batch after another.
         model.train()
@@ -104,13 +79,22 @@ class Accumulation:
             self._add_to_log(loss)
         return last
 
-    def _watch(self, step: Callable[[Any], torch.Tensor], inputs: Any) -> torch.Tensor:
-        before = _attributes_of(self._trainer)
-        loss = step(inputs)
-        now = _attributes_of(self._trainer)
-        self._is_plain |= any(before.get(key, before) is not value for key, value in now.items())
-        self._is_watching = not self._trainer.accelerator.sync_gradients
-        return loss
+    def _may_take_turns(self) -> bool:
+        """It asks in every step, since a callback may add a hook. One refusal holds for the run."""
+        if self._is_plain:
+            return False
+        reason = _why_not_in_turns(self._trainer)
+        if reason and not self._offload.config().get("quiet"):
+            sys.stderr.write(
+                f"spillway: micro-batches run one after another, and so each fetches the weights "
+                f"again, because {reason}\n"
+            )
+        self._is_plain = reason is not None
+        accelerator = self._trainer.accelerator
+        if accelerator.num_processes > 1:
+            refusals = torch.tensor(int(self._is_plain), device=accelerator.device)
+            self._is_plain = bool(accelerator.reduce(refusals, "sum"))
+        return not self._is_plain
 
     def _interleave(
         self, step: Callable[[Any], torch.Tensor], prepared: list[Any]

@@ -1,11 +1,13 @@
 """The examples of frameworks beside their plain selves, on the CPU or on a card."""
 
 import importlib
+import io
 import json
 import shutil
 import sys
 import unittest
 import warnings
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -181,7 +183,23 @@ class Trainers(RecipeTest):
             def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
                 return model(**inputs).loss * self.seen[-1][0].float().mean()  # type: ignore[index]
 
-        for kind in (Weighted, Remembering, Checking, Counting, Hooked):
+        class LateRemembering(base):  # type: ignore[misc]
+            def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Any:
+                if self.state.global_step == 0:
+                    return model(**inputs).loss
+                kept.append(inputs["labels"].float().mean())
+                return model(**inputs).loss * kept[-1]
+
+        class Watched(base):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, callbacks=[ScalesGradient()], **kwargs)
+
+        class ScalesGradient(hf.TrainerCallback):  # type: ignore[misc]
+            def on_substep_end(self, *_: Any, model: Any, **__: Any) -> None:
+                model.lm_head.weight.grad.mul_(0.5)
+
+        kept: list[torch.Tensor] = []
+        for kind in (Weighted, Remembering, Checking, Counting, Hooked, LateRemembering, Watched):
             with self.subTest(kind.__name__):
                 offload = self.make_offload(**SETTINGS)
                 trainer = self.trainer(self.job(offload), kind)
@@ -190,6 +208,32 @@ class Trainers(RecipeTest):
                     self.logs_of(trainer), self.logs_of(self.trainer(self.job(None), kind))
                 )
                 self.assertEqual(offload.stats().group_size > 1, kind is Weighted)
+
+    def test_a_model_of_the_users_takes_turns_unless_it_keeps_a_value(self) -> None:
+        class Own(torch.nn.Module):
+            def __init__(self, inner: Any) -> None:
+                super().__init__()
+                self.inner, self.cache = inner, {"labels": torch.ones(1)}
+
+            def forward(self, input_ids: Any, labels: Any) -> Any:
+                return {"loss": self.inner(input_ids, labels=labels).loss * labels.float().mean()}
+
+        class Caching(Own):
+            def forward(self, input_ids: Any, labels: Any) -> Any:
+                self.cache["labels"] = labels
+                loss = self.inner(input_ids, labels=labels).loss
+                return {"loss": loss * self.cache["labels"].float().mean()}
+
+        for kind in (Own, Caching):
+            with self.subTest(kind.__name__), redirect_stderr(io.StringIO()) as said:
+                offload = self.make_offload(**SETTINGS, quiet=False)
+                own, plain = (
+                    self.logs_of(self.trainer(job := self.job(each), model=kind(job.load())))
+                    for each in (offload, None)
+                )
+                self.assert_like(own, plain)
+                self.assertEqual(offload.stats().group_size > 1, kind is Own)
+                self.assertEqual(said.getvalue().count("may be `cache`"), kind is Caching)
 
     def test_its_traffic_is_that_of_a_plain_loop(self) -> None:
         def moved(offload: spillway.Offload) -> int:
@@ -297,7 +341,7 @@ class UnderTorchrun(RecipeTest, RanksTest):
         for name, (own, plain) in found.items():
             with self.subTest(name):
                 self.assert_like(own, plain)
-        self.assertEqual(len(found), 6)
+        self.assertEqual(len(found), 7)
 
 
 if __name__ == "__main__":

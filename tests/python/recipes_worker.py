@@ -44,6 +44,18 @@ def with_a_restart(job: Job) -> Any:
     return trainer.state.log_history
 
 
+def with_a_hook_on_one_rank(job: Job) -> Any:
+    arguments = hf.TrainingArguments(**job.arguments())
+    trainer = hf.Trainer(job.load(), arguments, train_dataset=job.rows())
+    seen = []
+    if dist.get_rank() == 0:
+        trainer.model.lm_head.register_forward_hook(lambda *_: seen.append(None))
+    if job.offload:
+        job.offload.manage(trainer)
+    trainer.train()
+    return trainer.state.log_history
+
+
 def with_a_save_on_one_rank(job: Job) -> Any:
     """Each rank also has a layer that the other leaves without a gradient."""
     accelerator = accelerate.Accelerator(
@@ -78,6 +90,7 @@ def main(folder: Path) -> None:
     recipes = {
         "trainer": with_trainer.train,
         "restart": with_a_restart,
+        "hook": with_a_hook_on_one_rank,
         "dpo": with_dpo.train,
         "accelerate": with_accelerate.train,
         "saving": with_a_save_on_one_rank,

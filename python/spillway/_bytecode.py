@@ -1,0 +1,83 @@
+"""What a function's bytecode shows that it may do, on any of its branches."""
+
+import dis
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Literal, TypeAlias
+
+Changeable: TypeAlias = Literal["container", "tensor"]
+
+CONSTRUCTORS = {"__init__", "__post_init__"}
+_CHANGES_ITEMS = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
+# With these, a function can assign what its bytecode does not name.
+_ASSIGNS_BY_NAME = {"setattr", "__setattr__", "delattr", "__dict__", "vars", "globals", "exec"}
+_CHANGES_CONTAINER = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "put", "put_nowait"),
+    *("update", "setdefault", "__setitem__", "fill", "sort", "reverse", "rotate", "shuffle"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "next", "send"),
+    *("heappush", "heappop"),
+}
+
+
+@dataclass
+class Effects:
+    # The globals and attributes that it mentions, and those that it takes from its first argument.
+    names: set[str] = field(default_factory=set)
+    own_attributes: set[str] = field(default_factory=set)
+    # Something that outlasts the call: a global, a variable of an outer function, or an attribute.
+    assigned: str | None = None
+    # What it changes in place. Which one is not known, since any variable may refer to it.
+    changes: set[Changeable] = field(default_factory=set)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _loads(instruction: dis.Instruction, variable: str | None) -> bool:
+    # Later versions of Python load two variables with one instruction.
+    loaded = instruction.argval
+    return ("LOAD_FAST" in instruction.opname or instruction.opname == "LOAD_DEREF") and (
+        (loaded[-1] if isinstance(loaded, tuple) else loaded) == variable
+    )
+
+
+@functools.cache
+def effects_of(code: CodeType) -> Effects:
+    effects = Effects()
+    first = code.co_varnames[0] if code.co_argcount else None
+    # A new object belongs to one call, and so does the context of an autograd function.
+    first_is_private = code.co_name in CONSTRUCTORS or first == "ctx"
+    for part in _with_nested(code):
+        effects.names.update(part.co_names)
+        if "getattr" in part.co_names:
+            effects.names.update(each for each in part.co_consts if isinstance(each, str))
+        listing = (each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG")
+        for before, each in itertools.pairwise(listing):
+            action, _, target = each.opname.partition("_")
+            is_own = _loads(before, first)
+            if is_own and each.opname in {"LOAD_ATTR", "LOAD_METHOD"}:
+                effects.own_attributes.add(each.argval)
+            elif each.opname in _CHANGES_ITEMS:
+                effects.changes.update(("container", "tensor"))
+            elif each.opname == "BINARY_OP" and each.argrepr in {"+=", "|="}:
+                effects.changes.add("container")
+            elif action in {"STORE", "DELETE"} and (
+                target == "GLOBAL"
+                or (target == "DEREF" and each.argval in code.co_freevars)
+                or (target == "ATTR" and not (is_own and first_is_private))
+            ):
+                effects.assigned = f"`{each.argval}`"
+    if indirect := effects.names & _ASSIGNS_BY_NAME:
+        effects.assigned = f"through `{min(indirect)}`"
+    if effects.names & _CHANGES_CONTAINER:
+        effects.changes.add("container")
+    if any(name.endswith("_") and not name.startswith("_") for name in effects.names):
+        effects.changes.add("tensor")
+    return effects

@@ -1,0 +1,187 @@
+"""Finds the user's code that a micro-batch may run, and whether it could disturb another one.
+
+Micro-batches that take turns would overwrite what one of them keeps outside its own variables. So
+this reads the code before it runs, and counts every branch. When in doubt, it reports a hazard.
+"""
+
+import _thread
+import functools
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, MutableSet
+from contextlib import suppress
+from queue import Queue
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias
+
+import torch
+
+from spillway._bytecode import CONSTRUCTORS, Changeable, effects_of
+
+# A value, after the name under which it was found.
+_Named: TypeAlias = tuple[str, Any]
+
+# These keep nothing for a micro-batch but what `interleave` gives each of them its own view of.
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
+    *("accelerate", "bitsandbytes", "einops", "flash_attn", "kernels", "liger_kernel", "numpy"),
+    *("peft", "spillway", "torch", "torchao", "transformers", "triton", "trl"),
+}
+_KNOWN_TRL_TRAINERS = {"base_trainer", "sft_trainer", "dpo_trainer", "grpo_trainer"}
+# The loop changes these from one micro-batch to the next, and all would see their last values.
+_PLACE_IN_STEP = {"sync_gradients", "num_input_tokens_seen"}
+# The methods that run without being named.
+_IMPLICIT = {
+    *("forward", "backward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__"),
+    *("__setitem__", "__iter__", "__next__", "__torch_function__", "__torch_dispatch__"),
+}
+# A longer list is taken for data, and only its start is searched for functions.
+_MOST_ITEMS = 256
+
+
+def _is_library(module: str) -> bool:
+    package, last = module.partition(".")[0], module.rpartition(".")[2]
+    is_other_trainer = package == "trl" and "_trainer" in last and last not in _KNOWN_TRL_TRAINERS
+    return package in _LIBRARIES and not is_other_trainer
+
+
+def is_users(value: object) -> bool:
+    """Of a function, a class or an object, whether no known library defines it."""
+    if isinstance(value, FunctionType):
+        # A decorator copies `__module__` from the function that it wraps.
+        return not _is_library(value.__globals__.get("__name__", ""))
+    if isinstance(value, ModuleType):
+        return not _is_library(value.__name__)
+    return not _is_library((value if isinstance(value, type) else type(value)).__module__ or "")
+
+
+def definitions_of(owner: object, name: str) -> list[Any]:
+    """Its own, and those of all its classes, since one may call another through `super()`."""
+    tables = map(vars, (owner, *type(owner).__mro__))
+    return [table[name] for table in tables if name in table]
+
+
+def _wrapped_by(value: Any) -> list[Any]:
+    """What a call of it passes on to."""
+    match value:
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case functools.partial():
+            return [value.func, *value.args, *value.keywords.values()]
+        case property():
+            return [value.fget]
+        case staticmethod() | classmethod():
+            return [value.__func__]
+        case FunctionType() if "__wrapped__" in vars(value):
+            return [vars(value)["__wrapped__"]]
+    return []
+
+
+def _unwrapped(values: Iterable[object]) -> Iterator[object]:
+    for value in values:
+        yield value
+        yield from _unwrapped(_wrapped_by(value))
+
+
+def called_from(owner: object, methods: Iterable[str]) -> Iterator[object]:
+    """Those methods, and whatever a library's methods call from there that may be the user's."""
+    names = list(methods)
+    for name in names:
+        for definition in definitions_of(owner, name):
+            if callable(definition) and not isinstance(definition, torch.nn.Module):
+                yield definition
+            for value in _unwrapped([definition]):
+                if isinstance(value, FunctionType) and not is_users(value):
+                    effects = effects_of(value.__code__)
+                    names += effects.own_attributes.difference(names)
+                    yield from _put_into_library(value.__globals__, effects.names)
+
+
+def _put_into_library(variables: dict[str, object], names: set[str]) -> Iterator[object]:
+    """The functions that a user has patched in, or has registered as an attention."""
+    for name in names & variables.keys():
+        value: Any = variables[name]
+        found = value.values() if name == "ALL_ATTENTION_FUNCTIONS" else [value]
+        yield from (each for each in found if isinstance(each, FunctionType) and is_users(each))
+
+
+def _kind_of(value: object) -> Changeable | None:
+    # `interleave` keeps the changes of modules and of their parameters in order.
+    if isinstance(value, torch.nn.Module | torch.nn.Parameter):
+        return None
+    if isinstance(value, torch.Tensor):
+        return "tensor"
+    has_items = hasattr(type(value), "__setitem__")
+    return "container" if has_items or isinstance(value, MutableSet | Iterator | Queue) else None
+
+
+def _entries(table: Any, names: set[str]) -> list[_Named]:
+    return [(name, table[name]) for name in sorted(table.keys() & names)]
+
+
+def _mentioned_by(function: FunctionType) -> Iterator[_Named]:
+    yield from _entries(function.__globals__, effects_of(function.__code__).names)
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    yield from (("a default argument", each) for each in defaults)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        # `super()` mentions the class, and does not construct it.
+        if name != "__class__":
+            with suppress(ValueError):  # it has no value yet
+                yield name, cell.cell_contents
+
+
+def _attributes_of(value: Any, names: set[str]) -> Iterator[_Named]:
+    is_class = isinstance(value, type)
+    if isinstance(value, ModuleType) and not is_users(value):
+        return
+    if not is_class and type(value).__dictoffset__:
+        yield from _entries(vars(value), names)
+    if isinstance(value, torch.nn.Module):
+        yield from _entries(value._buffers, names)
+    for kind in filter(is_users, (value if is_class else type(value)).__mro__):
+        yield from _entries(vars(kind), names | CONSTRUCTORS if is_class else names)
+
+
+def _reach(starts: list[object]) -> Iterator[_Named]:
+    """All that the user's functions among those can get at, through the names that they mention."""
+    found: dict[int, _Named] = {id(each): ("", each) for each in starts}
+    yield from found.values()
+    names, names_before = set(_IMPLICIT), 0
+    while len(names) > names_before:
+        names_before, pending = len(names), list(found.values())
+        for name, value in pending:
+            parts = [(name, each) for each in _wrapped_by(value)]
+            if isinstance(value, FunctionType) and is_users(value):
+                names |= effects_of(value.__code__).names
+                parts += _mentioned_by(value)
+            elif isinstance(value, list | tuple | dict):
+                items = value.values() if isinstance(value, dict) else value
+                parts += ((name, each) for each in itertools.islice(items, _MOST_ITEMS))
+            for part in (*parts, *_attributes_of(value, names)):
+                if id(part[1]) not in found:
+                    found[id(part[1])] = part
+                    pending.append(part)
+                    yield part
+
+
+def find_hazard(code: Iterable[object], owners: Iterable[object]) -> str | None:
+    """Why that code may go wrong if micro-batches take turns. It can get at those `owners`."""
+    code = [each for each in code if any(map(is_users, _unwrapped([each])))]
+    # For containers and for tensors: a function that changes one, and one that is shared.
+    changers: dict[Changeable, str] = {}
+    shared: dict[Changeable, str] = {}
+    for name, value in _reach([*code, *owners]) if code else ():
+        if isinstance(value, FunctionType) and is_users(value):
+            effects, who = effects_of(value.__code__), value.__qualname__
+            if effects.assigned:
+                return f"{who} assigns {effects.assigned}"
+            if asked := effects.names & _PLACE_IN_STEP:
+                return f"{who} reads `{min(asked)}`"
+            changers = dict.fromkeys(effects.changes, who) | changers
+        elif isinstance(value, _thread.LockType | _thread.RLock):
+            return f"your code may hold the lock `{name}`"
+        elif kind := _kind_of(value):
+            shared.setdefault(kind, name)
+        if both := changers.keys() & shared.keys():
+            kind = min(both)
+            return f"{changers[kind]} changes a {kind}, which may be `{shared[kind]}`"
+    return None

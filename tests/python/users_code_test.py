@@ -1,0 +1,147 @@
+"""Which of a user's code is taken to be safe when micro-batches take turns."""
+
+import unittest
+from typing import Any
+
+from spillway._users_code import called_from, find_hazard
+
+# Each case is the body of `forward`, with what the reason has to say, or None if it is safe.
+MODULE = """
+import collections, contextlib, dataclasses, functools, threading
+import torch
+from torch import nn
+
+TABLE, LAST, LOCK = {{}}, None, threading.Lock()
+
+def remember(value, kept=[]):
+    kept.append(value)
+
+def enter(table, value):
+    table[0] = value
+
+def counter():
+    count = 0
+    def add():
+        nonlocal count
+        count += 1
+    return add
+
+count = counter()
+
+@contextlib.contextmanager
+def noted(value):
+    global LAST
+    LAST = value
+    yield
+
+def logged(function):
+    @functools.wraps(function)
+    def call(*args):
+        TABLE.update(args=args)
+        return function(*args)
+    return call
+
+relu = logged(nn.functional.relu)
+
+class Meter:
+    def __call__(self, value):
+        self.last = value
+
+@dataclasses.dataclass
+class Pair:
+    first: object
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    scale: float = 2.0
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.scale = 2
+        return x * 2
+
+class Keeps(Twice):
+    @staticmethod
+    def backward(ctx, gradient):
+        TABLE["gradient"] = gradient
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList()
+        self.layers.append(nn.Linear(2, 2))
+        self.register_buffer("mask", torch.ones(2))
+        self.cache, self.recent, self.meter = {{}}, collections.deque(), Meter()
+        self.options, self.steps, self.rows = Options(), [abs, remember], iter([])
+
+    def helper(self, x):
+        self.kept = x
+
+    @property
+    def table(self):
+        return TABLE
+
+    @torch.no_grad()
+    def forward(self, x, inputs):
+        {body}
+"""
+CASES = {
+    "return sum(layer(x) for layer in self.layers) * self.mask * self.options.scale": None,
+    "labels = inputs.pop('labels'); x += labels * self.mask": None,
+    "found = []; found.append(x); x[0] = 0; x.relu_()": None,
+    "return Pair(Twice.apply(x)), self.cache.get(0), TABLE[0], super().forward(x)": None,
+    "total = 0; [total := total + each for each in x]": None,
+    "self.cache['x'] = x": "Net.forward changes a container, which may be `cache`",
+    "alias = self.recent; alias.appendleft(x)": "`recent`",
+    "alias = getattr(self, 'recent'); alias += [x]": "`recent`",
+    "enter(self.cache, x)": "enter changes a container, which may be `cache`",
+    "self.table[0] = x": "`TABLE`",
+    "self.mask.copy_(x)": "changes a tensor, which may be `mask`",
+    "next(self.rows)": "`rows`",
+    "if x.sum() > 1e9: self.helper(x)": "Net.helper assigns `kept`",
+    "self.meter(x)": "Meter.__call__ assigns `last`",
+    "self.layers[0].note = x": "assigns `note`",
+    "setattr(self, 'note', x)": "through `setattr`",
+    "remember(x)": "remember changes a container",
+    "[step(x) for step in self.steps]": "remember changes a container",
+    "count()": "assigns `count`",
+    "with noted(x): pass": "noted assigns `LAST`",
+    "relu(x)": "`TABLE`",
+    "Keeps.apply(x)": "Keeps.backward changes a container",
+    "with LOCK: pass": "the lock `LOCK`",
+    "return inputs.sync_gradients": "reads `sync_gradients`",
+}
+
+
+def hazard_of(model: Any) -> str | None:
+    code = [each for module in model.modules() for each in called_from(module, ["forward"])]
+    return find_hazard(code, model.modules())
+
+
+def load(body: str) -> dict[str, Any]:
+    variables: dict[str, Any] = {"__name__": __name__}
+    exec(MODULE.format(body=body), variables)
+    return variables
+
+
+class UsersCode(unittest.TestCase):
+    def test_it_finds_each_way_to_keep_a_value_and_lets_the_rest_pass(self) -> None:
+        for body, expected in CASES.items():
+            with self.subTest(body):
+                found = hazard_of(load(body)["Net"]())
+                if expected is None:
+                    self.assertIsNone(found)
+                else:
+                    self.assertIn(expected, found or "")
+
+    def test_it_finds_what_a_library_calls(self) -> None:
+        variables = load("pass")
+        layer = variables["nn"].Conv1d(1, 1, 1)
+        self.assertIsNone(hazard_of(layer))
+        layer._conv_forward = variables["Meter"]().__call__
+        self.assertIn("assigns `last`", hazard_of(layer) or "")
+
+
+if __name__ == "__main__":
+    unittest.main()
