@@ -48,6 +48,8 @@ enum class LockLevel {
   kChunkCache,
   kMover,
   kPinnedRanges,
+  // io/
+  kSourceFile,
   // core/
   kTraceList,
   kTraceFile,

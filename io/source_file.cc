@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <optional>
 #include <thread>
 #include <tuple>
 
@@ -13,6 +14,7 @@
 #include "core/paths.h"
 #include "core/status.h"
 #include "io/backends.h"
+#include "io/file_watch.h"
 #include "io/transfer.h"
 #include "io/unaligned_read.h"
 #include "io/unique_fd.h"
@@ -78,8 +80,9 @@ struct SourceFile::Impl {
   io::UniqueFd fd;
   bool is_direct = false;
   FileStamp first;
+  std::optional<io::FileWatch> watch;
 
-  Mutex mutex;
+  Mutex mutex{LockLevel::kSourceFile};
   FileStamp accepted ABSL_GUARDED_BY(mutex);
 };
 
@@ -120,6 +123,7 @@ absl::StatusOr<std::shared_ptr<const SourceFile>> SourceFile::reopen(int fd,
     if (!impl->fd.valid()) return absl::ErrnoToStatus(errno, "cannot open " + path.string());
     io::stop_read_ahead({impl->fd.get()});
   }
+  impl->watch.emplace(path_of_descriptor(fd).c_str());
   await_next_tick(impl->first.changed);
   impl->path = std::move(path);
   {
@@ -132,14 +136,30 @@ absl::StatusOr<std::shared_ptr<const SourceFile>> SourceFile::reopen(int fd,
   return file;
 }
 
+bool SourceFile::is_in_use(const std::filesystem::path& path) {
+  struct stat found{};
+  if (stat(path.c_str(), &found) != 0) return false;
+  OpenFiles& known = open_files();
+  const UnwindableLock lock(known.mutex);
+  return std::ranges::any_of(known.by_key, [&](const auto& entry) {
+    return std::get<0>(entry.first) == std::pair(found.st_dev, found.st_ino) &&
+           !entry.second.expired();
+  });
+}
+
 // A writer can put the time of modification back, and not the time of change. So a new time of
-// change counts as a write, unless something else has happened that explains it.
+// change counts as a write, unless something else has happened that explains it and no write was
+// seen. The watch sees nothing of what other machines do, and the file's standing shows some of it.
 absl::Status SourceFile::check_unchanged() const {
   const MutexLock lock(impl_->mutex);
   SPILLWAY_ASSIGN_OR_RETURN(const FileStamp now, stamp_of(fd()));
   FileStamp& accepted = impl_->accepted;
+  const auto is_explained = [&] {
+    const auto [writes, others] = impl_->watch->counts();
+    return writes == 0 && (others > 0 || now.standing != accepted.standing);
+  };
   if (now.modified != accepted.modified || now.bytes != accepted.bytes ||
-      (now.changed != accepted.changed && now.standing == accepted.standing)) {
+      (now.changed != accepted.changed && !is_explained())) {
     return absl::DataLossError(
         "the file has been changed since its weights were loaded, and they are still read from it; "
         "load them again, and next time write a new file and rename it");

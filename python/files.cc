@@ -155,6 +155,7 @@ void bind_files(py::module_& module) {
       .def(py::init(
           unlocked([](const std::string& path) { return check(SafetensorsReader::open(path)); })))
       .def("load_in_place", unlocked(&load_in_place));
+  module.def("is_source_file", [](const std::string& path) { return SourceFile::is_in_use(path); });
   module.def("load_safetensors",
              unlocked([](const std::string& path, ModuleView& view,
                          const std::map<std::string, std::string>& file_names, bool allow_missing) {

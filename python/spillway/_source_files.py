@@ -1,8 +1,14 @@
-"""Has `safetensors.safe_open` leave weights in their files, for whatever loads within a build."""
+"""Has `safetensors.safe_open` leave weights in their files, for whatever loads within a build.
+
+It also keeps the program from overwriting such a file, which would lose the weights.
+"""
 
 import importlib
 import importlib.util
 import os
+import shutil
+import sys
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -67,6 +73,20 @@ def _safe_open(original: Function, filename: Any, framework: str, *args: Any, **
     return _File(opened, filename, args[0] if args else kwargs.get("device"))
 
 
+def _before_event(event: str, arguments: tuple[Any, ...]) -> None:
+    """A source file that is about to be emptied gives up its name to a new one. It stays open."""
+    if event != "open" or isinstance(arguments[0], int) or not arguments[2] & os.O_TRUNC:
+        return
+    name = os.fsencode(arguments[0])
+    if _C.is_source_file(name) and os.access(name, os.W_OK):
+        path = Path(os.fsdecode(name)).resolve()
+        empty = path.with_name(f".spillway-new-{os.getpid()}")
+        empty.touch()
+        shutil.copymode(path, empty)
+        empty.replace(path)
+
+
 def install() -> None:
+    sys.addaudithook(_before_event)
     if importlib.util.find_spec("safetensors") is not None:
         wrap_everywhere(importlib.import_module("safetensors"), {"safe_open": _safe_open})

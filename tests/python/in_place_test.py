@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import unittest
 from collections.abc import Callable
 from pathlib import Path
@@ -113,6 +114,10 @@ class InPlace(PretrainedTest):
             "deleted": lambda file: shutil.rmtree(file.parent),
             "protected": lambda file: file.chmod(0o400),
             "linked": (self.folder / "link").hardlink_to,
+            "given its own mode": lambda file: file.chmod(file.stat().st_mode),
+            "moved and back": lambda file: file.rename(self.folder / "away").rename(file),
+            "emptied": lambda file: file.write_bytes(b""),
+            "copied over": lambda file: shutil.copy(other, file),
         }
         for what, change in changes.items():
             with self.subTest(what):
@@ -130,7 +135,11 @@ class InPlace(PretrainedTest):
         def cut(file: Path) -> None:
             os.truncate(file, 2**20)
 
-        changes: list[Callable[[Path], None]] = [overwrite_the_end, hidden, cut]
+        def hidden_behind_a_new_mode(file: Path) -> None:
+            hidden(file)
+            file.chmod(0o400)
+
+        changes = [overwrite_the_end, hidden, hidden_behind_a_new_mode, cut]
         for index, change in enumerate(2 * changes):
             with self.subTest(index):
                 self.offload = self.make_offload()
@@ -146,7 +155,8 @@ class InPlace(PretrainedTest):
     def test_a_changed_source_can_be_loaded_again_beside_the_old_model(self) -> None:
         self.offload = self.make_offload(host_budget="16MiB", chunk_size="512KiB")
         old = self.load(self.path)
-        shutil.copyfile(self.saved(llama(seed=1), "other") / self.file.name, self.file)
+        other = self.saved(llama(seed=1), "other") / self.file.name
+        subprocess.run(["cp", other, self.file], check=True)
         self.assert_same(self.load(self.path), llama(seed=1))
         self.assertRaisesRegex(RuntimeError, "changed", loss_of, old)
 
@@ -173,6 +183,7 @@ class InPlace(PretrainedTest):
         for save in (
             lambda model: model.save_pretrained(self.path),
             lambda model: spillway.save_safetensors(self.path, model),
+            lambda model: self.file.write_bytes(safetensors.torch.save(model.state_dict())),
             lambda model: safetensors.torch.save_file(
                 model.state_dict(), self.file, {"format": "pt", "author": "a test"}
             ),
