@@ -57,6 +57,17 @@ absl::Status move(const fs::path& from, const fs::path& to) {
   return std::rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : failure("replace", to);
 }
 
+absl::Status carry_over(const fs::path& from, const fs::path& to,
+                        const std::set<std::string>& left) {
+  bool any = false;
+  for (const std::string& name : names_in(from)) {
+    if (left.contains(name) || is_there(to / name)) continue;
+    SPILLWAY_RETURN_IF_ERROR(move(from / name, to / name));
+    any = true;
+  }
+  return any ? sync_folder(to) : absl::OkStatus();
+}
+
 // overlayfs cannot rename a folder of a lower layer. So the new one waits aside, the old one is
 // marked as replaced, and then it is emptied and removed.
 absl::Status replace_by_emptying(const fs::path& staging, const fs::path& target) {
@@ -200,19 +211,26 @@ Staging::~Staging() {
   if (lock_.valid()) remove_staging(path_);
 }
 
-absl::Status Staging::publish_as(const fs::path& target) {
+absl::Status Staging::publish_as(const fs::path& target, const std::set<std::string>& replaced) {
   SPILLWAY_RETURN_IF_ERROR(sync_folder(path_));
-  const bool replaces = is_there(target);
-  if (!replaces ||
+  fs::path old = path_;
+  // The folder may appear at any moment, so only a rename that has failed shows that it is there.
+  if ((is_there(target) || std::rename(path_.c_str(), target.c_str()) != 0) &&
       renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
-    if (replaces) {
-      remove_folder_of_files(aside(target));
-      if (std::rename(target.c_str(), aside(target).c_str()) != 0)
-        return errno == EXDEV ? replace_by_emptying(path_, target) : failure("replace", target);
+    if (is_there(target)) {
+      old = aside(target);
+      remove_folder_of_files(old);
+      if (std::rename(target.c_str(), old.c_str()) != 0) {
+        if (errno != EXDEV) return failure("replace", target);
+        SPILLWAY_RETURN_IF_ERROR(carry_over(target, path_, replaced));
+        return replace_by_emptying(path_, target);
+      }
     }
     SPILLWAY_RETURN_IF_ERROR(move(path_, target));
   }
-  if (absl::Status synced = sync_folder(target.parent_path()); !synced.ok()) {
+  absl::Status synced = sync_folder(target.parent_path());
+  synced.Update(carry_over(old, target, replaced));
+  if (!synced.ok()) {
     lock_ = {};  // a crash may yet bring the old folder back, so it keeps its files
     return synced;
   }

@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -46,8 +47,10 @@ class Staging {
   ~Staging();
 
   const std::filesystem::path& path() const { return path_; }
-  // Puts the folder in the place of `target` in the parent, whose files go. Its own are synced.
-  absl::Status publish_as(const std::filesystem::path& target);
+  // Puts the folder in the place of `target` in the parent, whose files of those names go.
+  // Whatever else is there by then moves into the new folder. Its own files are synced.
+  absl::Status publish_as(const std::filesystem::path& target,
+                          const std::set<std::string>& replaced);
   // Moves those files into the parent, in that order.
   absl::Status publish_files(const std::vector<std::string>& names);
 

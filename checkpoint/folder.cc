@@ -26,8 +26,8 @@ absl::StatusOr<Manifest> read_manifest(const fs::path& folder) {
   return manifest.ok() ? manifest : annotate(manifest.status(), kManifestName);
 }
 
-// Saving over a folder removes its files, so each has to be a checkpoint's.
-absl::Status check_replaceable(const fs::path& folder) {
+// Saving over a folder removes the files of the checkpoint that is there, whose names it returns.
+absl::StatusOr<std::set<std::string>> files_to_replace(const fs::path& folder) {
   std::error_code ignored;
   if (fs::exists(folder, ignored) && !fs::is_directory(folder, ignored)) {
     return absl::FailedPreconditionError("it is a file, and a checkpoint is a folder");
@@ -37,13 +37,23 @@ absl::Status check_replaceable(const fs::path& folder) {
         "it is a mount point, which cannot be replaced; save to a folder within it");
   }
   const absl::StatusOr<Manifest> manifest = read_manifest(folder);
+  std::set<std::string> names;
+  if (absl::IsNotFound(manifest.status())) return names;
+  if (!manifest.ok()) {
+    return absl::FailedPreconditionError("what is there cannot be read (" +
+                                         std::string(manifest.status().message()) +
+                                         "); remove it, or save under another name");
+  }
+  names.emplace(kManifestName);
+  for (const auto& [name, sums] : manifest->files) names.insert(name);
+  return names;
+}
+
+// A folder with other files may be meant for something else.
+absl::Status check_replaceable(const fs::path& folder) {
+  SPILLWAY_ASSIGN_OR_RETURN(const std::set<std::string> own, files_to_replace(folder));
   for (const std::string& name : names_in(folder)) {
-    if (manifest.ok() && (name == kManifestName || manifest->files.contains(name))) continue;
-    if (!manifest.ok() && !absl::IsNotFound(manifest.status())) {
-      return absl::FailedPreconditionError("what is there cannot be read (" +
-                                           std::string(manifest.status().message()) +
-                                           "); remove it, or save under another name");
-    }
+    if (own.contains(name)) continue;
     return absl::FailedPreconditionError(
         "it holds " + quote(name) +
         ", which is no part of a checkpoint; move that, or save under another name");
@@ -128,8 +138,9 @@ absl::Status publish(Staging& staging, const fs::path& target, Manifest manifest
     return absl::InvalidArgumentError("it has too many tensors for a manifest; split it up");
   }
   SPILLWAY_RETURN_IF_ERROR(write_text_file(staging.path() / kManifestName, text));
-  SPILLWAY_RETURN_IF_ERROR(check_replaceable(target));
-  return staging.publish_as(target);
+  // A caller that has not waited may have put files of its own there by now.
+  SPILLWAY_ASSIGN_OR_RETURN(const std::set<std::string> replaced, files_to_replace(target));
+  return staging.publish_as(target, replaced);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "engine/checkpoint/background_save.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
@@ -12,7 +13,8 @@ namespace {
 
 struct AllSaves {
   Mutex mutex;
-  std::vector<std::weak_ptr<BackgroundSave>> started ABSL_GUARDED_BY(mutex);
+  // Each stays until it has ended, and the program has had any error of it.
+  std::vector<std::shared_ptr<BackgroundSave>> started ABSL_GUARDED_BY(mutex);
 };
 
 // It is never destroyed, since an engine may outlive any static object.
@@ -21,12 +23,30 @@ AllSaves& all_saves() {
   return *instance;
 }
 
+std::vector<std::shared_ptr<BackgroundSave>> started_saves() {
+  AllSaves& all = all_saves();
+  const MutexLock lock(all.mutex);
+  return all.started;
+}
+
+// Whoever has started the process would otherwise take its last checkpoint for saved.
+void finish_at_exit() {
+  absl::Status untold;
+  for (const auto& save : started_saves()) {
+    save->finish();
+    untold.Update(save->take_error());
+  }
+  if (untold.ok()) return;
+  notice("the exit status is 1, because a save has failed and nothing has waited for it");
+  std::fflush(nullptr);
+  std::_Exit(EXIT_FAILURE);
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<BackgroundSave>> BackgroundSave::start(
     std::filesystem::path target, std::function<Outcome()> write) {
-  [[maybe_unused]] static const int at_exit =
-      std::atexit([] { finish_all([](const std::filesystem::path& /*target*/) { return true; }); });
+  [[maybe_unused]] static const int at_exit = std::atexit(&finish_at_exit);
   auto save = std::make_shared<BackgroundSave>();
   save->target_ = std::move(target);
   const auto work = std::make_shared<std::function<Outcome()>>(std::move(write));
@@ -36,26 +56,20 @@ absl::StatusOr<std::shared_ptr<BackgroundSave>> BackgroundSave::start(
                               // The process may be ending, with nobody left to ask.
                               if (!outcome.status.ok())
                                 notice(std::string(outcome.status.message()));
-                              save->told_ = outcome.told;
+                              save->told_ = outcome.told || outcome.status.ok();
                               save->promise_.set_value(std::move(outcome.status));
                             }));
   thread.detach();
   AllSaves& all = all_saves();
   const MutexLock lock(all.mutex);
-  std::erase_if(all.started, [](const auto& each) { return each.expired(); });
+  std::erase_if(all.started, [](const auto& each) { return each->told_ && each->done(); });
   all.started.push_back(save);
   return save;
 }
 
 void BackgroundSave::finish_all(absl::FunctionRef<bool(const std::filesystem::path&)> matches) {
-  std::vector<std::weak_ptr<BackgroundSave>> started;
-  {
-    AllSaves& all = all_saves();
-    const MutexLock lock(all.mutex);
-    started = all.started;
-  }
-  for (const auto& each : started) {
-    if (const auto save = each.lock(); save && matches(save->target_)) save->finish();
+  for (const auto& save : started_saves()) {
+    if (matches(save->target_)) save->finish();
   }
 }
 
@@ -77,8 +91,7 @@ absl::Status BackgroundSave::wait() {
 }
 
 absl::Status BackgroundSave::take_error() {
-  if (fork_watch_.in_child() || !done() || told_.exchange(true) || result_.get().ok())
-    return absl::OkStatus();
+  if (fork_watch_.in_child() || !done() || told_.exchange(true)) return absl::OkStatus();
   // A full drive must not pass for a budget that is too small.
   return absl::AbortedError("an earlier save has failed: " + std::string(result_.get().message()));
 }

@@ -217,5 +217,39 @@ TEST_F(BackgroundSaveTest, SoDoesTheEndOfTheProcess) {
   expect_checkpoint_of_step(3);
 }
 
+TEST_F(BackgroundSaveTest, AnErrorThatNobodyHasHadIsTheExitStatus) {
+  GTEST_FLAG_SET(death_test_style, "fast");
+  const auto fail_to_save_and_exit = [&] {
+    static auto* const run = new SmallRun(config_of(StateFormat::kExact, Bytes::mib(4)), kElements);
+    const rlimit small{1000, 1000};
+    setrlimit(RLIMIT_FSIZE, &small);
+    std::signal(SIGXFSZ, SIG_IGN);
+    run->train(1);
+    begin_save(*run);
+    std::exit(0);
+  };
+  EXPECT_EXIT(fail_to_save_and_exit(), ::testing::ExitedWithCode(1), "a save has failed");
+}
+
+TEST_F(BackgroundSaveTest, FilesThatArePutIntoItsFolderMeanwhileEndUpBesideIt) {
+  Config own = config_of(StateFormat::kExact, Bytes::kib(400));
+  own.thresholds.host = {0.5, 0.6};  // so that its buffer needs no write to find room
+  SmallRun run(faulty_engine(own, faults), kElements);
+  for (const int step : {1, 2}) {
+    run.train(1);
+    must(run.engine.synchronize());
+    faults->hold = true;
+    const PendingSave saving = begin_save(run);
+    std::filesystem::create_directories(path / "tokenizer");
+    must(checkpoint::write_text_file(path / "tokenizer/words.txt", "kept"));
+    EXPECT_FALSE(saving.done());
+    faults->hold = false;
+    must(saving.wait());
+    expect_checkpoint_of_step(step);
+    EXPECT_EQ(std::filesystem::remove_all(path / "tokenizer"), 2);
+    EXPECT_THAT(checkpoint::names_in(folder), ::testing::ElementsAre("last"));
+  }
+}
+
 }  // namespace
 }  // namespace spillway::testing
