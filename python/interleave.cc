@@ -49,11 +49,16 @@ void before_change(uint64_t key, const std::optional<at::Tensor>& replaces) {
     batch->before_change(key, replaces.value_or(at::Tensor()));
 }
 
+void go_on_alone() {
+  if (libtorch::MicroBatch* const batch = libtorch::MicroBatch::current()) batch->go_on_alone();
+}
+
 }  // namespace
 
 void bind_interleave(py::module_& module) {
   module.def("interleave", unlocked(&interleave));
   module.def("before_change", unlocked(&before_change));
+  module.def("go_on_alone", unlocked(&go_on_alone));
 }
 
 }  // namespace spillway::python

@@ -82,6 +82,7 @@ class Member final : public MicroBatch {
                      absl::FunctionRef<void(bool)> run) override;
   Hold before_lease(at::TensorList tensors, Access access) override;
   Hold before_recomputation() override;
+  void go_on_alone() override;
   void before_adding_to_gradient(const at::Tensor& parameter) override;
   void before_change(uint64_t key, const at::Tensor& replaces) override;
   bool sum_on_device(const at::Tensor& part, const at::Tensor& values, bool lends) override;

@@ -86,6 +86,10 @@ void Member::note_place_in_graph(const at::Tensor& tensor) {
                 ", which it takes turns with. They share a variable or a list, as when a hook ",
                 "collects outputs; give each micro-batch its own, or run them in a plain loop");
   }
+  go_on_alone();
+}
+
+void Member::go_on_alone() {
   wait_for_earlier([](const Member& /*other*/) { return false; });
   hold_to_end_ = hold_;
 }

@@ -30,6 +30,9 @@ class MicroBatch {
                              absl::FunctionRef<void(bool)> run) = 0;
   virtual Hold before_lease(at::TensorList tensors, Access access) = 0;
   virtual Hold before_recomputation() = 0;
+  // For a change that no other may see. It waits until the earlier ones have ended, and then runs
+  // to its own end.
+  virtual void go_on_alone() = 0;
   // For a gradient that is added to outside its parameter's own node.
   virtual void before_adding_to_gradient(const at::Tensor& parameter) = 0;
   // For state that is no tensor, under a key that is no address. It `replaces` a tensor, or an

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from spillway._offload import Offload
-from spillway._users_code import called_from, definitions_of, find_hazard, is_users
-
-_KINDS_OF_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+from spillway._users_code import definitions_of, find_hazard, is_users
 
 
 def models_of(trainer: Any) -> Iterator[torch.nn.Module]:
@@ -18,22 +16,6 @@ def models_of(trainer: Any) -> Iterator[torch.nn.Module]:
         for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, torch.nn.Module) and next(each.parameters(), None) is not None:
                 yield each
-
-
-def _code_of(modules: list[torch.nn.Module]) -> Iterator[object]:
-    for kind in _KINDS_OF_HOOKS:
-        yield from getattr(torch.nn.modules.module, f"_global_{kind}").values()
-    classes = set()
-    for module in modules:
-        # Modules of one class run the same methods, unless one has a function of its own.
-        if type(module) not in classes or any(map(callable, vars(module).values())):
-            classes.add(type(module))
-            yield from called_from(module, ["__call__", "forward"])
-        for kind in _KINDS_OF_HOOKS:
-            yield from getattr(module, f"_{kind}").values()
-        for parameter in module._parameters.values():
-            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-                yield from (getattr(parameter, kind, None) or {}).values()
 
 
 def _why_not_in_turns(trainer: Any) -> str | None:
@@ -48,8 +30,10 @@ def _why_not_in_turns(trainer: Any) -> str | None:
     held = [each for each in vars(trainer).values() if isinstance(each, torch.nn.Module)]
     models = {id(each): each for each in (*models_of(trainer), *held)}.values()
     modules = [module for model in models for module in model.modules()]
-    code = *called_from(trainer, ["training_step"]), *_code_of(modules)
-    return find_hazard(code, [trainer, *modules])
+    try:
+        return find_hazard(trainer, "training_step", modules)
+    except Exception as error:  # A user's object may raise anything when it is looked at.
+        return f"your code cannot be read: {error!r}"
 
 
 class Accumulation:

@@ -13,7 +13,10 @@ Changeable: TypeAlias = Literal["container", "tensor"]
 CONSTRUCTORS = {"__init__", "__post_init__"}
 _CHANGES_ITEMS = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 # With these, a function can assign what its bytecode does not name.
-_ASSIGNS_BY_NAME = {"setattr", "__setattr__", "delattr", "__dict__", "vars", "globals", "exec"}
+_ASSIGNS_BY_NAME = {
+    *("setattr", "__setattr__", "delattr", "__dict__", "vars", "globals", "exec"),
+    *("register_buffer", "register_parameter", "register_module", "add_module"),
+}
 _CHANGES_CONTAINER = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "put", "put_nowait"),
     *("update", "setdefault", "__setitem__", "fill", "sort", "reverse", "rotate", "shuffle"),
@@ -62,8 +65,12 @@ def effects_of(code: CodeType) -> Effects:
         for before, each in itertools.pairwise(listing):
             action, _, target = each.opname.partition("_")
             is_own = _loads(before, first)
-            if is_own and each.opname in {"LOAD_ATTR", "LOAD_METHOD"}:
-                effects.own_attributes.add(each.argval)
+            if each.opname in {"LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"}:
+                if is_own and target != "GLOBAL":
+                    effects.own_attributes.add(each.argval)
+                # A loss usually takes the labels out of its inputs, which are its own.
+                if each.argval in _CHANGES_CONTAINER and not _loads(before, "inputs"):
+                    effects.changes.add("container")
             elif each.opname in _CHANGES_ITEMS:
                 effects.changes.update(("container", "tensor"))
             elif each.opname == "BINARY_OP" and each.argrepr in {"+=", "|="}:
@@ -76,8 +83,6 @@ def effects_of(code: CodeType) -> Effects:
                 effects.assigned = f"`{each.argval}`"
     if indirect := effects.names & _ASSIGNS_BY_NAME:
         effects.assigned = f"through `{min(indirect)}`"
-    if effects.names & _CHANGES_CONTAINER:
-        effects.changes.add("container")
     if any(name.endswith("_") and not name.startswith("_") for name in effects.names):
         effects.changes.add("tensor")
     return effects

@@ -6,18 +6,18 @@ import itertools
 import pickle
 import random
 import sys
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import _named_member_accessor, parametrize
 
 from spillway import _C
+from spillway._wrapping import Function, Replacements, wrapping
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
@@ -102,30 +102,37 @@ class _Attribute:
 _running: contextvars.ContextVar[Callable[[nn.Module, str, Any], None]] = contextvars.ContextVar(
     "spillway_set_attribute"
 )
-_watch_lock = threading.Lock()
-_watchers = 0  # how many calls of interleave are under way
 
 
 def _watched_set_attribute(module: nn.Module, name: str, value: Any) -> None:
     _running.get(_set_attribute)(module, name, value)
 
 
-@contextmanager
-def _watching_attributes() -> Iterator[None]:
+def _alone(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        _C.go_on_alone()
+    return original(*args, **kwargs)
+
+
+def _rewiring() -> Iterator[tuple[object, str]]:
+    """The functions that change what a model does, and leave no attribute to have a view of."""
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        yield nn.Module, f"register_{kind}_hook"
+    yield nn.Module, "__delattr__"
+    yield from ((_named_member_accessor, name) for name in ("swap_tensor", "swap_submodule"))
+    yield parametrize, "cached"
+    if (lora := sys.modules.get("peft.tuners.lora.layer")) is not None:
+        yield from ((lora.LoraLayer, name) for name in ("scale_layer", "set_scale"))
+
+
+@Replacements
+def _watching_modules() -> Iterator[tuple[object, str, object]]:
     # Another library may have replaced the modules' __setattr__ since the import.
-    global _set_attribute, _watchers  # noqa: PLW0603
-    with _watch_lock:
-        if not _watchers:
-            _set_attribute = nn.Module.__setattr__
-            nn.Module.__setattr__ = _watched_set_attribute  # type: ignore[method-assign,assignment]
-        _watchers += 1
-    try:
-        yield
-    finally:
-        with _watch_lock:
-            _watchers -= 1
-            if not _watchers:
-                nn.Module.__setattr__ = _set_attribute  # type: ignore[method-assign]
+    global _set_attribute  # noqa: PLW0603
+    _set_attribute = nn.Module.__setattr__
+    yield nn.Module, "__setattr__", _watched_set_attribute
+    for owner, name in _rewiring():
+        yield owner, name, wrapping(getattr(owner, name), _alone)
 
 
 class _MicroBatches(Generic[Batch, Result]):
@@ -203,7 +210,7 @@ def interleave(
 ) -> list[Result]:
     running = _MicroBatches(work, batches)
     try:
-        with _watching_attributes():
+        with _watching_modules:
             _C.interleave(handle, len(batches), _kind_of(work), running)
     finally:
         running.finish()

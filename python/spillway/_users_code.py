@@ -25,6 +25,7 @@ _Named: TypeAlias = tuple[str, Any]
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
     *("accelerate", "bitsandbytes", "einops", "flash_attn", "kernels", "liger_kernel", "numpy"),
     *("peft", "spillway", "torch", "torchao", "transformers", "triton", "trl"),
+    *("datasets", "pandas", "tokenizers", "tqdm"),
 }
 _KNOWN_TRL_TRAINERS = {"base_trainer", "sft_trainer", "dpo_trainer", "grpo_trainer"}
 # The loop changes these from one micro-batch to the next, and all would see their last values.
@@ -34,6 +35,10 @@ _IMPLICIT = {
     *("forward", "backward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__"),
     *("__setitem__", "__iter__", "__next__", "__torch_function__", "__torch_dispatch__"),
 }
+_KINDS_OF_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+# The tables of transformers in which models look up functions, and users may register theirs.
+_REGISTRIES = {"ALL_ATTENTION_FUNCTIONS", "ROPE_INIT_FUNCTIONS"}
+_SCALARS = {int, float, bool, str, bytes}
 # A longer list is taken for data, and only its start is searched for functions.
 _MOST_ITEMS = 256
 
@@ -71,9 +76,8 @@ def _wrapped_by(value: Any) -> list[Any]:
             return [value.fget]
         case staticmethod() | classmethod():
             return [value.__func__]
-        case FunctionType() if "__wrapped__" in vars(value):
-            return [vars(value)["__wrapped__"]]
-    return []
+    has_dict = type(value).__dictoffset__ != 0
+    return [vars(value)["__wrapped__"]] if has_dict and "__wrapped__" in vars(value) else []
 
 
 def _unwrapped(values: Iterable[object]) -> Iterator[object]:
@@ -82,7 +86,7 @@ def _unwrapped(values: Iterable[object]) -> Iterator[object]:
         yield from _unwrapped(_wrapped_by(value))
 
 
-def called_from(owner: object, methods: Iterable[str]) -> Iterator[object]:
+def _called_from(owner: object, methods: Iterable[str]) -> Iterator[object]:
     """Those methods, and whatever a library's methods call from there that may be the user's."""
     names = list(methods)
     for name in names:
@@ -91,17 +95,38 @@ def called_from(owner: object, methods: Iterable[str]) -> Iterator[object]:
                 yield definition
             for value in _unwrapped([definition]):
                 if isinstance(value, FunctionType) and not is_users(value):
-                    effects = effects_of(value.__code__)
-                    names += effects.own_attributes.difference(names)
-                    yield from _put_into_library(value.__globals__, effects.names)
+                    names += effects_of(value.__code__).own_attributes.difference(names)
+                    yield from _put_into_library(value)
 
 
-def _put_into_library(variables: dict[str, object], names: set[str]) -> Iterator[object]:
-    """The functions that a user has patched in, or has registered as an attention."""
-    for name in names & variables.keys():
-        value: Any = variables[name]
-        found = value.values() if name == "ALL_ATTENTION_FUNCTIONS" else [value]
-        yield from (each for each in found if isinstance(each, FunctionType) and is_users(each))
+def _put_into_library(method: FunctionType) -> Iterator[object]:
+    """What it and the helpers in its file call, where a user may have patched or registered."""
+    variables, functions = method.__globals__, [method]
+    for function in functions:
+        for name, value in _entries(variables, effects_of(function.__code__).names):
+            if name in _REGISTRIES:
+                yield from value.values()
+            elif isinstance(value, FunctionType):
+                yield value
+                if value.__globals__ is variables and value not in functions:
+                    functions.append(value)
+
+
+def _code_of(modules: list[torch.nn.Module]) -> Iterator[object]:
+    for kind in _KINDS_OF_HOOKS:
+        yield from getattr(torch.nn.modules.module, f"_global_{kind}").values()
+    yield from (each for each in vars(torch.nn.functional).values() if callable(each))
+    classes = set()
+    for module in modules:
+        # Modules of one class run the same methods, unless one has a function of its own.
+        if type(module) not in classes or any(map(callable, vars(module).values())):
+            classes.add(type(module))
+            yield from _called_from(module, ["__call__", "forward"])
+        for kind in _KINDS_OF_HOOKS:
+            yield from getattr(module, f"_{kind}").values()
+        for parameter in module._parameters.values():
+            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                yield from (getattr(parameter, kind, None) or {}).values()
 
 
 def _kind_of(value: object) -> Changeable | None:
@@ -115,7 +140,8 @@ def _kind_of(value: object) -> Changeable | None:
 
 
 def _entries(table: Any, names: set[str]) -> list[_Named]:
-    return [(name, table[name]) for name in sorted(table.keys() & names)]
+    # The tables of a TorchScript module have only some of a dict's methods.
+    return [(name, table[name]) for name in sorted(names.intersection(table.keys()))]
 
 
 def _mentioned_by(function: FunctionType) -> Iterator[_Named]:
@@ -141,35 +167,50 @@ def _attributes_of(value: Any, names: set[str]) -> Iterator[_Named]:
         yield from _entries(vars(kind), names | CONSTRUCTORS if is_class else names)
 
 
-def _reach(starts: list[object]) -> Iterator[_Named]:
-    """All that the user's functions among those can get at, through the names that they mention."""
-    found: dict[int, _Named] = {id(each): ("", each) for each in starts}
-    yield from found.values()
+def _of_users(code: Iterable[object]) -> list[object]:
+    return [each for each in code if any(map(is_users, _unwrapped([each])))]
+
+
+def _parts_of(name: str, value: Any) -> Iterator[_Named]:
+    """Those that can be used without being named."""
+    yield from ((name, each) for each in _wrapped_by(value))
+    if isinstance(value, FunctionType) and is_users(value):
+        yield from _mentioned_by(value)
+    elif isinstance(value, torch.nn.Module):
+        modules = list(value.modules())
+        yield from ((name, each) for each in (*modules, *_of_users(_code_of(modules))))
+    elif isinstance(value, list | tuple | dict):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+        yield from ((name, each) for each in items if type(each) not in _SCALARS)
+
+
+def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
+    """All that the code can get at through the names that it mentions, given those owners."""
+    found: dict[int, _Named] = {id(each): ("", each) for each in owners}
     names, names_before = set(_IMPLICIT), 0
-    while len(names) > names_before:
-        names_before, pending = len(names), list(found.values())
+    pending: list[_Named] = [("", each) for each in code]
+    while pending:
         for name, value in pending:
-            parts = [(name, each) for each in _wrapped_by(value)]
+            if id(value) in found:
+                continue
+            found[id(value)] = name, value
+            yield name, value
             if isinstance(value, FunctionType) and is_users(value):
                 names |= effects_of(value.__code__).names
-                parts += _mentioned_by(value)
-            elif isinstance(value, list | tuple | dict):
-                items = value.values() if isinstance(value, dict) else value
-                parts += ((name, each) for each in itertools.islice(items, _MOST_ITEMS))
-            for part in (*parts, *_attributes_of(value, names)):
-                if id(part[1]) not in found:
-                    found[id(part[1])] = part
-                    pending.append(part)
-                    yield part
+            pending += *_parts_of(name, value), *_attributes_of(value, names)
+        # What was found earlier may have an attribute whose name has come up since.
+        known = found.values() if len(names) > names_before else ()
+        pending = [part for _, value in known for part in _attributes_of(value, names)]
+        names_before = len(names)
 
 
-def find_hazard(code: Iterable[object], owners: Iterable[object]) -> str | None:
-    """Why that code may go wrong if micro-batches take turns. It can get at those `owners`."""
-    code = [each for each in code if any(map(is_users, _unwrapped([each])))]
+def find_hazard(caller: object, method: str, modules: list[torch.nn.Module]) -> str | None:
+    """Why that method, which runs those modules, may go wrong if micro-batches take turns."""
+    code = _of_users([*_called_from(caller, [method]), *_code_of(modules)])
     # For containers and for tensors: a function that changes one, and one that is shared.
     changers: dict[Changeable, str] = {}
     shared: dict[Changeable, str] = {}
-    for name, value in _reach([*code, *owners]) if code else ():
+    for name, value in _reach(code, [caller, *modules]):
         if isinstance(value, FunctionType) and is_users(value):
             effects, who = effects_of(value.__code__), value.__qualname__
             if effects.assigned:
@@ -179,7 +220,7 @@ def find_hazard(code: Iterable[object], owners: Iterable[object]) -> str | None:
             changers = dict.fromkeys(effects.changes, who) | changers
         elif isinstance(value, _thread.LockType | _thread.RLock):
             return f"your code may hold the lock `{name}`"
-        elif kind := _kind_of(value):
+        elif name not in _REGISTRIES and (kind := _kind_of(value)):
             shared.setdefault(kind, name)
         if both := changers.keys() & shared.keys():
             kind = min(both)

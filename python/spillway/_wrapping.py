@@ -4,21 +4,27 @@ import functools
 import importlib.abc
 import importlib.machinery
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, TypeAlias
 
 Function: TypeAlias = Callable[..., Any]
 
 
-def wrap(owner: object, name: str, wrapper: Function) -> Function:
-    """`wrapper` gets what was there as its first argument."""
-    original = getattr(owner, name)
+def wrapping(original: Function, wrapper: Function) -> Function:
+    """`wrapper` gets the original as its first argument."""
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    return wrapped
+
+
+def wrap(owner: object, name: str, wrapper: Function) -> Function:
+    wrapped = wrapping(getattr(owner, name), wrapper)
     setattr(owner, name, wrapped)
     return wrapped
 
@@ -32,6 +38,28 @@ def wrap_everywhere(owner: object, wrappers: Mapping[str, Function]) -> None:
         for name, value in list(names.items()) if isinstance(names, dict) else ():
             if id(value) in replacements:
                 setattr(module, name, replacements[id(value)])
+
+
+class Replacements:
+    """Attributes that have other values for as long as any thread is within `with` this."""
+
+    def __init__(self, replace: Callable[[], Iterable[tuple[object, str, object]]]) -> None:
+        """Each time that they begin, `replace` gives their owners, their names and the values."""
+        self._replace = replace
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            for owner, name, value in () if self._users else self._replace():
+                self._undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
 
 
 class _ImportWatch(importlib.abc.MetaPathFinder):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import peft
+import peft.helpers
 import torch
 import transformers
 from torch import Tensor, nn
@@ -351,6 +352,31 @@ class SharedState(InterleaveTest):
             with torch.no_grad(), model.disable_adapter():
                 reference = model(tokens(index)).logits
             return backward((model(tokens(index)).logits - reference).square().mean())
+
+        self.assert_as_plain(lambda: peft.get_peft_model(llama(), lora), work, 1.05)
+
+    def test_weights_that_are_swapped_for_one_pass(self) -> None:
+        def work(model: Any, index: int) -> float:
+            halved = {"3.layers.0.weight": model[3].layers[0].weight.detach() / 2}
+            with torch.no_grad():
+                teacher = torch.func.functional_call(model, halved, rows(index))
+            return backward((model(rows(index)) - teacher).square().mean())
+
+        self.assert_as_plain(stack, work, 1.05)
+
+    def test_a_hook_for_one_pass(self) -> None:
+        def work(model: Any, index: int) -> float:
+            with model[20].register_forward_hook(lambda *given: given[2] * (index + 2)):
+                return regress(model, index)
+
+        self.assert_as_plain(stack, work, 1.05)
+
+    def test_adapters_that_are_scaled_for_one_pass(self) -> None:
+        lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+
+        def work(model: Any, index: int) -> float:
+            with peft.helpers.rescale_adapter_scale(model, 0.5):
+                return predict(model, index)
 
         self.assert_as_plain(lambda: peft.get_peft_model(llama(), lora), work, 1.05)
 

@@ -116,10 +116,10 @@ print(support.is_offloaded(head), id_of(head.detach()) == id_of(tied), id_of(hea
     def test_threads_that_begin_together_wrap_torch_once(self) -> None:
         code = """
 import concurrent.futures, torch, spillway
-original = torch.Tensor.tolist, torch.nn.Module.to, torch.optim.SGD.step
+original = torch.Tensor.tolist, torch.nn.Module.to, torch.optim.Adagrad.__init__
 with concurrent.futures.ThreadPoolExecutor(8) as pool:
     list(pool.map(lambda _: spillway.Offload(host_budget="2MiB", spill_dirs="."), range(8)))
-wrapped = torch.Tensor.tolist, torch.nn.Module.to, torch.optim.SGD.step
+wrapped = torch.Tensor.tolist, torch.nn.Module.to, torch.optim.Adagrad.__init__
 print(tuple(each.__wrapped__ for each in wrapped) == original)
 """
         self.assertEqual(self.start(code).communicate()[0], "True\n")

@@ -2,8 +2,11 @@
 
 import unittest
 from typing import Any
+from unittest import mock
 
-from spillway._users_code import called_from, find_hazard
+import accelerate
+
+from spillway._users_code import find_hazard
 
 # Each case is the body of `forward`, with what the reason has to say, or None if it is safe.
 MODULE = """
@@ -66,6 +69,10 @@ class Keeps(Twice):
     def backward(ctx, gradient):
         TABLE["gradient"] = gradient
 
+teacher = nn.Sequential(nn.Tanh())
+teacher[0].register_forward_hook(lambda *given: TABLE.update(seen=given))
+scripted = torch.jit.script(nn.Tanh())
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -89,6 +96,7 @@ class Net(nn.Module):
 CASES = {
     "return sum(layer(x) for layer in self.layers) * self.mask * self.options.scale": None,
     "labels = inputs.pop('labels'); x += labels * self.mask": None,
+    "return inputs.pop('labels'), self.cache[0], scripted(x)": None,
     "found = []; found.append(x); x[0] = 0; x.relu_()": None,
     "return Pair(Twice.apply(x)), self.cache.get(0), TABLE[0], super().forward(x)": None,
     "total = 0; [total := total + each for each in x]": None,
@@ -109,14 +117,15 @@ CASES = {
     "with noted(x): pass": "noted assigns `LAST`",
     "relu(x)": "`TABLE`",
     "Keeps.apply(x)": "Keeps.backward changes a container",
+    "teacher(x)": "`TABLE`",
+    "self.register_buffer('last', x)": "through `register_buffer`",
     "with LOCK: pass": "the lock `LOCK`",
     "return inputs.sync_gradients": "reads `sync_gradients`",
 }
 
 
 def hazard_of(model: Any) -> str | None:
-    code = [each for module in model.modules() for each in called_from(module, ["forward"])]
-    return find_hazard(code, model.modules())
+    return find_hazard(model, "forward", list(model.modules()))
 
 
 def load(body: str) -> dict[str, Any]:
@@ -141,6 +150,10 @@ class UsersCode(unittest.TestCase):
         self.assertIsNone(hazard_of(layer))
         layer._conv_forward = variables["Meter"]().__call__
         self.assertIn("assigns `last`", hazard_of(layer) or "")
+        layer._conv_forward = accelerate.utils.convert_outputs_to_fp32(variables["remember"])
+        self.assertIn("remember changes", hazard_of(layer) or "")
+        with mock.patch("torch.nn.functional.relu", variables["relu"]):
+            self.assertIn("`TABLE`", hazard_of(variables["nn"].ReLU()) or "")
 
 
 if __name__ == "__main__":
