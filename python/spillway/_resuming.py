@@ -45,5 +45,9 @@ def save_state(place: Path, optimizer: Optimizer) -> None:
 
 
 def load_state(place: Path, optimizer: Optimizer) -> None:
-    names = _C.CheckpointReader(os.fsencode(place)).names("model", 0)
-    load_checkpoint(place, _weights_at(optimizer, map(int, names)), optimizer, random=False)
+    """The weights stay as the framework has loaded them. One that was edited loses its master."""
+    reader = _C.CheckpointReader(os.fsencode(place))
+    load_checkpoint(place, optimizer=optimizer, random=False)
+    weights = dict(_weights_at(optimizer, map(int, reader.names("model", 0))).named_parameters())
+    managed = next(filter(None, map(_C.managed, weights.values())), None)
+    reader.give_masters("model", managed.rank if managed else 0, weights)

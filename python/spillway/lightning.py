@@ -60,13 +60,17 @@ class Strategy(DDPStrategy):
     def __init__(self, offload: Offload, **kwargs: Any) -> None:
         if not isinstance(offload, Offload):
             raise TypeError(f"spillway: offload is a {type(offload).__name__}, not an Offload")
-        kwargs.setdefault("checkpoint_io", _StreamingIO())
         super().__init__(**kwargs)
         self.offload = offload
 
     @property
     def is_distributed(self) -> bool:
         return self.world_size > 1
+
+    def connect(self, model: Any) -> None:
+        """By now the Trainer has given it any `checkpoint_io` from its plugins."""
+        self._checkpoint_io = self._checkpoint_io or _StreamingIO()
+        super().connect(model)
 
     def _configure_launcher(self) -> None:
         if self.is_distributed:

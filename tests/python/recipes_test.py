@@ -20,11 +20,15 @@ if card.IS_STAND_IN:
 import accelerate
 import datasets
 import peft
+import safetensors.torch
 import torch
 import trl
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 import common
 import spillway
+import spillway.lightning
 import with_lightning
 from common import Job, hf
 from ranks_test import RanksTest
@@ -317,6 +321,12 @@ class Resuming(RecipeTest):
         self.assert_same(second[1], first[1])
         self.assert_equal(second[2].state_dict()["state"], first[2].state_dict()["state"])
 
+        file = self.folder / "state/model.safetensors"
+        edited = {name: each / 2 for name, each in safetensors.torch.load_file(file).items()}
+        safetensors.torch.save_file(edited, file)
+        second[0].load_state(self.folder / "state")
+        self.assert_equal(second[1].state_dict(), edited)
+
     def test_lightning_reads_its_own_files(self) -> None:
         def fit(offload: spillway.Offload | None, steps: int, resumed: Any = None) -> Any:
             module = with_lightning.Module(job := self.job(offload, steps))
@@ -332,6 +342,13 @@ class Resuming(RecipeTest):
             expected = expected or fit(None, 3, self.folder / "1.ckpt").logs
             self.assert_like(fit(self.make_offload(), 3, self.folder / "1.ckpt").logs, expected)
         self.assert_like(fit(None, 3, self.folder / "1.ckpt").logs, expected)
+
+    def test_lightning_takes_another_way_to_save_from_its_plugins(self) -> None:
+        own = AsyncCheckpointIO()
+        strategy = spillway.lightning.Strategy(self.offload)
+        Trainer(strategy=strategy, accelerator="cpu", plugins=[own], logger=False)
+        strategy.connect(with_lightning.Module(self.job(self.offload)))
+        self.assertIs(strategy.checkpoint_io, own)
 
 
 class UnderTorchrun(RecipeTest, RanksTest):
