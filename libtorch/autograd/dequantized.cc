@@ -14,6 +14,9 @@ constexpr size_t kMostCopiedBytes = Bytes::kib(64).count();
 struct Alive {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   std::shared_ptr<const Dequantized> recipe;
+  // It shows a write by another thread, which cannot reach this one's list.
+  c10::VariableVersion version;
+  uint32_t first_version = 0;
 };
 thread_local std::vector<Alive> alive;
 
@@ -72,10 +75,12 @@ std::shared_ptr<const Dequantized> Dequantized::result_of(const c10::OperatorHan
 }
 
 void Dequantized::note(std::shared_ptr<const Dequantized> recipe, const at::Tensor& result) {
-  if (!is_dense(result) || ManagedStorage::of(result) != nullptr) return;
+  if (!is_dense(result) || result.is_inference() || ManagedStorage::of(result) != nullptr) return;
   any_alive();
   tag(result);
-  alive.push_back({result.storage().getWeakStorageImpl(), std::move(recipe)});
+  const c10::VariableVersion& version = result.unsafeGetTensorImpl()->version_counter();
+  alive.push_back({result.storage().getWeakStorageImpl(), std::move(recipe), version,
+                   version.current_version()});
 }
 
 std::shared_ptr<const Dequantized> Dequantized::of(const at::Tensor& tensor) {
@@ -83,7 +88,10 @@ std::shared_ptr<const Dequantized> Dequantized::of(const at::Tensor& tensor) {
   const auto found = find_alive(tensor);
   if (found == alive.end()) return nullptr;
   // The engine writes a managed tensor without any operation.
-  if (ManagedStorage::of(tensor) == nullptr && found->recipe->is_current()) return found->recipe;
+  if (ManagedStorage::of(tensor) == nullptr && found->recipe->is_current() &&
+      found->version.current_version() == found->first_version) {
+    return found->recipe;
+  }
   alive.erase(found);
   return nullptr;
 }

@@ -15,12 +15,19 @@ namespace {
 // Muon has six alive while it works on one matrix.
 constexpr size_t kTemporaries = 8;
 
+// LibTorch reads a generator's state through its pointer. That of the CPU takes 5 KiB.
+bool may_be_random_state(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.scalar_type() == c10::kByte && tensor.dim() == 1 &&
+         tensor.nbytes() <= Bytes::kib(8).count();
+}
+
 // Memory that cannot be resized is borrowed, or has been lent for good.
 bool is_worth_moving(const Runtime& runtime, const at::Tensor& tensor) {
   return tensor.defined() && is_dense(tensor) &&
          (tensor.is_cpu() || (tensor.is_cuda() && tensor.get_device() == runtime.device_index)) &&
          !tensor.requires_grad() && tensor.storage().nbytes() >= kMinMovedBytes &&
-         tensor.storage().resizable() && ManagedStorage::of(tensor) == nullptr;
+         !may_be_random_state(tensor) && tensor.storage().resizable() &&
+         ManagedStorage::of(tensor) == nullptr;
 }
 
 }  // namespace

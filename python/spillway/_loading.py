@@ -1,5 +1,6 @@
 """One load of a checkpoint. Whatever can fail is done before any part changes."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -58,6 +59,27 @@ def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             loaded = optimizer.state[parameter].get(name)
             if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
                 optimizer.state[parameter][name] = value
+
+
+def _try_load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Raises what the load of another kind of optimizer's state would, and changes nothing."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    pairs = zip(keys, parameters_of(optimizer), strict=True)
+    state = {each: dict(saved["state"][key]) for key, each in pairs if saved["state"].get(key)}
+    if isinstance(optimizer, FusedOptimizer):
+        for parameter, entry in itertools.islice(state.items(), 1):
+            optimizer._try_state(parameter, entry)
+    # Another library's methods may do anything, such as pass the state on to an inner optimizer.
+    elif type(optimizer).__module__.startswith("torch.optim."):
+        groups = zip(saved["param_groups"], optimizer.param_groups, strict=True)
+        trial = object.__new__(type(optimizer))
+        trial.defaults = dict(optimizer.defaults)
+        trial.__setstate__(
+            {
+                "state": state,
+                "param_groups": [given | {"params": own["params"]} for given, own in groups],
+            }
+        )
 
 
 def _differs(name: str, how: str) -> RuntimeError:
@@ -144,6 +166,11 @@ class Loading:
         )
         if given != own:
             raise _differs(name, f"it has groups of {given} parameters, not of {own}")
+        try:
+            _try_load(optimizer, saved)
+        except (KeyError, ValueError) as error:
+            kind = type(optimizer).__name__
+            raise _differs(name, f"it is not of a {kind} ({error!r})") from error
         self._afterwards.append(lambda: _load_exactly(optimizer, saved))
 
     def _stand_ins(

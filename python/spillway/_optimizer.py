@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from spillway import _C
 from spillway._distributed import prepare_for_ranks
+from spillway._helper_threads import refuse_if_helper
 from spillway._offload import Offload, turns
 from spillway._state import Names, ParameterState
 from spillway._state_keeper import StateKeeper
@@ -93,6 +94,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        refuse_if_helper(self.param_groups[0]["params"])
         with turns([self.offload]):
             self._current().step()
             self._keeper.show_step()
@@ -142,6 +144,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Torch ends a load with this, and the state has been taken by then."""
         torch.optim.Optimizer.__setstate__(self, state | {"state": self.state})
+
+    def _try_state(self, parameter: torch.Tensor, saved: Mapping[str, Any]) -> None:
+        """Raises unless that could be the parameter's state, and changes nothing."""
+        entry = ParameterState(dict(saved))
+        entry.names = self._NAMES
+        if changes := entry.changes():
+            self._current().make_state(parameter, changes)
 
     def _take_state(self, state_dict: StateDict) -> StateDict:
         groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spillway import _C
+from spillway._helper_threads import with_helpers
 from spillway._modules import is_dense
 from spillway._quantized import parts_of
 from spillway._wrapping import Function, wrap
@@ -84,7 +85,10 @@ def _streamed(step: Function) -> Function:
             args = (_paused(args[0]), *args[1:])
         elif callable(kwargs.get("closure")):
             kwargs["closure"] = _paused(kwargs["closure"])
-        with _streaming(optimizer, parameters, _ordinary_state(optimizer), is_step=True):
+        with (
+            with_helpers(parameters),
+            _streaming(optimizer, parameters, _ordinary_state(optimizer), is_step=True),
+        ):
             return step(optimizer, *args, **kwargs)
 
     return streamed

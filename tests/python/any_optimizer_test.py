@@ -4,6 +4,8 @@ import copy
 import io
 import unittest
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -190,6 +192,39 @@ class OwnCode(OffloadTest):
         self.assertTrue(all(map(is_offloaded, model.parameters())))
         self.assertFalse(is_offloaded(torch.zeros_like(model[0][0].weight)))
 
+    def test_it_may_use_other_threads_and_keep_a_generators_state(self) -> None:
+        class Pooled(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self, closure: Any = None) -> Any:
+                parameters = self.param_groups[0]["params"]
+                entry = self.state[parameters[0]]
+                torch.set_rng_state(entry.get("random", torch.manual_seed(0).get_state()))
+                for use in (executor.map, pool.map):
+                    torch._foreach_mul_(parameters, torch.rand(()).item())
+                    list(use(lambda each: each.data.sub_(each.grad), parameters))
+                entry["random"] = torch.get_rng_state()
+
+        executor = self.enterContext(ThreadPoolExecutor(2))
+        pool = self.enterContext(ThreadPool(2))
+        model, plain = make_stack(layers=2), make_stack(layers=2)
+        self.offload.manage(model)
+        for each in (model, plain):
+            run(each, Pooled(each.parameters(), {}), range(3))
+        self.assert_same(model, plain)
+
+    def test_steps_that_it_would_wait_for_on_other_threads_are_refused(self) -> None:
+        class Outer(torch.optim.Optimizer):
+            def step(self, closure: Any = None) -> Any:
+                with ThreadPoolExecutor(1) as executor:
+                    executor.submit(inner.step).result()
+
+        model = make_stack(layers=2)
+        self.offload.manage(model)
+        for inner in (torch.optim.RMSprop(model.parameters()), self.adamw(model)):
+            with self.assertRaisesRegex(RuntimeError, "other threads take steps"):
+                Outer(model.parameters(), {}).step()
+            inner.step()
+
     def test_a_pointer_that_it_takes_stays_valid(self) -> None:
         class Pointing(torch.optim.Optimizer):
             def step(self, closure: Any = None) -> Any:
@@ -299,6 +334,18 @@ class OwnCode(OffloadTest):
                 self.folder / "c", model, torch.optim.RMSprop(model[0].parameters())
             )
         self.assert_same(model, before)
+
+    def test_a_checkpoint_of_another_kind_changes_nothing(self) -> None:
+        model, optimizer, _, _ = self.pair("RMSprop", layers=2)
+        run(model, optimizer, range(1))
+        spillway.save_checkpoint(self.folder / "c", model, optimizer)
+        run(model, optimizer, range(1))
+        before = copy.deepcopy(model)
+        for other in (torch.optim.NAdam(model.parameters()), self.adamw(model)):
+            with self.assertRaisesRegex(RuntimeError, f"not of a {type(other).__name__}"):
+                spillway.load_checkpoint(self.folder / "c", model, other)
+            self.assert_same(model, before)
+            self.assertEqual(len(other.state), 0)
 
     def test_a_state_dict_goes_to_and_from_the_plain_optimizer(self) -> None:
         model, optimizer, plain, reference = self.pair("Adamax foreach", layers=4)

@@ -5,6 +5,7 @@ import functools
 import unittest
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -170,7 +171,11 @@ class Quantized(PretrainedTest):
             weight.numpy()[3] = 7
             return weight
 
-        for change in (written, trained, outdated, lent):
+        def by_another_thread(_: Fp8Linear, weight: Tensor) -> Tensor:
+            with ThreadPoolExecutor(1) as executor:
+                return executor.submit(weight.mul_, 2).result()
+
+        for change in (written, trained, outdated, lent, by_another_thread):
             plain = Fp8Linear()
             layer = copy.deepcopy(plain)
             self.offload.manage(layer)
