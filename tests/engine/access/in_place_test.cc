@@ -1,5 +1,12 @@
 // Tensors whose values stay in source files.
 
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstring>
+
+#include "io/unique_fd.h"
 #include "spillway/source_file.h"
 #include "tests/engine/fixture.h"
 #include "tests/support/safetensors_file.h"
@@ -106,14 +113,21 @@ TEST_F(InPlaceTest, ItIsLeftAloneWhereItsValuesCouldNotSimplyBeReplaced) {
   EXPECT_EQ(copy_of(lease), ByteVector(400));
 }
 
-// Nothing but the checksum shows this change, since the new name explains the new time.
+// Nothing but the checksum shows this change. The kernel tells nobody of writes through a mapping,
+// and the new name explains the new time.
 TEST_F(InPlaceTest, TheFirstReadGivesAChecksumForLaterOnes) {
   Engine engine = make_engine();
   const TensorId id = add_part(engine, 0, kFileBytes);
   must(read_all(engine, id, kFileBytes));
-  const auto modified = std::filesystem::last_write_time(path);
-  write_file(path, bytes_of(random_bytes(kFileBytes, 3)));
-  std::filesystem::last_write_time(path, modified);
+  struct stat before{};
+  ASSERT_EQ(stat(path.c_str(), &before), 0);
+  const io::UniqueFd fd(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  void* const mapped = mmap(nullptr, kFileBytes, PROT_WRITE, MAP_SHARED, fd.get(), 0);
+  ASSERT_NE(mapped, MAP_FAILED);
+  std::memcpy(mapped, random_bytes(kFileBytes, 3).data(), kFileBytes);
+  munmap(mapped, kFileBytes);
+  const std::array<timespec, 2> times = {before.st_atim, before.st_mtim};
+  ASSERT_EQ(futimens(fd.get(), times.data()), 0);
   std::filesystem::rename(path, dir.path() / "renamed");
   const absl::Status status = read_all(engine, id, kFileBytes).status();
   EXPECT_TRUE(absl::IsDataLoss(status));
