@@ -57,17 +57,6 @@ absl::Status move(const fs::path& from, const fs::path& to) {
   return std::rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : failure("replace", to);
 }
 
-absl::Status carry_over(const fs::path& from, const fs::path& to,
-                        const std::set<std::string>& left) {
-  bool any = false;
-  for (const std::string& name : names_in(from)) {
-    if (left.contains(name) || is_there(to / name)) continue;
-    SPILLWAY_RETURN_IF_ERROR(move(from / name, to / name));
-    any = true;
-  }
-  return any ? sync_folder(to) : absl::OkStatus();
-}
-
 // overlayfs cannot rename a folder of a lower layer. So the new one waits aside, the old one is
 // marked as replaced, and then it is emptied and removed.
 absl::Status replace_by_emptying(const fs::path& staging, const fs::path& target) {
@@ -211,26 +200,19 @@ Staging::~Staging() {
   if (lock_.valid()) remove_staging(path_);
 }
 
-absl::Status Staging::publish_as(const fs::path& target, const std::set<std::string>& replaced) {
+absl::Status Staging::publish_as(const fs::path& target) {
   SPILLWAY_RETURN_IF_ERROR(sync_folder(path_));
-  fs::path old = path_;
-  // The folder may appear at any moment, so only a rename that has failed shows that it is there.
-  if ((is_there(target) || std::rename(path_.c_str(), target.c_str()) != 0) &&
+  const bool replaces = is_there(target);
+  if (!replaces ||
       renameat2(AT_FDCWD, path_.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
-    if (is_there(target)) {
-      old = aside(target);
-      remove_folder_of_files(old);
-      if (std::rename(target.c_str(), old.c_str()) != 0) {
-        if (errno != EXDEV) return failure("replace", target);
-        SPILLWAY_RETURN_IF_ERROR(carry_over(target, path_, replaced));
-        return replace_by_emptying(path_, target);
-      }
+    if (replaces) {
+      remove_folder_of_files(aside(target));
+      if (std::rename(target.c_str(), aside(target).c_str()) != 0)
+        return errno == EXDEV ? replace_by_emptying(path_, target) : failure("replace", target);
     }
     SPILLWAY_RETURN_IF_ERROR(move(path_, target));
   }
-  absl::Status synced = sync_folder(target.parent_path());
-  synced.Update(carry_over(old, target, replaced));
-  if (!synced.ok()) {
+  if (absl::Status synced = sync_folder(target.parent_path()); !synced.ok()) {
     lock_ = {};  // a crash may yet bring the old folder back, so it keeps its files
     return synced;
   }
@@ -238,10 +220,19 @@ absl::Status Staging::publish_as(const fs::path& target, const std::set<std::str
   return absl::OkStatus();
 }
 
-absl::Status Staging::publish_files(const std::vector<std::string>& names) {
-  const fs::path parent = path_.parent_path();
-  for (const std::string& name : names) SPILLWAY_RETURN_IF_ERROR(move(path_ / name, parent / name));
-  return sync_folder(parent);
+absl::StatusOr<bool> Staging::publish_if_free(const fs::path& target) {
+  SPILLWAY_RETURN_IF_ERROR(sync_folder(path_));
+  if (std::rename(path_.c_str(), target.c_str()) != 0) {
+    if (errno == ENOTEMPTY || errno == EEXIST) return false;
+    return failure("replace", target);
+  }
+  SPILLWAY_RETURN_IF_ERROR(sync_folder(target.parent_path()));
+  return true;
+}
+
+absl::Status Staging::publish_files(const fs::path& folder, const std::vector<std::string>& names) {
+  for (const std::string& name : names) SPILLWAY_RETURN_IF_ERROR(move(path_ / name, folder / name));
+  return sync_folder(folder);
 }
 
 }  // namespace spillway::checkpoint

@@ -4,7 +4,6 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -47,12 +46,13 @@ class Staging {
   ~Staging();
 
   const std::filesystem::path& path() const { return path_; }
-  // Puts the folder in the place of `target` in the parent, whose files of those names go.
-  // Whatever else is there by then moves into the new folder. Its own files are synced.
-  absl::Status publish_as(const std::filesystem::path& target,
-                          const std::set<std::string>& replaced);
-  // Moves those files into the parent, in that order.
-  absl::Status publish_files(const std::vector<std::string>& names);
+  // Puts the folder in the place of `target` in the parent, whose files go. Its own are synced.
+  absl::Status publish_as(const std::filesystem::path& target);
+  // The same unless `target` has any files, in which case it returns false and changes nothing.
+  absl::StatusOr<bool> publish_if_free(const std::filesystem::path& target);
+  // Moves those files into that folder, in that order.
+  absl::Status publish_files(const std::filesystem::path& folder,
+                             const std::vector<std::string>& names);
 
  private:
   Staging(std::filesystem::path path, io::UniqueFd lock)

@@ -72,7 +72,7 @@ absl::Status publish_index(checkpoint::Staging& staging, std::span<const ShardFi
   }
   index["metadata"]["total_size"] = total_bytes;
   SPILLWAY_RETURN_IF_ERROR(checkpoint::write_text_file(staging.path() / kIndex, index.dump(1)));
-  return staging.publish_files({kIndex});
+  return staging.publish_files(staging.path().parent_path(), {kIndex});
 }
 
 // While new shards replace old ones of the same names, the old index would join the two. So an
@@ -123,7 +123,7 @@ absl::Status save(const fs::path& path, std::span<const ExportedTensor> tensors,
             .status());
   }
   if (shards.size() > 1) SPILLWAY_RETURN_IF_ERROR(retire_index(staging, shards));
-  SPILLWAY_RETURN_IF_ERROR(staging.publish_files(names));
+  SPILLWAY_RETURN_IF_ERROR(staging.publish_files(staging.path().parent_path(), names));
   if (one_file) return absl::OkStatus();
   if (shards.size() > 1) {
     SPILLWAY_RETURN_IF_ERROR(publish_index(staging, shards));

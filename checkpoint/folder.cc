@@ -1,5 +1,6 @@
 #include "checkpoint/folder.h"
 
+#include <absl/strings/str_cat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -26,8 +27,8 @@ absl::StatusOr<Manifest> read_manifest(const fs::path& folder) {
   return manifest.ok() ? manifest : annotate(manifest.status(), kManifestName);
 }
 
-// Saving over a folder removes the files of the checkpoint that is there, whose names it returns.
-absl::StatusOr<std::set<std::string>> files_to_replace(const fs::path& folder) {
+// Saving over a folder removes its files, so each has to be a checkpoint's.
+absl::Status check_replaceable(const fs::path& folder) {
   std::error_code ignored;
   if (fs::exists(folder, ignored) && !fs::is_directory(folder, ignored)) {
     return absl::FailedPreconditionError("it is a file, and a checkpoint is a folder");
@@ -37,23 +38,13 @@ absl::StatusOr<std::set<std::string>> files_to_replace(const fs::path& folder) {
         "it is a mount point, which cannot be replaced; save to a folder within it");
   }
   const absl::StatusOr<Manifest> manifest = read_manifest(folder);
-  std::set<std::string> names;
-  if (absl::IsNotFound(manifest.status())) return names;
-  if (!manifest.ok()) {
-    return absl::FailedPreconditionError("what is there cannot be read (" +
-                                         std::string(manifest.status().message()) +
-                                         "); remove it, or save under another name");
-  }
-  names.emplace(kManifestName);
-  for (const auto& [name, sums] : manifest->files) names.insert(name);
-  return names;
-}
-
-// A folder with other files may be meant for something else.
-absl::Status check_replaceable(const fs::path& folder) {
-  SPILLWAY_ASSIGN_OR_RETURN(const std::set<std::string> own, files_to_replace(folder));
   for (const std::string& name : names_in(folder)) {
-    if (own.contains(name)) continue;
+    if (manifest.ok() && (name == kManifestName || manifest->files.contains(name))) continue;
+    if (!manifest.ok() && !absl::IsNotFound(manifest.status())) {
+      return absl::FailedPreconditionError("what is there cannot be read (" +
+                                           std::string(manifest.status().message()) +
+                                           "); remove it, or save under another name");
+    }
     return absl::FailedPreconditionError(
         "it holds " + quote(name) +
         ", which is no part of a checkpoint; move that, or save under another name");
@@ -123,6 +114,35 @@ absl::StatusOr<std::string> write_files(const fs::path& staging, std::span<Outgo
   return rank == 0 ? std::string() : to_text(manifest);
 }
 
+// A caller that has not waited for the save may have put files of its own into `target` by now.
+// Neither those nor the checkpoint may be lost.
+absl::Status put_in_place(Staging& staging, const fs::path& target) {
+  std::error_code ignored;
+  if (!fs::exists(target / kManifestName, ignored)) {
+    SPILLWAY_ASSIGN_OR_RETURN(const bool was_free, staging.publish_if_free(target));
+    if (was_free) return absl::OkStatus();
+    std::vector<std::string> own = names_in(staging.path());
+    const auto is_taken = [&](const std::string& name) {
+      return fs::exists(target / name, ignored);
+    };
+    if (std::ranges::none_of(own, is_taken)) {
+      std::erase(own, kManifestName);
+      SPILLWAY_RETURN_IF_ERROR(staging.publish_files(target, own));
+      return staging.publish_files(target, {std::string(kManifestName)});
+    }
+  }
+  const absl::Status refusal = check_replaceable(target);
+  if (refusal.ok()) return staging.publish_as(target);
+  for (int number = 1;; ++number) {
+    const std::string other = absl::StrCat(target.string(), "-saved-", number);
+    SPILLWAY_ASSIGN_OR_RETURN(const bool was_free, staging.publish_if_free(other));
+    if (was_free) {
+      return annotate(refusal, "it has been saved as '" + other +
+                                   "' instead, since the folder has changed during the save");
+    }
+  }
+}
+
 absl::Status publish(Staging& staging, const fs::path& target, Manifest manifest,
                      std::span<const std::string> of_ranks) {
   for (size_t rank = 1; rank < of_ranks.size(); ++rank) {
@@ -138,9 +158,7 @@ absl::Status publish(Staging& staging, const fs::path& target, Manifest manifest
     return absl::InvalidArgumentError("it has too many tensors for a manifest; split it up");
   }
   SPILLWAY_RETURN_IF_ERROR(write_text_file(staging.path() / kManifestName, text));
-  // A caller that has not waited may have put files of its own there by now.
-  SPILLWAY_ASSIGN_OR_RETURN(const std::set<std::string> replaced, files_to_replace(target));
-  return staging.publish_as(target, replaced);
+  return put_in_place(staging, target);
 }
 
 }  // namespace

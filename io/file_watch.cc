@@ -26,6 +26,10 @@ struct WatchQueue {
   // The events of a file's own watch have no name, and so are all of one size.
   void take_events() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     for (inotify_event event{}; read(fd.get(), &event, sizeof event) == sizeof event;) {
+      if ((event.mask & IN_Q_OVERFLOW) != 0) {
+        // A write may have been among the events that are lost.
+        for (auto& [number, watched] : by_number) ++watched.counts.writes;
+      }
       const auto found = by_number.find(event.wd);
       if (found == by_number.end()) continue;
       FileWatch::Counts& counts = found->second.counts;

@@ -9,7 +9,7 @@ namespace spillway::io {
 class FileWatch {
  public:
   struct Counts {
-    uint64_t writes = 0;
+    uint64_t writes = 0;  // those through a mapping are not told
     uint64_t others = 0;  // changes of its names, its permissions, its owners or its times
   };
 

@@ -30,13 +30,13 @@ std::vector<std::shared_ptr<BackgroundSave>> started_saves() {
 }
 
 // Whoever has started the process would otherwise take its last checkpoint for saved.
-void finish_at_exit() {
+void finish_at_exit(int status, void* /*unused*/) {
   absl::Status untold;
   for (const auto& save : started_saves()) {
     save->finish();
     untold.Update(save->take_error());
   }
-  if (untold.ok()) return;
+  if (untold.ok() || status != EXIT_SUCCESS) return;
   notice("the exit status is 1, because a save has failed and nothing has waited for it");
   std::fflush(nullptr);
   std::_Exit(EXIT_FAILURE);
@@ -46,7 +46,7 @@ void finish_at_exit() {
 
 absl::StatusOr<std::shared_ptr<BackgroundSave>> BackgroundSave::start(
     std::filesystem::path target, std::function<Outcome()> write) {
-  [[maybe_unused]] static const int at_exit = std::atexit(&finish_at_exit);
+  [[maybe_unused]] static const int at_exit = on_exit(&finish_at_exit, nullptr);
   auto save = std::make_shared<BackgroundSave>();
   save->target_ = std::move(target);
   const auto work = std::make_shared<std::function<Outcome()>>(std::move(write));

@@ -19,7 +19,7 @@ class SourceFile {
   // The very file that is open as `fd`, whatever has its name by now. The caller keeps `fd`.
   static absl::StatusOr<std::shared_ptr<const SourceFile>> reopen(int fd,
                                                                   std::filesystem::path path);
-  // Whether one of this process has that file open, so that it must not be overwritten in place.
+  // Whether a SourceFile of this process has that file open, so that it must not be overwritten.
   static bool is_in_use(const std::filesystem::path& path);
   ~SourceFile();
   SourceFile(const SourceFile&) = delete;

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 Changeable: TypeAlias = Literal["container", "tensor"]
 
 CONSTRUCTORS = {"__init__", "__post_init__"}
+_LOADS_BY_NAME = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_GLOBAL"}
 _CHANGES_ITEMS = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 # With these, a function can assign what its bytecode does not name.
 _ASSIGNS_BY_NAME = {
@@ -57,19 +58,23 @@ def effects_of(code: CodeType) -> Effects:
     first = code.co_varnames[0] if code.co_argcount else None
     # A new object belongs to one call, and so does the context of an autograd function.
     first_is_private = code.co_name in CONSTRUCTORS or first == "ctx"
+    has_inputs = "inputs" in code.co_varnames[: code.co_argcount]
     for part in _with_nested(code):
         effects.names.update(part.co_names)
         if "getattr" in part.co_names:
-            effects.names.update(each for each in part.co_consts if isinstance(each, str))
+            texts = {each for each in part.co_consts if isinstance(each, str)}
+            effects.names |= texts
+            effects.changes.update(["container"] if texts & _CHANGES_CONTAINER else [])
         listing = (each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG")
         for before, each in itertools.pairwise(listing):
             action, _, target = each.opname.partition("_")
             is_own = _loads(before, first)
-            if each.opname in {"LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL"}:
+            if each.opname in _LOADS_BY_NAME:
                 if is_own and target != "GLOBAL":
                     effects.own_attributes.add(each.argval)
                 # A loss usually takes the labels out of its inputs, which are its own.
-                if each.argval in _CHANGES_CONTAINER and not _loads(before, "inputs"):
+                takes_an_input = has_inputs and each.argval == "pop" and _loads(before, "inputs")
+                if each.argval in _CHANGES_CONTAINER and not takes_an_input:
                     effects.changes.add("container")
             elif each.opname in _CHANGES_ITEMS:
                 effects.changes.update(("container", "tensor"))

@@ -16,12 +16,13 @@ import torch
 from spillway import _C
 from spillway._wrapping import Function, Replacements, wrapping
 
-# A queue, an event, a semaphore and a barrier all wake other threads through a condition.
+# A `queue.Queue`, an event and a semaphore all wake other threads through a condition.
 _HAND_OVER = (
     (threading.Thread, "start"),
     (threading.Condition, "notify"),
     (ThreadPoolExecutor, "submit"),
-    (Pool, "_check_running"),  # each way to give it work begins with this
+    (threading.Barrier, "wait"),
+    *((Pool, name) for name in ("apply_async", "_map_async", "imap", "imap_unordered")),
 )
 
 

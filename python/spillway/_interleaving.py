@@ -122,7 +122,9 @@ def _rewiring() -> Iterator[tuple[object, str]]:
     yield from ((_named_member_accessor, name) for name in ("swap_tensor", "swap_submodule"))
     yield parametrize, "cached"
     if (lora := sys.modules.get("peft.tuners.lora.layer")) is not None:
-        yield from ((lora.LoraLayer, name) for name in ("scale_layer", "set_scale"))
+        yield from (
+            (lora.LoraLayer, name) for name in ("scale_layer", "unscale_layer", "set_scale")
+        )
 
 
 @Replacements

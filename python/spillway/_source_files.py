@@ -8,6 +8,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, Self
 
@@ -73,17 +74,32 @@ def _safe_open(original: Function, filename: Any, framework: str, *args: Any, **
     return _File(opened, filename, args[0] if args else kwargs.get("device"))
 
 
+def _give_name_to_a_new_file(path: Path) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".spillway-new-", dir=path.parent) as folder:
+            (empty := Path(folder, "empty")).touch()
+            shutil.copymode(path, empty)
+            empty.replace(path)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"spillway: weights are still read from {path}, so it cannot be overwritten in place, "
+            f"and it cannot be replaced either ({error.strerror}); write another file",
+        ) from None
+
+
 def _before_event(event: str, arguments: tuple[Any, ...]) -> None:
-    """A source file that is about to be emptied gives up its name to a new one. It stays open."""
-    if event != "open" or isinstance(arguments[0], int) or not arguments[2] & os.O_TRUNC:
+    """A source file that is about to be emptied gives up its name instead. It stays open."""
+    if event != "open":
         return
-    name = os.fsencode(arguments[0])
-    if _C.is_source_file(name) and os.access(name, os.W_OK):
-        path = Path(os.fsdecode(name)).resolve()
-        empty = path.with_name(f".spillway-new-{os.getpid()}")
-        empty.touch()
-        shutil.copymode(path, empty)
-        empty.replace(path)
+    given, mode, flags = arguments
+    if isinstance(given, int) or flags & (os.O_TRUNC | os.O_EXCL | os.O_NOFOLLOW) != os.O_TRUNC:
+        return
+    path = Path(os.fsdecode(given))
+    # Only `os.open` has no mode. Its path may start from another folder, which is not told.
+    is_known = mode is not None or path.is_absolute()
+    if is_known and _C.is_source_file(os.fsencode(path)) and os.access(path, os.W_OK):
+        _give_name_to_a_new_file(path.resolve())
 
 
 def install() -> None:

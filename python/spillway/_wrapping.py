@@ -50,7 +50,7 @@ class Replacements:
 
     def __enter__(self) -> None:
         with self._lock:
-            for owner, name, value in () if self._users else self._replace():
+            for owner, name, value in () if self._users else list(self._replace()):
                 self._undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
             self._users += 1

@@ -106,6 +106,8 @@ CASES = {
     "enter(self.cache, x)": "enter changes a container, which may be `cache`",
     "self.table[0] = x": "`TABLE`",
     "self.mask.copy_(x)": "changes a tensor, which may be `mask`",
+    "inputs = self.recent; inputs.append(x)": "`recent`",
+    "getattr(self.recent, 'append')(x)": "`recent`",
     "next(self.rows)": "`rows`",
     "if x.sum() > 1e9: self.helper(x)": "Net.helper assigns `kept`",
     "self.meter(x)": "Meter.__call__ assigns `last`",

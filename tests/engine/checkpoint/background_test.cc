@@ -231,24 +231,36 @@ TEST_F(BackgroundSaveTest, AnErrorThatNobodyHasHadIsTheExitStatus) {
   EXPECT_EXIT(fail_to_save_and_exit(), ::testing::ExitedWithCode(1), "a save has failed");
 }
 
-TEST_F(BackgroundSaveTest, FilesThatArePutIntoItsFolderMeanwhileEndUpBesideIt) {
+TEST_F(BackgroundSaveTest, NeitherItNorFilesThatArePutIntoItsFolderMeanwhileAreLost) {
   Config own = config_of(StateFormat::kExact, Bytes::kib(400));
   own.thresholds.host = {0.5, 0.6};  // so that its buffer needs no write to find room
   SmallRun run(faulty_engine(own, faults), kElements);
-  for (const int step : {1, 2}) {
+  const auto save_while_writing = [&](const std::filesystem::path& file) {
     run.train(1);
     must(run.engine.synchronize());
     faults->hold = true;
     const PendingSave saving = begin_save(run);
-    std::filesystem::create_directories(path / "tokenizer");
-    must(checkpoint::write_text_file(path / "tokenizer/words.txt", "kept"));
+    std::filesystem::create_directories(file.parent_path());
+    must(checkpoint::write_text_file(file, "kept"));
     EXPECT_FALSE(saving.done());
     faults->hold = false;
-    must(saving.wait());
-    expect_checkpoint_of_step(step);
-    EXPECT_EQ(std::filesystem::remove_all(path / "tokenizer"), 2);
-    EXPECT_THAT(checkpoint::names_in(folder), ::testing::ElementsAre("last"));
+    absl::Status saved = saving.wait();
+    EXPECT_EQ(std::filesystem::file_size(file), 4);
+    return saved;
+  };
+  must(save_while_writing(path / "tokenizer/words.txt"));
+  expect_checkpoint_of_step(1);
+  std::filesystem::remove_all(path / "tokenizer");
+
+  // It cannot take the place of a checkpoint with other files, nor of a file with one of its names.
+  for (const char* const name : {"words.txt", "model.safetensors"}) {
+    EXPECT_THAT(error_of(save_while_writing(path / name)), ::testing::HasSubstr("last-saved-1"));
+    std::filesystem::remove_all(path);
+    std::filesystem::rename(folder / "last-saved-1", path);
+    expect_checkpoint_of_step(run.step);
+    std::filesystem::remove_all(path);
   }
+  EXPECT_THAT(checkpoint::names_in(folder), ::testing::IsEmpty());
 }
 
 }  // namespace
