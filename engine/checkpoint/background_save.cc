@@ -31,12 +31,7 @@ std::vector<std::shared_ptr<BackgroundSave>> started_saves() {
 
 // Whoever has started the process would otherwise take its last checkpoint for saved.
 void finish_at_exit(int status, void* /*unused*/) {
-  absl::Status untold;
-  for (const auto& save : started_saves()) {
-    save->finish();
-    untold.Update(save->take_error());
-  }
-  if (untold.ok() || status != EXIT_SUCCESS) return;
+  if (BackgroundSave::take_any_error().ok() || status != EXIT_SUCCESS) return;
   notice("the exit status is 1, because a save has failed and nothing has waited for it");
   std::fflush(nullptr);
   std::_Exit(EXIT_FAILURE);
@@ -71,6 +66,15 @@ void BackgroundSave::finish_all(absl::FunctionRef<bool(const std::filesystem::pa
   for (const auto& save : started_saves()) {
     if (matches(save->target_)) save->finish();
   }
+}
+
+absl::Status BackgroundSave::take_any_error() {
+  absl::Status untold;
+  for (const auto& save : started_saves()) {
+    save->finish();
+    untold.Update(save->take_error());
+  }
+  return untold;
 }
 
 bool BackgroundSave::done() const {

@@ -28,6 +28,8 @@ class BackgroundSave {
                                                                std::function<Outcome()> write);
   // Waits for the saves of this process whose targets match.
   static void finish_all(absl::FunctionRef<bool(const std::filesystem::path&)> matches);
+  // Waits for all of them and takes their errors, of which it returns the first.
+  static absl::Status take_any_error();
 
   bool done() const;
   void finish() const;

@@ -4,6 +4,7 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include "engine/checkpoint/background_save.h"
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/engine/plain_parameter.h"
 #include "tests/support/safetensors_file.h"
@@ -447,6 +448,8 @@ inline void simulate_seeds(uint64_t share,
   for (uint64_t seed = first; seed < first + seeds && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     finished += simulate(seed, ScratchDir()) ? 1 : 0;
+    // A fault may end a run before it has waited for its save.
+    engine::BackgroundSave::take_any_error().IgnoreError();
   }
   EXPECT_GT(finished, seeds / 2);
   EXPECT_GT(simulated_ahead_elements.exchange(0), 0);
