@@ -6,6 +6,7 @@
 
 #include "checkpoint/durable.h"
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
+#include "tests/support/file_calls.h"
 
 namespace spillway::testing {
 namespace {
@@ -232,19 +233,17 @@ TEST_F(BackgroundSaveTest, AnErrorThatNobodyHasHadIsTheExitStatus) {
 }
 
 TEST_F(BackgroundSaveTest, NeitherItNorFilesThatArePutIntoItsFolderMeanwhileAreLost) {
-  Config own = config_of(StateFormat::kExact, Bytes::kib(400));
-  own.thresholds.host = {0.5, 0.6};  // so that its buffer needs no write to find room
-  SmallRun run(faulty_engine(own, faults), kElements);
+  SmallRun run(config, kElements);
+  // A save that blocks ends in the same way, and lets the file come at a known moment.
   const auto save_while_writing = [&](const std::filesystem::path& file) {
     run.train(1);
-    must(run.engine.synchronize());
-    faults->hold = true;
-    const PendingSave saving = begin_save(run);
-    std::filesystem::create_directories(file.parent_path());
-    must(checkpoint::write_text_file(file, "kept"));
-    EXPECT_FALSE(saving.done());
-    faults->hold = false;
-    absl::Status saved = saving.wait();
+    FileCalls calls;
+    calls.after_sync = [&](int /*fd*/) {
+      if (!std::ranges::any_of(checkpoint::names_in(folder), checkpoint::is_staging)) return;
+      std::filesystem::create_directories(file.parent_path());
+      if (!std::filesystem::exists(file)) must(checkpoint::write_text_file(file, "kept"));
+    };
+    absl::Status saved = run.save(path);
     EXPECT_EQ(std::filesystem::file_size(file), 4);
     return saved;
   };
@@ -253,7 +252,7 @@ TEST_F(BackgroundSaveTest, NeitherItNorFilesThatArePutIntoItsFolderMeanwhileAreL
   std::filesystem::remove_all(path / "tokenizer");
 
   // It cannot take the place of a checkpoint with other files, nor of a file with one of its names.
-  for (const char* const name : {"words.txt", "model.safetensors"}) {
+  for (const std::string& name : {std::string("words.txt"), checkpoint::names_in(path).back()}) {
     EXPECT_THAT(error_of(save_while_writing(path / name)), ::testing::HasSubstr("last-saved-1"));
     std::filesystem::remove_all(path);
     std::filesystem::rename(folder / "last-saved-1", path);
