@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Spillway VERSION 0.1.0 LANGUAGES CXX
+project(Spillway VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Host and NVMe offload storage engine for training")
 
 option(SPILLWAY_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
