@@ -154,9 +154,10 @@ absl::Status SourceFile::check_unchanged() const {
   const MutexLock lock(impl_->mutex);
   SPILLWAY_ASSIGN_OR_RETURN(const FileStamp now, stamp_of(fd()));
   FileStamp& accepted = impl_->accepted;
+  const bool has_new_standing = now.standing != accepted.standing;
   const auto is_explained = [&] {
     const auto [writes, others] = impl_->watch->counts();
-    return writes == 0 && (others > 0 || now.standing != accepted.standing);
+    return writes == 0 && (others > 0 || has_new_standing);
   };
   if (now.modified != accepted.modified || now.bytes != accepted.bytes ||
       (now.changed != accepted.changed && !is_explained())) {

@@ -47,7 +47,7 @@ def with_a_restart(job: Job) -> Any:
 def with_a_hook_on_one_rank(job: Job) -> Any:
     arguments = hf.TrainingArguments(**job.arguments())
     trainer = hf.Trainer(job.load(), arguments, train_dataset=job.rows())
-    seen = []
+    seen: list[None] = []
     if dist.get_rank() == 0:
         trainer.model.lm_head.register_forward_hook(lambda *_: seen.append(None))
     if job.offload:

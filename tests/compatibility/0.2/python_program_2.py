@@ -48,7 +48,7 @@ class Run:
         return float(loss.detach())
 
     def train(self, steps: int) -> list[float]:
-        losses = []
+        losses: list[float] = []
         for _ in range(steps):
             self.model.zero_grad()
             run = self.offload.interleave if self.offload else map
