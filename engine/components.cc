@@ -60,7 +60,7 @@ bool Components::free_spare(Tier tier) {
   if (latest_save.finish()) return true;
   if (tier != Tier::kDisk && store->thresholds().lowest_tier.optimizer_state != Tier::kHost)
     return false;
-  return (logs.length() > 1 && await_updates()) || end_logs();
+  return await_updates() || end_logs();
 }
 
 bool Components::await_updates() {

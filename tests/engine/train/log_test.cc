@@ -142,11 +142,16 @@ TEST_F(LogTest, StateThatStaysInMemoryHasNone) {
 
 TEST_F(LogTest, ItTakesOnlyTheSpillSpaceThatIsLeft) {
   SmallRun plain(with_log(1), kElements);
-  plain.train(6);
+  for (int step = 0; step < 6; ++step) {
+    plain.train(1);
+    // An update that is under way would hold the old gradients beside the new ones.
+    must(plain.engine.synchronize());
+  }
   const uint64_t needed = plain.engine.stats().disk.used_bytes;
-  // Spill files grow in steps, so what the plain run takes has some room to spare.
+  // A run that does not wait may take one more step of the spill files' growth.
+  const uint64_t roomy = needed + needed / 8;
   for (const auto& [bytes, length] :
-       {std::pair(needed, 1), {needed + 3 * 8 * kElements + 50'000, 4}}) {
+       {std::pair(needed, 1), {roomy, 1}, {roomy + 3 * 8 * kElements + 50'000, 4}}) {
     Config own = with_log(6);
     own.disk_budget = Bytes(bytes);
     SmallRun run(own, kElements);
