@@ -48,14 +48,20 @@ def _set_options(optimizer: FusedOptimizer) -> None:
     optimizer._keeper.show_load()
 
 
+def _state_by_parameter(optimizer: Optimizer, saved: dict[str, Any]) -> dict[torch.Tensor, Any]:
+    """Copies of the saved entries that are not empty."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    pairs = zip(keys, parameters_of(optimizer), strict=True)
+    return {each: dict(saved["state"][key]) for key, each in pairs if saved["state"].get(key)}
+
+
 def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Torch's load rounds all state to the weights' dtype, and a run would go on differently."""
     optimizer.load_state_dict(saved)
     if isinstance(optimizer, FusedOptimizer):
         return
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    for key, parameter in zip(keys, parameters_of(optimizer), strict=True):
-        for name, value in saved["state"].get(key, {}).items():
+    for parameter, entry in _state_by_parameter(optimizer, saved).items():
+        for name, value in entry.items():
             loaded = optimizer.state[parameter].get(name)
             if torch.is_tensor(value) and torch.is_tensor(loaded) and loaded.dtype != value.dtype:
                 optimizer.state[parameter][name] = value
@@ -63,9 +69,7 @@ def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 def _try_load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Raises what the load of another kind of optimizer's state would, and changes nothing."""
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    pairs = zip(keys, parameters_of(optimizer), strict=True)
-    state = {each: dict(saved["state"][key]) for key, each in pairs if saved["state"].get(key)}
+    state = _state_by_parameter(optimizer, saved)
     if isinstance(optimizer, FusedOptimizer):
         for parameter, entry in itertools.islice(state.items(), 1):
             optimizer._try_state(parameter, entry)
