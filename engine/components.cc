@@ -97,6 +97,12 @@ absl::Status Components::synchronize() {
   return status;
 }
 
+void Components::await_prefetches() {
+  Stalls stall;
+  if (tier::DeviceTier* const tier = device.get()) tier->uploader.await_all(stall);
+  stalls.add("(synchronize)", Role::kParameter, stall);
+}
+
 absl::Status Components::rescue(const std::filesystem::path& folder) {
   if (needs_rescue()) {
     logs.pause();

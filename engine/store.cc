@@ -199,6 +199,11 @@ absl::Status Store::set_thresholds(const Thresholds& thresholds) {
 absl::Status Store::set_budgets(const Budgets& budgets) {
   SPILLWAY_RETURN_IF_ERROR(components_->health.status());
   if (budgets.host) components_->latest_save.finish();
+  // A write that was made on the device gets its room under the budgets that it was made under.
+  if (tier::DeviceTier* const device = components_->device.get()) {
+    Stalls unseen;
+    device->downloader.await_all(unseen);
+  }
   components_->logs.forget_limit();
   return components_->with_report(components_->budgets.set_budgets(budgets));
 }

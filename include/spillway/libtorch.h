@@ -166,7 +166,7 @@ class Offload {
   // For several shapes of batch, since memory outside Spillway does not always grow with size.
   Plan plan(const std::vector<std::function<void()>>& steps) const;
 
-  // Waits for the updates in flight, and throws if one failed.
+  // Waits for the updates and copies in flight, and throws if one failed.
   void synchronize() const;
 
   // As their namesakes in spillway/store.h. If a change throws, the old values stay. Tiles keep

@@ -401,6 +401,7 @@ class Interleaving(CudaTest):
             self.assert_equal(found, roomy)
             self.assertGreater(len({each.item() for each in found[:4]}), 1)
         self.assertLess(alone["weights_up_bytes"], done["weights_up_bytes"])
+        self.assertEqual(alone["weights_up_bytes"], weight_bytes(layers(72, WIDTH // 2)))
 
 
 @unittest.skipUnless(card.IS_STAND_IN, "only the stand-in counts calls")

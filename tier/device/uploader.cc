@@ -37,15 +37,20 @@ Uploader::~Uploader() {
 void Uploader::enqueue(Upload upload) {
   const MutexLock lock(mutex_);
   waiting_.push_back(std::move(upload));
+  ++enqueued_;
   has_work_.notify_one();
 }
 
 void Uploader::issue() {
   device_.adopt_thread();
-  while (const std::optional<Upload> upload = take()) {
+  while (std::optional<Upload> upload = take()) {
     Stalls unseen;
     // After a failure the replica is still wanted, and its lease tries again and is told.
     run(*upload, unseen).IgnoreError();
+    upload.reset();
+    const MutexLock lock(mutex_);
+    ++run_;
+    has_run_.notify_all();
   }
 }
 
@@ -176,6 +181,15 @@ void Uploader::await_copies(Stalls& stalls) {
   const MutexLock lock(queue_mutex_);
   const uint64_t wanted = issued_;
   while (retired_ < wanted) queue_changed_.wait(queue_mutex_, stalls.device_seconds);
+}
+
+void Uploader::await_all(Stalls& stalls) {
+  {
+    const MutexLock lock(mutex_);
+    const uint64_t wanted = enqueued_;
+    while (run_ < wanted) has_run_.wait(mutex_, stalls.device_seconds);
+  }
+  await_copies(stalls);
 }
 
 }  // namespace spillway::tier

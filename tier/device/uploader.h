@@ -34,6 +34,8 @@ class Uploader {
   absl::Status run(const Upload& upload, Stalls& stalls);
   // Waits for the copies that have been queued so far.
   void await_copies(Stalls& stalls);
+  // Waits until the uploads that have been enqueued so far have ended, and hold no tensor.
+  void await_all(Stalls& stalls);
 
   uint64_t uploaded_bytes(Role role) const { return uploaded_bytes_[role]; }
 
@@ -60,8 +62,11 @@ class Uploader {
 
   Mutex mutex_{LockLevel::kUploads};
   CondVar has_work_;
+  CondVar has_run_;
   std::deque<Upload> waiting_ ABSL_GUARDED_BY(mutex_);
   ReadAhead window_ ABSL_GUARDED_BY(mutex_);
+  uint64_t enqueued_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t run_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
   // It is held while a copy is put on the stream, so that `queued_` has the stream's order.

@@ -36,6 +36,7 @@ class Tiling : public OffloadTest {
       expect_close(run_on({offload}, run), run_on({}, run), tolerance);
     }
     EXPECT_LE(offload.stats().host.peak_bytes, config.host_budget->count());
+    offload.synchronize();  // a copy in flight keeps its tensor
     const PerRole<uint64_t> left = offload.stats().disk.bytes_by_role;
     EXPECT_EQ(left.parameter + left.gradient + left.activation, 0);
   }

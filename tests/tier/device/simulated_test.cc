@@ -245,6 +245,25 @@ TEST_F(SimulatedCard, OverASlowLinkAGradientThatIsReadThereMayChangeAtOnce) {
   }
 }
 
+TEST_F(SimulatedCard, SynchronizeWaitsForUploadsThatWereAskedForAhead) {
+  start(60, {.link_bytes_per_second = 5e7});
+  for (int i = 0; i < 3; ++i) must(step());
+  must(engine->synchronize());
+  const uint64_t before = engine->stats().uploaded_bytes;
+  for (const Parameter& layer : layers)
+    must(engine->lease(layer.weights, Access::kRead, stream).status());
+  EXPECT_EQ(engine->stats().uploaded_bytes, before);
+}
+
+TEST_F(SimulatedCard, ABudgetChangesOnlyOnceWhatWasWrittenThereHasComeDown) {
+  start(2, {.link_bytes_per_second = 1e6});
+  must(engine->lease(layers[1].weights, Access::kOverwrite, stream).status());
+  gpu->launch(static_cast<SimulatedGpu::Stream*>(stream.handle), std::chrono::milliseconds(50));
+  must(engine->lease(layers[0].weights, Access::kOverwrite, stream).status());
+  must(engine->set_budgets({.disk = Bytes::gib(1)}));
+  EXPECT_EQ(engine->stats().downloaded_bytes, bytes_of(0) + bytes_of(1));
+}
+
 TEST_F(SimulatedCard, OverASlowLinkAStreamNeverSeesWhatHasNotArrived) {
   config.device_budget = Bytes(4 * kBytes);
   start(0, {.link_bytes_per_second = 1e8, .latency = std::chrono::microseconds(500)});
