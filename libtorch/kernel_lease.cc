@@ -4,6 +4,7 @@
 
 #include "libtorch/autograd/dequantized.h"
 #include "libtorch/autograd/journal.h"
+#include "libtorch/dispatch/streamed_step.h"
 
 namespace spillway::libtorch {
 namespace {
@@ -14,7 +15,7 @@ Holds before_use(at::TensorList tensors, Access access) {
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
     holds.nodes.push_back(GradientHook::attach(tensor));
-    if (StepScope* const step = StepScope::current()) step->expose(tensor);
+    StreamedStep::expose(tensor);
   }
   if (MicroBatch* const batch = MicroBatch::current(); batch != nullptr && !tensors.empty())
     holds.turn = batch->before_lease(tensors, access);

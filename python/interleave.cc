@@ -12,12 +12,7 @@ class PythonFrontend final : public libtorch::Frontend {
  public:
   explicit PythonFrontend(const py::object& batches) : batches_(batches) {}
 
-  // Most of torch's functions have let go of the GIL already, and a few have not.
-  void wait(absl::FunctionRef<void()> blocked) override {
-    std::optional<py::gil_scoped_release> released;
-    if (PyGILState_Check() != 0) released.emplace();
-    blocked();
-  }
+  void wait(absl::FunctionRef<void()> blocked) override { wait_without_gil(blocked); }
 
   void check_interrupts() override {
     const py::gil_scoped_acquire gil;

@@ -2,6 +2,7 @@
 
 #include "libtorch/autograd/dequantized.h"
 #include "libtorch/dispatch/gradient_ops.h"
+#include "libtorch/dispatch/streamed_step.h"
 #include "libtorch/storage/assignment.h"
 #include "libtorch/storage/managed_storage.h"
 #include "libtorch/storage/ordinary.h"
@@ -106,9 +107,15 @@ void bind_tensors(py::module_& module) {
     return function();
   });
   module.def("note_raw_access", torch::wrap_pybind_function([](const at::Tensor& tensor) {
-               if (libtorch::StepScope* const step = libtorch::StepScope::current())
-                 step->expose(tensor);
+               libtorch::StreamedStep::expose(tensor);
                libtorch::Dequantized::forget(tensor);
+             }));
+  module.def("note_raw_access_to_storage",
+             torch::wrap_pybind_function([](const c10::Storage& storage, bool keeps_pointer) {
+               libtorch::StreamedStep* const step = libtorch::StreamedStep::current();
+               if (step != nullptr) step->flush();
+               if (step != nullptr && keeps_pointer)
+                 step->keep_in_place(storage.unsafeGetStorageImpl());
              }));
   module.def("contents_of", torch::wrap_pybind_function(&contents_of));
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));

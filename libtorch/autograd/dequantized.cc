@@ -17,6 +17,7 @@ struct Alive {
   // It shows a write by another thread, which cannot reach this one's list.
   c10::VariableVersion version;
   uint32_t first_version = 0;
+  std::weak_ptr<c10::Storage> written;  // shared by those who watch it
 };
 thread_local std::vector<Alive> alive;
 
@@ -123,7 +124,17 @@ bool Dequantized::any_alive() {
 }
 
 void Dequantized::forget(const at::Tensor& tensor) {
-  if (const auto found = find_alive(tensor); found != alive.end()) alive.erase(found);
+  const auto found = find_alive(tensor);
+  if (found == alive.end()) return;
+  if (const auto written = found->written.lock()) *written = tensor.storage();
+  alive.erase(found);
+}
+
+std::shared_ptr<const c10::Storage> Dequantized::watch(const at::Tensor& tensor) {
+  std::weak_ptr<c10::Storage>& shared = find_alive(tensor)->written;
+  std::shared_ptr<c10::Storage> written = shared.lock();
+  if (!written) shared = written = std::make_shared<c10::Storage>();
+  return written;
 }
 
 c10::Storage Dequantized::compute() const {

@@ -24,6 +24,8 @@ class Dequantized {
   static bool any_alive();
   // It is about to be written, or its memory handed to code that may write it.
   static void forget(const at::Tensor& tensor);
+  // For one of these. The result is empty until `forget` puts the tensor's memory there.
+  static std::shared_ptr<const c10::Storage> watch(const at::Tensor& tensor);
 
   // It does not keep those alive itself, so whoever will call `compute` has to.
   std::vector<c10::Storage> weights() const;

@@ -22,7 +22,10 @@ class Spilling final : public autograd::SavedVariableHooks {
     const std::shared_ptr<Runtime> runtime = std::move(runtime_);
     version_ = VersionCheck(tensor);
     recipe_ = tensor.is_neg() || tensor.is_conj() ? nullptr : Dequantized::of(tensor);
-    if (recipe_) weights_ = recipe_->weights();
+    if (recipe_) {
+      weights_ = recipe_->weights();
+      written_ = Dequantized::watch(tensor);
+    }
     if (runtime && !recipe_) activation_ = runtime->activations.save(tensor);
     if (recipe_ || (activation_ && !is_tagged(tensor))) {
       layout_.emplace(tensor);
@@ -34,7 +37,7 @@ class Spilling final : public autograd::SavedVariableHooks {
   }
 
   at::Tensor call_unpack_hook() override {
-    c10::Storage storage = recipe_       ? recipe_->compute()
+    c10::Storage storage = recipe_       ? (*written_ ? *written_ : recipe_->compute())
                            : activation_ ? activation_->fetch(activation_.use_count() == 1)
                                          : c10::Storage();
     at::Tensor tensor = layout_ ? tensor_on(std::move(storage), type_, *layout_) : whole_;
@@ -48,6 +51,8 @@ class Spilling final : public autograd::SavedVariableHooks {
   std::shared_ptr<Activation> activation_;
   std::shared_ptr<const Dequantized> recipe_;
   std::vector<c10::Storage> weights_;  // that it is computed from
+  // A write through `.data` does not count as a new version, and backward has to see it.
+  std::shared_ptr<const c10::Storage> written_;
   // Either of these.
   at::Tensor whole_;
   std::optional<Layout> layout_;

@@ -154,9 +154,8 @@ void Chains::run_stale() {
   if (without_lists_ > kOpenChains) run(std::ranges::find(chains_, false, &Chain::has_lists));
 }
 
-void Chains::run_before(const Invocation& call) {
-  if (chains_.empty()) return;
-  for (const at::Tensor& tensor : call.tensors()) {
+void Chains::run_before(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
     if (!is_tagged(tensor) || !tensor.has_storage()) continue;
     if (const auto found = by_storage_.find(storage_of(tensor)); found != by_storage_.end())
       run(found->second);

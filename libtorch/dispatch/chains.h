@@ -25,8 +25,8 @@ class Chains {
   // Nothing unless each operand is a number, or a whole tensor that is in the store or is such a
   // result, and those are laid out alike.
   Results put_off(const Invocation& call);
-  // Runs the chains that have one of the call's tensors.
-  void run_before(const Invocation& call);
+  // Runs the chains that have one of the tensors.
+  void run_before(at::TensorList tensors);
   // If one fails, the others still run.
   void run_all(absl::FunctionRef<void()> after_each);
 

@@ -69,6 +69,37 @@ class Call {
 
   // `outermost` is false for what a composite or a tiled operation calls.
   void run(bool outermost) {
+    if (!schema_.is_mutable()) return dispatch(outermost);
+    absl::InlinedVector<std::pair<at::Tensor, Layout>, 1> written;
+    each_written([&](const at::Tensor& value) {
+      if (is_tagged(value) && ManagedStorage::of(value) != nullptr)
+        written.emplace_back(value, Layout(value));
+    });
+    try {
+      dispatch(outermost);
+    } catch (const c10::Error&) {
+      for (const auto& [value, before] : written) refuse_if_grown(value, before);
+      throw;
+    }
+  }
+
+ private:
+  using Storages = absl::InlinedVector<const c10::StorageImpl*, 4>;
+
+  // LibTorch gives a tensor its new sizes before it finds that the storage cannot grow. They would
+  // reach into the memory of other tensors.
+  void refuse_if_grown(const at::Tensor& value, const Layout& before) const {
+    const ManagedStorage* const storage = ManagedStorage::of(value);
+    const Layout asked(value);
+    if (storage == nullptr || (asked.offset + asked.span()) * value.itemsize() <= storage->bytes())
+      return;
+    value.unsafeGetTensorImpl()->set_sizes_and_strides(before.sizes, before.strides, before.offset);
+    TORCH_CHECK(false, "spillway: ", schema_.name(), " cannot resize ", storage->name(), " to ",
+                c10::IntArrayRef(asked.sizes),
+                ", since an offloaded tensor cannot grow in place; make a new one");
+  }
+
+  void dispatch(bool outermost) {
     Journal* const journal = Journal::current();
     if (journal != nullptr) prepare_journal(*journal);
     if (rule_.kind == OpKind::kAssign) return run_assignment();
@@ -105,9 +136,6 @@ class Call {
       weights_->graphs.mark(tensor(0));
     }
   }
-
- private:
-  using Storages = absl::InlinedVector<const c10::StorageImpl*, 4>;
 
   c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
   const at::Tensor& tensor(size_t index) const { return values()[index].toTensor(); }
@@ -413,8 +441,7 @@ class Call {
   }
 
   void run_collective() {
-    if (StepScope* const step = StepScope::current())
-      each_value([&](const at::Tensor& value) { step->expose(value); });
+    each_value(&StreamedStep::expose);
     if (!touches_managed_) return run_kernel();
     if (touches_tiled_) copy_out_small_views();
     auto lease = std::make_unique<StorageLease>();
@@ -451,6 +478,11 @@ class Call {
       if (!is_tagged(result) && ManagedStorage::of(result) != nullptr) tag(result);
     });
     if (!watches) return;
+    // A sparse tensor may be made of the arguments, and its kernels read those by their pointers.
+    each_value([&](const at::Tensor& result) {
+      if (step == nullptr || result.has_storage()) return;
+      for (const c10::StorageImpl* const storage : given) step->keep_in_place(storage);
+    });
     each_new(given, [&](const at::Tensor& result) {
       if (is_tagged(result) || result.storage().use_count() != 1) return;
       building != nullptr ? building->note_made(result) : step->note_made(result);
@@ -504,6 +536,10 @@ bool run_in_step(StreamedStep& step, const c10::OperatorHandle& op, c10::Dispatc
 }
 
 void run_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  if (depth == 0 && StreamedStep::any_on_other_threads()) {
+    const Invocation call{op, torch::jit::last(stack, op.schema().arguments().size())};
+    StreamedStep::catch_up(call.tensors());
+  }
   if (StreamedStep* const step = StreamedStep::current();
       step != nullptr && depth == 0 && run_in_step(*step, op, keys, stack)) {
     return;

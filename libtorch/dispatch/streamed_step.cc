@@ -1,5 +1,6 @@
 #include "libtorch/dispatch/streamed_step.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "libtorch/dispatch/op_rules.h"
@@ -30,7 +31,26 @@ bool is_worth_moving(const Runtime& runtime, const at::Tensor& tensor) {
          ManagedStorage::of(tensor) == nullptr;
 }
 
+struct Steps {
+  Mutex mutex;
+  std::vector<std::shared_ptr<StreamedStep::Handle>> handles ABSL_GUARDED_BY(mutex);
+  std::atomic<int> count = 0;
+};
+thread_local int own_steps = 0;
+
+// Never destroyed, since other threads may outlive the main one.
+Steps& steps() {
+  static auto* const all = new Steps;
+  return *all;
+}
+
 }  // namespace
+
+std::unique_lock<std::recursive_mutex> StreamedStep::Handle::lock() {
+  std::unique_lock held(mutex, std::try_to_lock);
+  if (!held) wait([&] { held.lock(); });
+  return held;
+}
 
 std::unique_ptr<StreamedStep> StreamedStep::begin(const std::string& optimizer,
                                                   at::TensorList parameters, bool counts_as_step) {
@@ -70,9 +90,23 @@ StreamedStep::StreamedStep(std::shared_ptr<Runtime> runtime, std::string optimiz
   const c10::DeviceGuard guard(runtime_->device());
   check(runtime_->engine.begin_own_step(weights));
   enter();
+  Steps& all = steps();
+  const MutexLock lock(all.mutex);
+  all.handles.push_back(handle_);
+  ++all.count;
+  ++own_steps;
 }
 
 StreamedStep::~StreamedStep() {
+  {
+    const auto own = handle_->lock();
+    handle_->step = nullptr;
+    Steps& all = steps();
+    const MutexLock lock(all.mutex);
+    std::erase(all.handles, handle_);
+    --all.count;
+    --own_steps;
+  }
   leave();
   runtime_->engine.end_own_step();
 }
@@ -88,6 +122,7 @@ void StreamedStep::adopt(at::TensorList state) {
 }
 
 Results StreamedStep::before(const Invocation& call, c10::DispatchKeySet keys) {
+  const auto lock = handle_->lock();
   move_all_but(kTemporaries);
   const Rule& rule = rule_for(call.op);
   if (rule.kind == OpKind::kShapeOnly && !call.op.schema().is_mutable()) return std::nullopt;
@@ -99,7 +134,7 @@ Results StreamedStep::before(const Invocation& call, c10::DispatchKeySet keys) {
   const bool is_plain = !keys.has_any(c10::autocast_dispatch_keyset) &&
                         !keys.has(c10::DispatchKey::Python) && !c10::InferenceMode::is_enabled();
   Results results = rule.arithmetic && is_plain ? chains_.put_off(call) : std::nullopt;
-  if (!results) chains_.run_before(call);
+  if (!results) chains_.run_before(call.tensors());
   return results;
 }
 
@@ -107,6 +142,7 @@ void StreamedStep::note_made(const at::Tensor& tensor) {
   if (!is_worth_moving(*runtime_, tensor) || torch::autograd::get_current_graph_task_id() >= 0)
     return;
   tag(tensor);
+  const auto lock = handle_->lock();
   made_.push_back({tensor.storage().getWeakStorageImpl(), tensor.scalar_type(),
                    c10::DimVector(tensor.sizes())});
 }
@@ -125,18 +161,80 @@ void StreamedStep::move_all_but(size_t newest) {
 }
 
 void StreamedStep::flush() {
+  const auto lock = handle_->lock();
   chains_.run_all([this] { move_all_but(kTemporaries); });
 }
 
+bool StreamedStep::any_on_other_threads() { return steps().count > own_steps; }
+
+void StreamedStep::each_on_other_threads(absl::FunctionRef<void(StreamedStep&)> visit) {
+  if (!any_on_other_threads()) return;
+  Steps& all = steps();
+  std::vector<std::shared_ptr<Handle>> handles;
+  {
+    const MutexLock lock(all.mutex);
+    handles = all.handles;
+  }
+  for (const auto& handle : handles) {
+    if (handle->thread == std::this_thread::get_id()) continue;
+    const auto lock = handle->lock();
+    if (handle->step != nullptr) visit(*handle->step);
+  }
+}
+
+void StreamedStep::catch_up(at::TensorList tensors) {
+  each_on_other_threads([&](StreamedStep& step) { step.share(tensors); });
+}
+
+void StreamedStep::share(at::TensorList tensors) {
+  const auto go_back =
+      c10::make_scope_exit([own = std::exchange(running, this)] { running = own; });
+  try {
+    chains_.run_before(tensors);
+  } catch (...) {
+    failure_ = std::current_exception();
+    throw;
+  }
+  const auto stays_own = [&](const Made& made) {
+    return std::ranges::none_of(tensors, [&](const at::Tensor& each) {
+      return is_tagged(each) && each.has_storage() &&
+             each.storage().unsafeGetStorageImpl() == made.storage._unsafe_get_target();
+    });
+  };
+  const auto used = std::stable_partition(made_.begin(), made_.end(), stays_own);
+  shared_.insert(shared_.end(), used, made_.end());
+  made_.erase(used, made_.end());
+}
+
 void StreamedStep::expose(const at::Tensor& tensor) {
-  flush();
-  if (is_tagged(tensor) && is_worth_moving(*runtime_, tensor))
-    tensor.storage().unsafeGetStorageImpl()->set_resizable(false);
+  const c10::StorageImpl* const storage =
+      tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+  each_on_other_threads([&](StreamedStep& step) {
+    step.share(tensor);
+    step.keep_in_place(storage);
+  });
+  if (StreamedStep* const own = current()) {
+    own->flush();
+    own->keep_in_place(storage);
+  }
+}
+
+void StreamedStep::keep_in_place(const c10::StorageImpl* storage) {
+  const auto lock = handle_->lock();
+  for (const auto* const all : {&made_, &shared_}) {
+    for (const Made& made : *all) {
+      if (made.storage._unsafe_get_target() == storage)
+        made.storage._unsafe_get_target()->set_resizable(false);
+    }
+  }
 }
 
 void StreamedStep::finish() {
+  const auto lock = handle_->lock();
   flush();
+  made_.insert(made_.end(), shared_.begin(), shared_.end());
   move_all_but(0);
+  if (failure_) std::rethrow_exception(failure_);
   if (counts_as_step_ && !runtime_->has_announced_own_step.exchange(true))
     announce_own_step(*runtime_, optimizer_);
 }

@@ -73,20 +73,22 @@ void Member::touch(const Operand& operand) {
 // that this one has not been seen to use. So it goes on alone, after the earlier ones.
 void Member::note_place_in_graph(const at::Tensor& tensor) {
   const c10::StorageImpl* const storage = plain_storage_of(tensor);
-  if (is_in_backward() || profiler_.has_made(storage)) return;
-  if (tensor.is_leaf()) {
-    if ((tensor.requires_grad() || is_tagged(tensor)) && !tensor.is_view())
-      group_.process.note_parameter(tensor);
-    return;
-  }
-  if (tensor.grad_fn()->thread_id() == at::RecordFunction::currentThreadId()) return;
+  if (profiler_.has_made(storage)) return;
+  const bool has_graph = !is_in_backward() && !tensor.is_leaf() &&
+                         tensor.grad_fn()->thread_id() != at::RecordFunction::currentThreadId();
   for (const auto& other : group_.members) {
-    TORCH_CHECK(other->has_ended_ || !other->profiler_.has_made(storage), "spillway: micro-batch ",
+    // In a plain loop, a later one would not have begun.
+    const bool is_foreign = has_graph ? !other->has_ended_ : other->index_ > index_;
+    TORCH_CHECK(!is_foreign || !other->profiler_.has_made(storage), "spillway: micro-batch ",
                 index_, " uses a result of micro-batch ", other->index_,
                 ", which it takes turns with. They share a variable or a list, as when a hook ",
                 "collects outputs; give each micro-batch its own, or run them in a plain loop");
   }
-  go_on_alone();
+  if (has_graph) return go_on_alone();
+  if (!is_in_backward() && tensor.is_leaf()) {
+    if ((tensor.requires_grad() || is_tagged(tensor)) && !tensor.is_view())
+      group_.process.note_parameter(tensor);
+  }
 }
 
 void Member::go_on_alone() {

@@ -34,8 +34,6 @@ class StepScope {
   // The one that this thread is within, or null.
   static StepScope* current() { return running; }
   virtual void flush() = 0;
-  // For a tensor whose address someone is about to take. If it is in ordinary memory, it stays.
-  virtual void expose(const at::Tensor& tensor) = 0;
 
  protected:
   ~StepScope() = default;
@@ -55,8 +53,9 @@ class StepScope {
     running = nullptr;
   }
 
- private:
   static inline thread_local StepScope* running = nullptr;
+
+ private:
   bool was_included_ = false;
   bool had_threads_ = true;
 };

@@ -1,13 +1,18 @@
 """Has a Hugging Face Trainer's accumulated micro-batches take turns, where that cannot show."""
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from spillway._offload import Offload
-from spillway._users_code import definitions_of, find_hazard, is_users
+from spillway._users_code import (
+    definitions_of,
+    find_hazard,
+    is_users,
+    reason_against_turns,
+    say_no_turns,
+)
 
 
 def models_of(trainer: Any) -> Iterator[torch.nn.Module]:
@@ -30,10 +35,7 @@ def _why_not_in_turns(trainer: Any) -> str | None:
     held = [each for each in vars(trainer).values() if isinstance(each, torch.nn.Module)]
     models = {id(each): each for each in (*models_of(trainer), *held)}.values()
     modules = [module for model in models for module in model.modules()]
-    try:
-        return find_hazard(trainer, "training_step", modules)
-    except Exception as error:  # A user's object may raise anything when it is looked at.
-        return f"your code cannot be read: {error!r}"
+    return reason_against_turns(lambda: find_hazard(trainer, "training_step", modules))
 
 
 class Accumulation:
@@ -69,10 +71,7 @@ class Accumulation:
             return False
         reason = _why_not_in_turns(self._trainer)
         if reason and not self._offload.config().get("quiet"):
-            sys.stderr.write(
-                f"spillway: micro-batches run one after another, and so each fetches the weights "
-                f"again, because {reason}\n"
-            )
+            say_no_turns(reason)
         self._is_plain = reason is not None
         accelerator = self._trainer.accelerator
         if accelerator.num_processes > 1:

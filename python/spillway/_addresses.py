@@ -44,6 +44,8 @@ def _compare(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _data_ptr(original: Function, owner: torch.Tensor | torch.UntypedStorage) -> Any:
     if isinstance(owner, torch.Tensor):
         _C.note_raw_access(owner)
+    else:
+        _C.note_raw_access_to_storage(owner, not _comparing.get())
     try:
         return original(owner)
     except RuntimeError:

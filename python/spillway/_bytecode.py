@@ -3,7 +3,7 @@
 import dis
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal, TypeAlias
@@ -24,6 +24,8 @@ _CHANGES_CONTAINER = {
     *("pop", "popleft", "popitem", "remove", "discard", "clear", "next", "send"),
     *("heappush", "heappop"),
 }
+# What is called to add a loss or a count to a total. None of it runs a model.
+_TAKES_A_NUMBER = {"item", "detach", "cpu", "float", "int", "len", "numel", "size", "sum", "mean"}
 
 
 @dataclass
@@ -35,6 +37,10 @@ class Effects:
     assigned: str | None = None
     # What it changes in place. Which one is not known, since any variable may refer to it.
     changes: set[Changeable] = field(default_factory=set)
+    # The globals and variables of outer functions that it assigns, and those whose value it needs
+    # for more than to add to it at once.
+    assigned_variables: set[str] = field(default_factory=set)
+    needed_variables: set[str] = field(default_factory=set)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -52,6 +58,30 @@ def _loads(instruction: dis.Instruction, variable: str | None) -> bool:
     )
 
 
+def _only_adds_to(variable: str, following: Iterable[dis.Instruction]) -> bool:
+    """Whether the statement that has loaded it stores it again, and calls no model in between."""
+    unknown_calls = 0
+    for each in following:
+        if each.opname.startswith(("STORE_", "POP_TOP", "RETURN_")):
+            return (
+                each.opname.startswith("STORE_") and each.argval == variable and not unknown_calls
+            )
+        unknown_calls += each.opname in {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
+        unknown_calls -= each.opname in _LOADS_BY_NAME and each.argval in _TAKES_A_NUMBER
+    return False
+
+
+def _note_variables(effects: Effects, listing: list[dis.Instruction], outer: set[str]) -> None:
+    for index, each in enumerate(listing, start=1):
+        action, _, target = each.opname.partition("_")
+        if target == "GLOBAL" or (target == "DEREF" and each.argval in outer):
+            if action != "LOAD":
+                effects.assigned_variables.add(each.argval)
+                effects.assigned = f"`{each.argval}`"
+            elif not _only_adds_to(each.argval, itertools.islice(listing, index, None)):
+                effects.needed_variables.add(each.argval)
+
+
 @functools.cache
 def effects_of(code: CodeType) -> Effects:
     effects = Effects()
@@ -65,12 +95,12 @@ def effects_of(code: CodeType) -> Effects:
             texts = {each for each in part.co_consts if isinstance(each, str)}
             effects.names |= texts
             effects.changes.update(["container"] if texts & _CHANGES_CONTAINER else [])
-        listing = (each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG")
+        listing = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        _note_variables(effects, listing, set(code.co_freevars))
         for before, each in itertools.pairwise(listing):
-            action, _, target = each.opname.partition("_")
             is_own = _loads(before, first)
             if each.opname in _LOADS_BY_NAME:
-                if is_own and target != "GLOBAL":
+                if is_own and each.opname != "LOAD_GLOBAL":
                     effects.own_attributes.add(each.argval)
                 # A loss usually takes the labels out of its inputs, which are its own.
                 takes_an_input = has_inputs and each.argval == "pop" and _loads(before, "inputs")
@@ -80,11 +110,7 @@ def effects_of(code: CodeType) -> Effects:
                 effects.changes.update(("container", "tensor"))
             elif each.opname == "BINARY_OP" and each.argrepr in {"+=", "|="}:
                 effects.changes.add("container")
-            elif action in {"STORE", "DELETE"} and (
-                target == "GLOBAL"
-                or (target == "DEREF" and each.argval in code.co_freevars)
-                or (target == "ATTR" and not (is_own and first_is_private))
-            ):
+            elif each.opname in {"STORE_ATTR", "DELETE_ATTR"} and not (is_own and first_is_private):
                 effects.assigned = f"`{each.argval}`"
     if indirect := effects.names & _ASSIGNS_BY_NAME:
         effects.assigned = f"through `{min(indirect)}`"

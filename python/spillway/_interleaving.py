@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.utils import _named_member_accessor, parametrize
 
 from spillway import _C
+from spillway._users_code import find_shared_variable, reason_against_turns, say_no_turns
 from spillway._wrapping import Function, Replacements, wrapping
 
 Batch = TypeVar("Batch")
@@ -140,8 +141,10 @@ def _watching_modules() -> Iterator[tuple[object, str, object]]:
 class _MicroBatches(Generic[Batch, Result]):
     """python/interleave.cc calls the public methods, for one micro-batch at a time."""
 
-    def __init__(self, work: Callable[[Batch], Result], batches: Sequence[Batch]) -> None:
-        self._work, self._batches = work, batches
+    def __init__(
+        self, work: Callable[[Batch], Result], batches: Sequence[Batch], *, take_turns: bool
+    ) -> None:
+        self._work, self._batches, self._take_turns = work, batches, take_turns
         self._context = contextvars.copy_context()
         self._generators = _generators()
         self._attributes: dict[int, _Attribute] = {}
@@ -149,6 +152,8 @@ class _MicroBatches(Generic[Batch, Result]):
         self.results: dict[int, Result] = {}
 
     def run(self, index: int) -> None:
+        if not self._take_turns:
+            _C.go_on_alone()
         context = self._context.copy()
         context.run(_running.set, functools.partial(self._set, index))
         self.results[index] = context.run(self._work, self._batches[index])
@@ -207,10 +212,16 @@ def _kind_of(work: Any) -> int:
     return id(getattr(work, "__code__", type(work)))
 
 
+_say_once = functools.cache(say_no_turns)
+
+
 def interleave(
-    handle: _C.Offload, work: Callable[[Batch], Result], batches: Sequence[Batch]
+    handle: _C.Offload, work: Callable[[Batch], Result], batches: Sequence[Batch], *, quiet: bool
 ) -> list[Result]:
-    running = _MicroBatches(work, batches)
+    reason = reason_against_turns(lambda: find_shared_variable(work))
+    if reason and not quiet:
+        _say_once(reason)
+    running = _MicroBatches(work, batches, take_turns=reason is None)
     try:
         with _watching_modules:
             _C.interleave(handle, len(batches), _kind_of(work), running)

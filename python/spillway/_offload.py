@@ -298,7 +298,7 @@ class Offload:
         The micro-batches take turns block by block, so that they share each fetch of a weight, and
         the gradients have the plain loop's bits. Each has a thread of its own, with the caller's
         modes and context variables, and only one runs at a time. So `work` must not hold a lock,
-        or keep anything of its own in a variable that the others use, while it calls the model.
+        or keep anything of its own in an object that the others use, while it calls the model.
         From its first use of a weight on, it has random numbers of its own.
 
         An exception in one ends them all and is raised here. The gradients then have some of their
@@ -309,7 +309,8 @@ class Offload:
                 f"spillway: work is a {type(work).__name__}; pass the function first, and then "
                 "the micro-batches"
             )
-        return _interleaving.interleave(self._handle, work, list(micro_batches))
+        quiet = bool(self.config().get("quiet"))
+        return _interleaving.interleave(self._handle, work, list(micro_batches), quiet=quiet)
 
     def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
         """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.

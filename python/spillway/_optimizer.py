@@ -10,11 +10,10 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from spillway import _C
 from spillway._distributed import prepare_for_ranks
-from spillway._helper_threads import refuse_if_helper
 from spillway._offload import Offload, turns
 from spillway._state import Names, ParameterState
 from spillway._state_keeper import StateKeeper
-from spillway._streaming import parameters_of
+from spillway._streaming import parameters_of, refuse_if_helper
 
 _UNSUPPORTED = ("maximize", "capturable", "differentiable")
 
@@ -94,7 +93,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        refuse_if_helper(self.param_groups[0]["params"])
+        refuse_if_helper(self)
         with turns([self.offload]):
             self._current().step()
             self._keeper.show_step()

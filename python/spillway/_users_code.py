@@ -8,7 +8,7 @@ import _thread
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, MutableSet
+from collections.abc import Callable, Iterable, Iterator, MutableSet
 from contextlib import suppress
 from queue import Queue
 from types import FunctionType, MethodType, ModuleType
@@ -112,10 +112,13 @@ def _put_into_library(method: FunctionType) -> Iterator[object]:
                     functions.append(value)
 
 
-def _code_of(modules: list[torch.nn.Module]) -> Iterator[object]:
+def _code_of_every_module() -> Iterator[object]:
     for kind in _KINDS_OF_HOOKS:
         yield from getattr(torch.nn.modules.module, f"_global_{kind}").values()
     yield from (each for each in vars(torch.nn.functional).values() if callable(each))
+
+
+def _code_of(modules: list[torch.nn.Module]) -> Iterator[object]:
     classes = set()
     for module in modules:
         # Modules of one class run the same methods, unless one has a function of its own.
@@ -171,13 +174,14 @@ def _of_users(code: Iterable[object]) -> list[object]:
     return [each for each in code if any(map(is_users, _unwrapped([each])))]
 
 
-def _parts_of(name: str, value: Any) -> Iterator[_Named]:
+def _parts_of(name: str, value: Any, read_modules: set[int]) -> Iterator[_Named]:
     """Those that can be used without being named."""
     yield from ((name, each) for each in _wrapped_by(value))
     if isinstance(value, FunctionType) and is_users(value):
         yield from _mentioned_by(value)
-    elif isinstance(value, torch.nn.Module):
+    elif isinstance(value, torch.nn.Module) and id(value) not in read_modules:
         modules = list(value.modules())
+        read_modules.update(map(id, modules))
         yield from ((name, each) for each in (*modules, *_of_users(_code_of(modules))))
     elif isinstance(value, list | tuple | dict):
         items = itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
@@ -188,7 +192,8 @@ def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
     """All that the code can get at through the names that it mentions, given those owners."""
     found: dict[int, _Named] = {id(each): ("", each) for each in owners}
     names, names_before = set(_IMPLICIT), 0
-    pending: list[_Named] = [("", each) for each in code]
+    read_modules = set(found)
+    pending: list[_Named] = [("", each) for each in (*code, *_of_users(_code_of_every_module()))]
     while pending:
         for name, value in pending:
             if id(value) in found:
@@ -197,11 +202,39 @@ def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
             yield name, value
             if isinstance(value, FunctionType) and is_users(value):
                 names |= effects_of(value.__code__).names
-            pending += *_parts_of(name, value), *_attributes_of(value, names)
+            pending += *_parts_of(name, value, read_modules), *_attributes_of(value, names)
         # What was found earlier may have an attribute whose name has come up since.
         known = found.values() if len(names) > names_before else ()
         pending = [part for _, value in known for part in _attributes_of(value, names)]
         names_before = len(names)
+
+
+def find_shared_variable(work: object) -> str | None:
+    """Names a global or outer variable that the micro-batches would overwrite for each other.
+
+    Unlike `find_hazard`, it trusts the caller of `interleave` with containers and attributes.
+    """
+    reached = (value for _, value in _reach([work], []))
+    functions = [each for each in reached if isinstance(each, FunctionType) and is_users(each)]
+    needed = {name for each in functions for name in effects_of(each.__code__).needed_variables}
+    for function in functions:
+        if both := effects_of(function.__code__).assigned_variables & needed:
+            return f"{function.__qualname__} assigns `{min(both)}`, which they all use"
+    return None
+
+
+def reason_against_turns(find: Callable[[], str | None]) -> str | None:
+    try:
+        return find()
+    except Exception as error:  # A user's object may raise anything when it is looked at.
+        return f"your code cannot be read: {error!r}"
+
+
+def say_no_turns(reason: str) -> None:
+    sys.stderr.write(
+        "spillway: micro-batches run one after another, and so each fetches the weights again, "
+        f"because {reason}\n"
+    )
 
 
 def find_hazard(caller: object, method: str, modules: list[torch.nn.Module]) -> str | None:

@@ -1,12 +1,15 @@
 """Optimizers that run their own code on managed parameters, beside their plain selves."""
 
 import copy
+import functools
 import io
+import pickle
 import unittest
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import bitsandbytes
@@ -199,12 +202,27 @@ class OwnCode(OffloadTest):
                 parameters = self.param_groups[0]["params"]
                 entry = self.state[parameters[0]]
                 torch.set_rng_state(entry.get("random", torch.manual_seed(0).get_state()))
-                for use in (executor.map, pool.map):
+                for use in (executor.map, pool.map, map_by_queue):
                     torch._foreach_mul_(parameters, torch.rand(()).item())
-                    list(use(lambda each: each.data.sub_(each.grad), parameters))
+                    updates = [(each, each.grad * 0.5) for each in parameters]
+                    list(use(lambda pair: pair[0].data.sub_(pair[1]), updates))
                 entry["random"] = torch.get_rng_state()
 
-        executor = self.enterContext(ThreadPoolExecutor(2))
+        def serve() -> None:
+            for call in iter(calls.get, None):
+                results.put(call())
+
+        def map_by_queue(function: Any, items: list[Any]) -> list[Any]:
+            """It wakes a thread that is running already, with no call of `threading`."""
+            for item in items:
+                calls.put(functools.partial(function, item))
+            return [results.get(timeout=60) for _ in items]
+
+        calls: SimpleQueue[Any] = SimpleQueue()
+        results: SimpleQueue[Any] = SimpleQueue()
+        executor = self.enterContext(ThreadPoolExecutor(3))
+        executor.submit(serve)
+        self.addCleanup(calls.put, None)
         pool = self.enterContext(ThreadPool(2))
         model, plain = make_stack(layers=2), make_stack(layers=2)
         self.offload.manage(model)
@@ -229,14 +247,35 @@ class OwnCode(OffloadTest):
         class Pointing(torch.optim.Optimizer):
             def step(self, closure: Any = None) -> Any:
                 copies = [each.grad * 2 for each in self.param_groups[0]["params"]]
-                own = torch.ones(4096)
-                return copies, own, own.data_ptr(), [each.clone() for each in copies]
+                own = [torch.ones(4096), torch.ones(4096)]
+                pointers = [own[0].data_ptr(), own[1].untyped_storage().data_ptr()]
+                return copies, own, pointers, [each.clone() for each in copies]
 
         model = make_stack()
         self.offload.manage(model)
         backward(model, 0)
-        copies, own, pointer, _ = Pointing(model.parameters(), {}).step()
-        self.assertEqual((own.data_ptr(), is_offloaded(copies[0])), (pointer, True))
+        copies, own, pointers, _ = Pointing(model.parameters(), {}).step()
+        self.assertEqual([each.data_ptr() for each in own], pointers)
+        self.assertTrue(is_offloaded(copies[0]))
+
+    def test_it_may_keep_a_sparse_tensor_and_pickle_a_temporary(self) -> None:
+        class Sparse(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self, closure: Any = None) -> Any:
+                for each in self.param_groups[0]["params"]:
+                    if last := self.state[each]:
+                        each.view(-1).sub_(last["largest"].to_dense(), alpha=0.1)
+                    halved = pickle.loads(pickle.dumps(each.grad / 2)).flatten()
+                    values, places = halved.topk(min(600, each.numel()))
+                    self.state[each]["largest"] = torch.sparse_coo_tensor(
+                        places[None], values * 2, halved.shape, check_invariants=True
+                    )
+
+        model, plain = make_stack(layers=2), make_stack(layers=2)
+        self.offload.manage(model)
+        for each in (model, plain):
+            run(each, Sparse(each.parameters(), {}), range(3))
+        self.assert_same(model, plain)
 
     def test_quantized_state_goes_into_the_store_and_comes_back(self) -> None:
         for make in (bitsandbytes.optim.AdamW8bit, torchao.optim.AdamW8bit):

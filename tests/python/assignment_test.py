@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import unittest
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -132,6 +133,25 @@ class Assignment(OffloadTest):
         with self.assertRaisesRegex(RuntimeError, r"\[50, 64\].*\[60, 64\].*erase its entry"):
             optimizer.step()
         self.assert_equal(table.weight.detach(), torch.ones(60, 64))
+
+    def test_a_weight_that_cannot_grow_in_place_keeps_its_sizes(self) -> None:
+        layer = nn.Linear(64, 64).requires_grad_(requires_grad=False)
+        before, larger = layer.weight.clone(), torch.ones(100, 64)
+        self.offload.manage(layer)
+        weight: Tensor = layer.weight
+        for grow in (
+            lambda: weight.resize_(100, 64),
+            lambda: weight.resize_as_(larger),
+            lambda: torch.add(larger, 1, out=weight),
+            lambda: torch.cat([larger], out=weight),
+            lambda: torch.mm(larger, before, out=weight),
+        ):
+            with (
+                warnings.catch_warnings(action="ignore"),
+                self.assertRaisesRegex(RuntimeError, r"cannot resize weight to \[100, 64\]"),
+            ):
+                grow()  # type: ignore[no-untyped-call]
+            self.assert_equal(weight.detach(), before)
 
 
 class Pointers(OffloadTest):

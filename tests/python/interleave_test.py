@@ -1,8 +1,11 @@
 """Interleaved micro-batches beside the plain loop, which they have to match to the bit."""
 
+import contextlib
 import contextvars
+import io
 import os
 import random
+import re
 import signal
 import time
 import unittest
@@ -431,6 +434,53 @@ class SharedState(InterleaveTest):
 
         with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
             self.offload.interleave(work, range(COUNT))
+
+    def test_so_is_a_tensor_without_a_graph_that_a_later_one_has_put_there(self) -> None:
+        model, kept = stack(), {}
+        self.offload.manage(model)
+
+        def work(index: int) -> float:
+            kept["target"] = rows(index) * 2
+            return backward((model(rows(index)) - kept["target"]).square().mean())
+
+        with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
+            self.offload.interleave(work, range(COUNT))
+
+    def test_they_take_no_turns_if_a_variable_would_be_overwritten(self) -> None:
+        total = scale = 0.0
+
+        def adds_across_the_model(model: Any, index: int) -> float:
+            nonlocal total
+            total += model(rows(index)).sum().item()
+            return regress(model, index)
+
+        def keeps_for_later(model: Any, index: int) -> float:
+            nonlocal scale
+            scale = 1 / (index + 1)
+            return backward(model(rows(index)).square().mean() * scale)
+
+        def only_adds(model: Any, index: int) -> float:
+            nonlocal total
+            loss = model(rows(index)).square().mean()
+            total += loss.detach().item() / COUNT
+            return backward(loss)
+
+        for work, name in (
+            (adds_across_the_model, "total"),
+            (keeps_for_later, "scale"),
+            (only_adds, ""),
+        ):
+            outcomes, totals = [], []
+            with contextlib.redirect_stderr(io.StringIO()) as said:
+                for plain in (True, False):
+                    total = 0.0
+                    outcomes.append(self.train(stack, work, plain=plain))
+                    totals.append(total)
+            expected, found = outcomes
+            self.assert_equal(found.state, expected.state)
+            self.assertEqual(*totals)
+            self.assertEqual(re.findall("assigns `(.*)`", said.getvalue()), [name] if name else [])
+            self.assertEqual(found.moved_bytes < 0.75 * expected.moved_bytes, not name)
 
 
 class Calls(OffloadTest):

@@ -186,6 +186,20 @@ class Quantized(PretrainedTest):
                 gradients.append(torch.autograd.grad((x @ weight).sum(), x))
             self.assert_equal(*gradients)
 
+    def test_backward_sees_a_write_through_data_to_a_dequantized_weight(self) -> None:
+        plain = Fp8Linear()
+        layer = copy.deepcopy(plain)
+        self.offload.manage(layer)
+        gradients = []
+        for each in (layer, plain):
+            x = torch.ones(3, 256, requires_grad=True)
+            weight = each.weight.float()
+            loss = (x @ weight @ (weight * 2) @ weight.t()).sum()
+            weight.data[5].mul_(3)
+            del weight
+            gradients.append(torch.autograd.grad(loss, x))
+        self.assert_equal(*gradients)
+
     def test_a_recipe_keeps_no_weight_alive(self) -> None:
         layer = Fp8Linear()
         self.offload.manage(layer)
