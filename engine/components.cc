@@ -51,7 +51,8 @@ absl::StatusOr<std::shared_ptr<Components>> Components::create(
 }
 
 Components::Components(std::unique_ptr<tier::TensorStore> made) : store(std::move(made)) {
-  store->on_lack_of_room(std::bind_front(&Components::free_spare, this));
+  store->on_lack_of_room([this] { await_updates(); },
+                         std::bind_front(&Components::free_spare, this));
 }
 
 // Logs take memory only if their role is kept off the disk. Updates that are under way hold their
@@ -97,10 +98,11 @@ absl::Status Components::synchronize() {
   return status;
 }
 
-void Components::await_prefetches() {
+absl::Status Components::await_prefetches() {
   Stalls stall;
   if (tier::DeviceTier* const tier = device.get()) tier->uploader.await_all(stall);
   stalls.add("(synchronize)", Role::kParameter, stall);
+  return health.status();
 }
 
 absl::Status Components::rescue(const std::filesystem::path& folder) {

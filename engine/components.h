@@ -27,7 +27,7 @@ class Components {
   // Waits for what changes a tensor or its state in the background.
   absl::Status synchronize();
   // Waits for the uploads that were asked for ahead of their use.
-  void await_prefetches();
+  absl::Status await_prefetches();
   bool needs_rescue() const { return !health.status().ok() || store->cannot_write(); }
   // Lets the updates go on that an error has stopped. If the spill drive takes no more writes, they
   // go to `folder` from now on.

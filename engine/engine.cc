@@ -178,7 +178,7 @@ absl::Status Engine::zero(TensorId gradient) {
 
 absl::Status Engine::synchronize() {
   SPILLWAY_RETURN_IF_ERROR(components_->synchronize());
-  components_->await_prefetches();
+  SPILLWAY_RETURN_IF_ERROR(components_->await_prefetches());
   return components_->latest_save.take_error();
 }
 

@@ -165,7 +165,7 @@ TEST_F(FaultsTest, AStalledDriveIsAnErrorUntilItAnswersAgain) {
 TEST_F(FaultsTest, AnEngineEndsWithAnUpdateAndItsRequestsInFlight) {
   for (const bool stalls : {false, true}) {
     Config config = config_in(dir, Bytes::kib(256));
-    config.io_timeout = std::chrono::seconds(1);
+    if (stalls) config.io_timeout = std::chrono::seconds(1);
     engine = faulty_engine(config, faults);
     const Parameter parameter = add_with_gradient("fc.weight", 200'000);
     faults->hold = stalls;

@@ -152,10 +152,9 @@ print(tuple(each.__wrapped__ for each in wrapped) == original)
         self.addCleanup(done.set)
         for wait in (self.offload.synchronize, self.offload.stats, optimizer.step):
             before = turns[0]
-            for _ in range(100_000):
+            deadline = time.monotonic() + 60
+            while turns[0] == before and time.monotonic() < deadline:
                 wait()
-                if turns[0] > before:
-                    break
             self.assertGreater(turns[0], before, wait)
 
     def test_threads_train_side_by_side(self) -> None:

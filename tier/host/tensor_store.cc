@@ -159,6 +159,9 @@ absl::Status TensorStore::set_host_budget(uint64_t bytes) {
 
 absl::Status TensorStore::with_room(absl::FunctionRef<absl::Status()> attempt) {
   absl::Status status = attempt();
+  if (!absl::IsResourceExhausted(status)) return status;
+  await_work_();
+  status = attempt();
   // Even if there is nothing to free, another thread may just have freed it.
   for (bool freed = true; absl::IsResourceExhausted(status) && freed; status = attempt())
     freed = free_spare_(Tier::kDisk);

@@ -183,9 +183,11 @@ class TensorStore {
   bool reserve_spare(uint64_t chunks, uint64_t free_bytes) {
     return cache_->reserve_spare(chunks, free_bytes);
   }
-  // Before the store refuses anything for lack of room in a tier, it calls this for as long as it
-  // says that it has freed spare buffers there. Set it before the first of those is made.
-  void on_lack_of_room(std::function<bool(Tier)> free_spare) {
+  // Before the store refuses anything for lack of room in a tier, it calls `free_spare` for as long
+  // as that says that it has freed spare buffers there. For the disk it first tries again after
+  // `await_work`, which costs nothing but time. Set them before the first spare buffer is made.
+  void on_lack_of_room(std::function<void()> await_work, std::function<bool(Tier)> free_spare) {
+    await_work_ = std::move(await_work);
     free_spare_ = std::move(free_spare);
   }
   void trim_spill_space(bool thoroughly) { cache_->trim_spill_space(thoroughly); }
@@ -294,6 +296,7 @@ class TensorStore {
   std::unique_ptr<ChunkCache> cache_;
   std::unique_ptr<HostLimit> limit_;
   Stats constants_;
+  std::function<void()> await_work_ = [] {};
   std::function<bool(Tier)> free_spare_ = [](Tier /*tier*/) { return false; };
   std::atomic<Tick> now_ = 0;
   std::atomic<Family> in_place_family_ = kFirstInPlaceFamily;

@@ -17,6 +17,21 @@ class BackgroundSaveTest : public CheckpointTest {
     return must(save_checkpoint_async(path, run.parts()));
   }
 
+  // The save's buffer then needs no write to find room, even beside an update.
+  Config with_free_room() const {
+    Config own = config_of(StateFormat::kExact, Bytes::kib(400));
+    own.thresholds.host = {0.5, 0.6};
+    own.threads = 1;
+    return own;
+  }
+
+  void step_on_held_drive(SmallRun& run) const {
+    must(run.engine.synchronize());
+    EXPECT_TRUE(eventually([&] { return run.engine.stats().host.used_bytes <= 240 << 10; }));
+    faults->hold = true;
+    must(run.engine.step(run.parameters, run.options));
+  }
+
   void expect_checkpoint_of_step(int step) const {
     SmallRun loaded(config, kElements);
     SmallRun undisturbed(config, kElements);
@@ -33,15 +48,12 @@ class BackgroundSaveTest : public CheckpointTest {
 
 TEST_F(BackgroundSaveTest, ItWaitsNeitherForTheUpdateNorForTheDrive) {
   for (const int length : {1, 4}) {
-    Config own = config_of(StateFormat::kExact, Bytes::kib(400));
+    Config own = with_free_room();
     own.log_length = length;
-    own.thresholds.host = {0.5, 0.6};  // so that its buffer needs no write to find room
     SmallRun run(faulty_engine(own, faults), kElements);
     run.train(6);
     run.accumulate();
-    must(run.engine.synchronize());
-    faults->hold = true;
-    must(run.engine.step(run.parameters, run.options));
+    step_on_held_drive(run);
     const PendingSave saving = begin_save(run);
     EXPECT_FALSE(saving.done());
     faults->hold = false;
@@ -55,16 +67,13 @@ TEST_F(BackgroundSaveTest, ItWaitsNeitherForTheUpdateNorForTheDrive) {
 }
 
 TEST_F(BackgroundSaveTest, TheLogMayGrowWhileItsUpdateIsStillUnderWay) {
-  Config own = config_of(StateFormat::kExact, Bytes::kib(400));
+  Config own = with_free_room();
   own.log_length = 6;
-  own.thresholds.host = {0.5, 0.6};
   own.disk_budget = Bytes::kib(1500);
   SmallRun run(faulty_engine(own, faults), kElements);
   run.train(6);
   run.accumulate();
-  must(run.engine.synchronize());
-  faults->hold = true;
-  must(run.engine.step(run.parameters, run.options));
+  step_on_held_drive(run);
   const uint64_t length = run.engine.stats().log_length;
   ASSERT_GT(length, 1);
   must(run.engine.set_budgets({.disk = Bytes::mib(16)}));

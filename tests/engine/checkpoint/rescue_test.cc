@@ -8,10 +8,11 @@ namespace {
 class RescueTest : public CheckpointTest {
  protected:
   // The run is in the middle of its third update when the fault begins.
-  SmallRun fail_in_update(const std::function<void()>& begin_fault) {
-    Config impatient = config;
-    impatient.io_timeout = std::chrono::seconds(2);
-    SmallRun run(faulty_engine(impatient, faults), kElements);
+  SmallRun fail_in_update(const std::function<void()>& begin_fault,
+                          std::chrono::milliseconds io_timeout = Config().io_timeout) {
+    Config own = config;
+    own.io_timeout = io_timeout;
+    SmallRun run(faulty_engine(own, faults), kElements);
     run.train(2);
     run.accumulate();
     must(run.engine.synchronize());
@@ -73,7 +74,7 @@ TEST_F(RescueTest, AfterFailedReadsItWaitsForTheDriveToMend) {
 }
 
 TEST_F(RescueTest, AndSoItDoesAfterAStall) {
-  SmallRun run = fail_in_update([] {});
+  SmallRun run = fail_in_update([] {}, std::chrono::seconds(2));
   EXPECT_THAT(error_of(run.engine.synchronize()), ::testing::HasSubstr("no answer"));
   faults->hold = false;
   absl::Status saved;

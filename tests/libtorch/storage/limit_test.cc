@@ -7,6 +7,7 @@
 #include "core/sizes.h"
 #include "libtorch/platform/cpu_allocator.h"
 #include "tests/libtorch/fixture.h"
+#include "tests/support/eventually.h"
 
 namespace spillway::testing {
 namespace {
@@ -137,11 +138,15 @@ TEST_F(Report, NamesTheLargestHoldersOfEachTier) {
   optimizer.step();
   const torch::Tensor kept = model->forward(randn({100, 64}));
 
-  const MemoryReport report = on.memory_report();
-  ASSERT_GE(report.disk.largest.size(), 3);
+  // A chunk counts once its write has ended.
+  MemoryReport report;
+  ASSERT_TRUE(eventually([&] {
+    report = on.memory_report();
+    return report.disk.largest.size() >= 3 &&
+           report.disk.largest[0].bytes == 2 * 64 * 1024 * sizeof(float);
+  }));
   EXPECT_EQ(report.disk.largest[0].name, "0.weight");
   EXPECT_EQ(report.disk.largest[0].role, Role::kOptimizerState);
-  EXPECT_EQ(report.disk.largest[0].bytes, 2 * 64 * 1024 * sizeof(float));
   EXPECT_NEAR(report.host.outside_bytes, rss_bytes(), Bytes::mib(4).count());
   EXPECT_THAT(to_string(report), AllOf(HasSubstr("activations at 0"), HasSubstr("0.weight.grad"),
                                        HasSubstr("budget of 120 KiB")));

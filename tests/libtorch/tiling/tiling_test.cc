@@ -300,16 +300,20 @@ TEST_F(HostTiling, AStepMovesEachByteNoMoreOftenThanItHasTo) {
   const Offload roomier(config);
   nn::Linear layer(4000, 1000);
   AdamW optimizer(layer->parameters(), {}, roomier);
+  const auto stats_after_update = [&] {
+    roomier.synchronize();
+    return roomier.stats();
+  };
   Stats before;
   for (int step = 0; step < 6; ++step) {
-    if (step == 3) before = roomier.stats();
+    if (step == 3) before = stats_after_update();
     optimizer.zero_grad();
     layer(randn({2, 4000}).requires_grad_()).square().mean().backward();
     optimizer.clip_grad_norm(0.1);
     optimizer.step();
   }
   // The update reads 16 and writes 12, and backward reads 4 and writes 4. Forward reads 4 at most.
-  const Stats after = roomier.stats();
+  const Stats after = stats_after_update();
   EXPECT_LE((after.disk_read_bytes - before.disk_read_bytes) / 3, 25 * 4'000'000);
   EXPECT_LE((after.disk_written_bytes - before.disk_written_bytes) / 3, 17 * 4'000'000);
 }

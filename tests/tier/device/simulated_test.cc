@@ -209,6 +209,7 @@ TEST_F(SimulatedCard, AReadThatFailsOnTheWayUpIsReportedAndCanBeTriedAgain) {
   must(faulty.use_device());
   const auto ids = add_several(faulty, 20, kBytes);
   for (const double rate : {0.0, 0.0, 1.0, 0.0}) {
+    must(faulty.synchronize());
     faults->corrupt_read_rate = rate;
     size_t intact = 0;
     for (size_t i = 0; i < ids.size(); ++i) {

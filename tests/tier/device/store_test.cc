@@ -346,6 +346,7 @@ TEST_F(DeviceStore, WeightsThatDoNotFitAreFetchedAheadAndAShareOfThemStays) {
     for (int pass = 0; pass < count; ++pass) {
       for (const TensorId id : ids) look(engine, id, stream);
     }
+    must(engine.synchronize());
     return engine.stats();
   };
   const Stats before = passes(3);
