@@ -110,12 +110,10 @@ void bind_tensors(py::module_& module) {
                libtorch::StreamedStep::expose(tensor);
                libtorch::Dequantized::forget(tensor);
              }));
-  module.def("note_raw_access_to_storage",
-             torch::wrap_pybind_function([](const c10::Storage& storage, bool keeps_pointer) {
-               libtorch::StreamedStep* const step = libtorch::StreamedStep::current();
-               if (step != nullptr) step->flush();
-               if (step != nullptr && keeps_pointer)
-                 step->keep_in_place(storage.unsafeGetStorageImpl());
+  module.def("note_raw_access_to_storage", unlocked([](const c10::Storage& storage) {
+               const at::Tensor on_it = libtorch::tensor_on(storage, c10::kByte, {0, 1});
+               libtorch::tag(on_it);
+               libtorch::StreamedStep::expose(on_it);
              }));
   module.def("contents_of", torch::wrap_pybind_function(&contents_of));
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));

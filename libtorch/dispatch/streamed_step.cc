@@ -31,25 +31,34 @@ bool is_worth_moving(const Runtime& runtime, const at::Tensor& tensor) {
          ManagedStorage::of(tensor) == nullptr;
 }
 
-struct Steps {
-  Mutex mutex;
-  std::vector<std::shared_ptr<StreamedStep::Handle>> handles ABSL_GUARDED_BY(mutex);
-  std::atomic<int> count = 0;
-};
+// The steps that this thread is within.
 thread_local int own_steps = 0;
-
-// Never destroyed, since other threads may outlive the main one.
-Steps& steps() {
-  static auto* const all = new Steps;
-  return *all;
-}
 
 }  // namespace
 
-std::unique_lock<std::recursive_mutex> StreamedStep::Handle::lock() {
-  std::unique_lock held(mutex, std::try_to_lock);
-  if (!held) wait([&] { held.lock(); });
-  return held;
+struct StreamedStep::Handle {
+  std::unique_lock<std::recursive_mutex> lock() {
+    std::unique_lock held(mutex, std::try_to_lock);
+    if (!held) wait([&] { held.lock(); });
+    return held;
+  }
+
+  StreamedStep* step = nullptr;
+  const std::thread::id thread = std::this_thread::get_id();
+  const ForkWatch fork_watch;
+  std::recursive_mutex mutex;
+};
+
+struct StreamedStep::Steps {
+  Mutex mutex;
+  std::vector<std::shared_ptr<Handle>> handles ABSL_GUARDED_BY(mutex);
+  std::atomic<int> count = 0;
+};
+
+// Never destroyed, since other threads may outlive the main one.
+StreamedStep::Steps& StreamedStep::steps() {
+  static auto* const all = new Steps;
+  return *all;
 }
 
 std::unique_ptr<StreamedStep> StreamedStep::begin(const std::string& optimizer,
@@ -82,14 +91,17 @@ std::unique_ptr<StreamedStep> StreamedStep::begin(const std::string& optimizer,
 
 StreamedStep::StreamedStep(std::shared_ptr<Runtime> runtime, std::string optimizer,
                            bool counts_as_step, TensorId weights)
-    : runtime_(std::move(runtime)),
+    : StepScope(runtime->step_idle_since),
+      runtime_(std::move(runtime)),
       turn_(runtime_->take_turn()),
       optimizer_(std::move(optimizer)),
-      counts_as_step_(counts_as_step) {
+      counts_as_step_(counts_as_step),
+      handle_(std::make_shared<Handle>()) {
   // The engine measures the card, and must not wake another that happens to be current.
   const c10::DeviceGuard guard(runtime_->device());
   check(runtime_->engine.begin_own_step(weights));
   enter();
+  handle_->step = this;
   Steps& all = steps();
   const MutexLock lock(all.mutex);
   all.handles.push_back(handle_);
@@ -142,97 +154,110 @@ void StreamedStep::note_made(const at::Tensor& tensor) {
   if (!is_worth_moving(*runtime_, tensor) || torch::autograd::get_current_graph_task_id() >= 0)
     return;
   tag(tensor);
-  const auto lock = handle_->lock();
-  made_.push_back({tensor.storage().getWeakStorageImpl(), tensor.scalar_type(),
-                   c10::DimVector(tensor.sizes())});
+  Made made{tensor.storage().getWeakStorageImpl(), tensor.scalar_type(),
+            c10::DimVector(tensor.sizes())};
+  const UnwindableLock lock(made_mutex_);
+  made_.push_back(std::move(made));
+}
+
+void StreamedStep::keep_in_place(const c10::StorageImpl* storage) {
+  const UnwindableLock lock(made_mutex_);
+  for (const Made& made : made_) {
+    if (made.storage._unsafe_get_target() == storage)
+      made.storage._unsafe_get_target()->set_resizable(false);
+  }
+}
+
+std::optional<StreamedStep::Made> StreamedStep::take_oldest(size_t spared) {
+  const UnwindableLock lock(made_mutex_);
+  if (made_.size() <= spared) return std::nullopt;
+  std::erase_if(made_, [](const Made& made) { return made.storage.expired(); });
+  const auto end = made_.end() - static_cast<std::ptrdiff_t>(std::min(spared, made_.size()));
+  const auto oldest =
+      std::find_if(made_.begin(), end, [](const Made& made) { return made.use.expired(); });
+  if (oldest == end) return std::nullopt;
+  Made taken = std::move(*oldest);
+  made_.erase(oldest);
+  return taken;
 }
 
 void StreamedStep::move_all_but(size_t newest) {
-  if (made_.size() <= newest) return;
-  std::erase_if(made_, [](const Made& made) { return made.storage.expired(); });
-  while (made_.size() > newest) {
-    const Made made = std::move(made_.front());
-    made_.pop_front();
-    if (const auto storage = made.storage.lock()) {
-      ManagedStorage::move_in(runtime_, *storage, made.type, name_for(made.sizes),
+  while (const std::optional<Made> made = take_oldest(newest)) {
+    if (const auto storage = made->storage.lock()) {
+      ManagedStorage::move_in(runtime_, *storage, made->type, name_for(made->sizes),
                               {Role::kOptimizerState});
     }
   }
 }
 
 void StreamedStep::flush() {
+  const Busy busy(*this);
   const auto lock = handle_->lock();
   chains_.run_all([this] { move_all_but(kTemporaries); });
 }
 
 bool StreamedStep::any_on_other_threads() { return steps().count > own_steps; }
 
-void StreamedStep::each_on_other_threads(absl::FunctionRef<void(StreamedStep&)> visit) {
-  if (!any_on_other_threads()) return;
+void StreamedStep::each_step(bool also_own, absl::FunctionRef<void(StreamedStep&)> visit) {
   Steps& all = steps();
+  if (all.count == 0) return;
   std::vector<std::shared_ptr<Handle>> handles;
   {
     const MutexLock lock(all.mutex);
     handles = all.handles;
   }
   for (const auto& handle : handles) {
-    if (handle->thread == std::this_thread::get_id()) continue;
+    const bool is_own = handle->thread == std::this_thread::get_id();
+    if ((is_own && !also_own) || handle->fork_watch.in_child()) continue;
     const auto lock = handle->lock();
     if (handle->step != nullptr) visit(*handle->step);
   }
 }
 
-void StreamedStep::catch_up(at::TensorList tensors) {
-  each_on_other_threads([&](StreamedStep& step) { step.share(tensors); });
+StreamedStep::Uses StreamedStep::catch_up(at::TensorList tensors) {
+  Uses uses;
+  if (any_on_other_threads() && std::ranges::any_of(tensors, is_tagged))
+    each_step(/*also_own=*/false, [&](StreamedStep& step) { step.share(tensors, uses); });
+  return uses;
 }
 
-void StreamedStep::share(at::TensorList tensors) {
+// It runs on another thread than the step's.
+void StreamedStep::share(at::TensorList tensors, Uses& uses) {
   const auto go_back =
       c10::make_scope_exit([own = std::exchange(running, this)] { running = own; });
   try {
+    // An idle step uses none of its results, and its next operation waits for this call.
+    if (is_idle()) move_all_but(kTemporaries);
     chains_.run_before(tensors);
   } catch (...) {
     failure_ = std::current_exception();
     throw;
   }
-  const auto stays_own = [&](const Made& made) {
-    return std::ranges::none_of(tensors, [&](const at::Tensor& each) {
+  const UnwindableLock lock(made_mutex_);
+  for (Made& made : made_) {
+    const auto is_on_it = [&](const at::Tensor& each) {
       return is_tagged(each) && each.has_storage() &&
              each.storage().unsafeGetStorageImpl() == made.storage._unsafe_get_target();
-    });
-  };
-  const auto used = std::stable_partition(made_.begin(), made_.end(), stays_own);
-  shared_.insert(shared_.end(), used, made_.end());
-  made_.erase(used, made_.end());
+    };
+    if (std::ranges::none_of(tensors, is_on_it)) continue;
+    const std::shared_ptr<const void> use = made.use.lock();
+    made.use = uses.emplace_back(use ? use : std::make_shared<char>());
+  }
 }
 
 void StreamedStep::expose(const at::Tensor& tensor) {
-  const c10::StorageImpl* const storage =
-      tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
-  each_on_other_threads([&](StreamedStep& step) {
-    step.share(tensor);
-    step.keep_in_place(storage);
+  if (!is_tagged(tensor) || !tensor.has_storage()) return;
+  if (StreamedStep* const own = current()) own->flush();
+  const Uses uses = catch_up(tensor);
+  each_step(/*also_own=*/true, [&](StreamedStep& step) {
+    step.keep_in_place(tensor.storage().unsafeGetStorageImpl());
   });
-  if (StreamedStep* const own = current()) {
-    own->flush();
-    own->keep_in_place(storage);
-  }
-}
-
-void StreamedStep::keep_in_place(const c10::StorageImpl* storage) {
-  const auto lock = handle_->lock();
-  for (const auto* const all : {&made_, &shared_}) {
-    for (const Made& made : *all) {
-      if (made.storage._unsafe_get_target() == storage)
-        made.storage._unsafe_get_target()->set_resizable(false);
-    }
-  }
 }
 
 void StreamedStep::finish() {
+  const Busy busy(*this);
   const auto lock = handle_->lock();
   flush();
-  made_.insert(made_.end(), shared_.begin(), shared_.end());
   move_all_but(0);
   if (failure_) std::rethrow_exception(failure_);
   if (counts_as_step_ && !runtime_->has_announced_own_step.exchange(true))

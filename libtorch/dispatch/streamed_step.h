@@ -2,7 +2,6 @@
 #pragma once
 
 #include <deque>
-#include <thread>
 
 #include "libtorch/dispatch/chains.h"
 
@@ -40,23 +39,16 @@ class StreamedStep final : public StepScope {
   // Call it at the end, also after an exception.
   void finish();
 
+  // While another thread has one, a result of the step stays where it is.
+  using Uses = std::vector<std::shared_ptr<const void>>;
   static bool any_on_other_threads();
   // Brings the tensors up to date with the steps of other threads.
-  static void catch_up(at::TensorList tensors);
+  [[nodiscard]] static Uses catch_up(at::TensorList tensors);
   // For a tensor whose address this thread is about to take. If it is in ordinary memory, it stays.
   static void expose(const at::Tensor& tensor);
   // How a thread waits for another one's work on a step. Python lets go of its lock meanwhile.
   static inline void (*wait)(absl::FunctionRef<void()>) = [](absl::FunctionRef<void()> blocked) {
     blocked();
-  };
-
-  // It guards a step, and outlasts it for the other threads that have found it.
-  struct Handle {
-    std::unique_lock<std::recursive_mutex> lock();
-
-    StreamedStep* step;
-    const std::thread::id thread = std::this_thread::get_id();
-    std::recursive_mutex mutex;
   };
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
@@ -65,25 +57,34 @@ class StreamedStep final : public StepScope {
   }
 
  private:
+  // Its mutex guards a step's chains and moves. It outlasts the step for threads that have found
+  // it.
+  struct Handle;
+  struct Steps;
   struct Made {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     c10::ScalarType type;
     c10::DimVector sizes;
+    std::weak_ptr<const void> use;
   };
 
-  static void each_on_other_threads(absl::FunctionRef<void(StreamedStep&)> visit);
-  void share(at::TensorList tensors);
+  static Steps& steps();
+  static void each_step(bool also_own, absl::FunctionRef<void(StreamedStep&)> visit);
+  void share(at::TensorList tensors, Uses& uses);
+  std::optional<Made> take_oldest(size_t spared);
   void move_all_but(size_t newest);
 
   const std::shared_ptr<Runtime> runtime_;
   const Runtime::Turn turn_;
   const std::string optimizer_;
   const bool counts_as_step_;
-  const std::shared_ptr<Handle> handle_ = std::make_shared<Handle>(this);
-  std::deque<Made> made_;
-  std::deque<Made> shared_;     // another thread may be using these, so they move only at the end
-  std::exception_ptr failure_;  // of arithmetic that another thread has run
+  const std::shared_ptr<Handle> handle_;
   Chains chains_{[this](const at::Tensor& made) { note_made(made); }};
+  std::exception_ptr failure_;  // of arithmetic that another thread has run
+
+  // An operation takes this one under its lease, which a chain may be waiting for.
+  Mutex made_mutex_;
+  std::deque<Made> made_ ABSL_GUARDED_BY(made_mutex_);
 };
 
 }  // namespace spillway::libtorch

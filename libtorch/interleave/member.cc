@@ -83,9 +83,12 @@ void Member::run_operation(const c10::OperatorHandle& op, torch::jit::Stack& sta
   }
   absl::InlinedVector<const c10::StorageImpl*, 6> given;
   absl::InlinedVector<at::Tensor, 2> parameters;
+  bool from_weights = false;
   for (const Operand& operand : operands) {
     const at::Tensor& tensor = *operand.tensor;
     given.push_back(plain_storage_of(tensor));
+    from_weights = from_weights || profiler_.is_from_weights(given.back()) ||
+                   (tensor.dim() > 1 && weights_of(tensor) != nullptr);
     note_place_in_graph(tensor);
     if (has_values && !is_backward_of_batch_norm(schema)) touch(operand);
     if (!is_parameter(tensor) || profiler_.has_made(given.back())) continue;
@@ -100,7 +103,7 @@ void Member::run_operation(const c10::OperatorHandle& op, torch::jit::Stack& sta
     each_tensor(value, [&](const at::Tensor& result) {
       const c10::StorageImpl* const storage = plain_storage_of(result);
       if (storage != nullptr && std::ranges::find(given, storage) == given.end())
-        profiler_.note_made(result);
+        profiler_.note_made(result, from_weights);
     });
   }
 }

@@ -78,9 +78,11 @@ void Member::note_place_in_graph(const at::Tensor& tensor) {
                          tensor.grad_fn()->thread_id() != at::RecordFunction::currentThreadId();
   for (const auto& other : group_.members) {
     // In a plain loop, a later one would not have begun.
-    const bool is_foreign = has_graph ? !other->has_ended_ : other->index_ > index_;
-    TORCH_CHECK(!is_foreign || !other->profiler_.has_made(storage), "spillway: micro-batch ",
-                index_, " uses a result of micro-batch ", other->index_,
+    const bool is_foreign =
+        has_graph ? !other->has_ended_ && other->profiler_.has_made(storage)
+                  : other->index_ > index_ && other->profiler_.is_from_weights(storage);
+    TORCH_CHECK(!is_foreign, "spillway: micro-batch ", index_, " uses a result of micro-batch ",
+                other->index_,
                 ", which it takes turns with. They share a variable or a list, as when a hook ",
                 "collects outputs; give each micro-batch its own, or run them in a plain loop");
   }

@@ -9,10 +9,11 @@ const c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {
   return is_plain ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() : nullptr;
 }
 
-void Profiler::note_made(const at::Tensor& result) {
+void Profiler::note_made(const at::Tensor& result, bool from_weights) {
   const c10::Storage& storage = result.unsafeGetTensorImpl()->unsafe_storage();
   const c10::StorageImpl* const own = storage.unsafeGetStorageImpl();
-  if (made_.try_emplace(own, storage.getWeakStorageImpl()).second && !is_tagged(result))
+  if (made_.try_emplace(own, Made{storage.getWeakStorageImpl(), from_weights}).second &&
+      !is_tagged(result))
     alive_.push_back({own, storage.nbytes(), tier_of(result.device())});
 }
 
@@ -24,7 +25,7 @@ uint64_t Profiler::add_point(uint64_t name) {
   uint64_t bytes = 0;
   std::erase_if(alive_, [&](const Alive& each) {
     const auto made = made_.find(each.storage);
-    const size_t users = made->second.use_count();
+    const size_t users = made->second.storage.use_count();
     if (users == 0) made_.erase(made);
     // What only autograd has may go to the store.
     if (users == 0 || (users == 1 && activations_.holds(each.storage))) return true;

@@ -18,8 +18,13 @@ class Profiler {
   explicit Profiler(const Activations& activations) : activations_(activations) {}
 
   // For a result with a plain storage that no argument had.
-  void note_made(const at::Tensor& result);
+  void note_made(const at::Tensor& result, bool from_weights);
   bool has_made(const c10::StorageImpl* storage) const { return made_.contains(storage); }
+  // Whether it has been computed from a matrix of weights. A cached mask or table has not.
+  bool is_from_weights(const c10::StorageImpl* storage) const {
+    const auto found = made_.find(storage);
+    return found != made_.end() && found->second.is_from_weights;
+  }
   // It no longer counts as alive, since a gradient takes it over.
   void give_up(const c10::StorageImpl* storage);
 
@@ -33,6 +38,10 @@ class Profiler {
   MicroBatchProfile profile;
 
  private:
+  struct Made {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    bool is_from_weights;
+  };
   struct Alive {
     const c10::StorageImpl* storage;
     uint64_t bytes;
@@ -40,7 +49,7 @@ class Profiler {
   };
 
   const Activations& activations_;
-  absl::flat_hash_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> made_;
+  absl::flat_hash_map<const c10::StorageImpl*, Made> made_;
   std::vector<Alive> alive_;
 };
 

@@ -122,7 +122,15 @@ Runtime::Turn Runtime::take_turn() {
   TORCH_CHECK(!planning || planning_thread.load() == std::this_thread::get_id(),
               "spillway: another thread is making a plan, which would undo this call; wait for it "
               "to end");
-  return {.lock = std::unique_lock(turn_)};
+  constexpr std::chrono::seconds kPatience(5);
+  Turn turn{.lock = std::unique_lock(turn_, std::defer_lock)};
+  while (!turn.lock.try_lock_for(kPatience)) {
+    TORCH_CHECK(step_idle_since.load() > StepScope::Clock::now() - kPatience,
+                "spillway: an optimizer's step on another thread seems to wait for this call, "
+                "which waits for that step to end. A step cannot have other threads take steps, "
+                "clip or save; do those one after another");
+  }
+  return turn;
 }
 
 void Runtime::complete(MemoryReport& report) const {

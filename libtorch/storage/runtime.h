@@ -49,10 +49,11 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   uint64_t least_of_ranks(uint64_t own);
   // Whatever steps, moves tensors into the store, plans, saves or loads holds this throughout.
   // Nobody may ask for it with Python's lock held. A plan may be waiting for the very thread that
-  // asks, so then that thread is refused. So is a micro-batch, whose caller has it.
+  // asks, so then that thread is refused. So is a micro-batch, whose caller has it, and a thread
+  // that an optimizer's step seems to be waiting for.
   struct Turn {
     StepScope::Pause pause;
-    std::unique_lock<std::recursive_mutex> lock;
+    std::unique_lock<std::recursive_timed_mutex> lock;
   };
   Turn take_turn();
   // Adds what only LibTorch's side knows.
@@ -69,6 +70,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   std::atomic<std::thread::id> planning_thread;
   std::atomic<bool> has_run_backward = false;   // on shared weights
   std::atomic<bool> has_new_gradients = false;  // since an optimizer last stepped with its own code
+  StepScope::IdleSince step_idle_since = StepScope::kNotIdle;
   std::atomic<bool> has_had_trainer = false;
   std::atomic<bool> has_announced_own_step = false;
   Activations activations{*this};
@@ -81,7 +83,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
 
  private:
   const ForkWatch fork_watch_;
-  std::recursive_mutex turn_;
+  std::recursive_timed_mutex turn_;
 };
 
 // The turns of all those, taken in an order that is the same for every thread.

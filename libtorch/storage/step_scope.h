@@ -5,6 +5,8 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <atomic>
+#include <chrono>
 #include <utility>
 
 #include "libtorch/platform/internals.h"
@@ -13,6 +15,25 @@ namespace spillway::libtorch {
 
 class StepScope {
  public:
+  using Clock = std::chrono::steady_clock;
+  // Since when a step's thread has been in the optimizer's own code, with no operation under way.
+  using IdleSince = std::atomic<Clock::time_point>;
+  static constexpr Clock::time_point kNotIdle = Clock::time_point::max();
+
+  // The step's own thread does not count as idle while one exists.
+  class Busy {
+   public:
+    explicit Busy(const StepScope& step)
+        : since_(step.idle_since_), was_idle_(since_.exchange(kNotIdle) != kNotIdle) {}
+    ~Busy() { since_ = was_idle_ ? Clock::now() : kNotIdle; }
+    Busy(const Busy&) = delete;
+    Busy& operator=(const Busy&) = delete;
+
+   private:
+    IdleSince& since_;
+    const bool was_idle_;
+  };
+
   // Runs what the step has put off, and has this thread work as outside one while it lasts.
   class Pause {
    public:
@@ -36,7 +57,10 @@ class StepScope {
   virtual void flush() = 0;
 
  protected:
+  explicit StepScope(IdleSince& idle_since) : idle_since_(idle_since) {}
   ~StepScope() = default;
+
+  bool is_idle() const { return is_entered_ && idle_since_.load() != kNotIdle; }
 
   // All operations are intercepted. A backward pass stays on this thread, so that its are too.
   void enter() {
@@ -46,16 +70,22 @@ class StepScope {
     c10::impl::tls_set_dispatch_key_included(kKey, true);
     autograd.set_multithreading_enabled(false);
     running = this;
+    is_entered_ = true;
+    idle_since_ = Clock::now();
   }
-  void leave() const {
+  void leave() {
     c10::impl::tls_set_dispatch_key_included(kKey, was_included_);
     c10::AutogradState::get_tls_state().set_multithreading_enabled(had_threads_);
     running = nullptr;
+    is_entered_ = false;
+    idle_since_ = kNotIdle;
   }
 
   static inline thread_local StepScope* running = nullptr;
 
  private:
+  IdleSince& idle_since_;
+  std::atomic<bool> is_entered_ = false;
   bool was_included_ = false;
   bool had_threads_ = true;
 };

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from spillway._interleaving import interleave
 from spillway._offload import Offload
 from spillway._users_code import (
     definitions_of,
@@ -87,7 +88,7 @@ class Accumulation:
         done = {id(each) for each in prepared}
         own["_prepare_inputs"] = lambda inputs: inputs if id(inputs) in done else prepare(inputs)
         try:
-            return self._offload.interleave(step, prepared)
+            return interleave(self._offload._handle, step, prepared, take_turns=True)
         finally:
             own.update(_prepare_inputs=prepare) if was_own else own.pop("_prepare_inputs")
 

@@ -44,14 +44,17 @@ def _compare(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _data_ptr(original: Function, owner: torch.Tensor | torch.UntypedStorage) -> Any:
     if isinstance(owner, torch.Tensor):
         _C.note_raw_access(owner)
-    else:
-        _C.note_raw_access_to_storage(owner, not _comparing.get())
+    elif not _comparing.get():
+        _C.note_raw_access_to_storage(owner)
     try:
         return original(owner)
     except RuntimeError:
         storage = owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner
-        if not _comparing.get() or _C.contents_of(storage) is None:
+        if not _comparing.get():
             raise
+        # This runs what an optimizer's step has put off, which may give the storage memory.
+        if _C.contents_of(storage) is None:
+            return original(owner)
     offset = owner.storage_offset() * owner.itemsize if isinstance(owner, torch.Tensor) else 0
     # It lies beyond every real address, with room for each storage's offsets. It is no int, so code
     # that would read from it gets an error.

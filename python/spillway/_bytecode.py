@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal, TypeAlias
 
+import torch
+
 Changeable: TypeAlias = Literal["container", "tensor"]
 
 CONSTRUCTORS = {"__init__", "__post_init__"}
@@ -24,8 +26,8 @@ _CHANGES_CONTAINER = {
     *("pop", "popleft", "popitem", "remove", "discard", "clear", "next", "send"),
     *("heappush", "heappop"),
 }
-# What is called to add a loss or a count to a total. None of it runs a model.
-_TAKES_A_NUMBER = {"item", "detach", "cpu", "float", "int", "len", "numel", "size", "sum", "mean"}
+# What may be called to add a loss or a count to a total. None of it runs a model.
+_RUNS_NO_MODEL = {*dir(torch.Tensor), "len", "round"} - {"backward"}
 
 
 @dataclass
@@ -67,7 +69,10 @@ def _only_adds_to(variable: str, following: Iterable[dis.Instruction]) -> bool:
                 each.opname.startswith("STORE_") and each.argval == variable and not unknown_calls
             )
         unknown_calls += each.opname in {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
-        unknown_calls -= each.opname in _LOADS_BY_NAME and each.argval in _TAKES_A_NUMBER
+        is_callee = each.opname == "LOAD_METHOD" or (
+            each.opname in _LOADS_BY_NAME and "NULL" in each.argrepr
+        )
+        unknown_calls -= is_callee and each.argval in _RUNS_NO_MODEL
     return False
 
 

@@ -215,13 +215,21 @@ def _kind_of(work: Any) -> int:
 _say_once = functools.cache(say_no_turns)
 
 
-def interleave(
-    handle: _C.Offload, work: Callable[[Batch], Result], batches: Sequence[Batch], *, quiet: bool
-) -> list[Result]:
+def may_take_turns(work: object, *, quiet: bool) -> bool:
     reason = reason_against_turns(lambda: find_shared_variable(work))
     if reason and not quiet:
         _say_once(reason)
-    running = _MicroBatches(work, batches, take_turns=reason is None)
+    return reason is None
+
+
+def interleave(
+    handle: _C.Offload,
+    work: Callable[[Batch], Result],
+    batches: Sequence[Batch],
+    *,
+    take_turns: bool,
+) -> list[Result]:
+    running = _MicroBatches(work, batches, take_turns=take_turns)
     try:
         with _watching_modules:
             _C.interleave(handle, len(batches), _kind_of(work), running)

@@ -309,8 +309,10 @@ class Offload:
                 f"spillway: work is a {type(work).__name__}; pass the function first, and then "
                 "the micro-batches"
             )
-        quiet = bool(self.config().get("quiet"))
-        return _interleaving.interleave(self._handle, work, list(micro_batches), quiet=quiet)
+        take_turns = _interleaving.may_take_turns(work, quiet=bool(self.config().get("quiet")))
+        return _interleaving.interleave(
+            self._handle, work, list(micro_batches), take_turns=take_turns
+        )
 
     def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
         """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.

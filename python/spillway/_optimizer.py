@@ -13,7 +13,7 @@ from spillway._distributed import prepare_for_ranks
 from spillway._offload import Offload, turns
 from spillway._state import Names, ParameterState
 from spillway._state_keeper import StateKeeper
-from spillway._streaming import parameters_of, refuse_if_helper
+from spillway._streaming import parameters_of
 
 _UNSUPPORTED = ("maximize", "capturable", "differentiable")
 
@@ -93,7 +93,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        refuse_if_helper(self)
         with turns([self.offload]):
             self._current().step()
             self._keeper.show_step()

@@ -5,7 +5,6 @@ The optimizer's own code runs, within a scope that libtorch/dispatch/streamed_st
 
 import functools
 import inspect
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,24 +22,10 @@ from spillway._wrapping import Function, wrap
 _HOOKED = Optimizer.profile_hook_step(len).__code__
 # The name of the method with which a fused optimizer steps.
 _FUSED_STEP = "_take_fused_step"
-# The optimizers that are running their own code, each with its thread.
-_stepping: list[tuple[Optimizer, int]] = []
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
-
-
-def refuse_if_helper(optimizer: Optimizer) -> None:
-    """Steps take turns, so an inner optimizer would wait for an outer one that waits for it."""
-    for outer, thread in _stepping.copy():
-        if thread == threading.get_ident() or type(outer) is type(optimizer):
-            continue
-        if not set(parameters_of(outer)).isdisjoint(parameters_of(optimizer)):
-            raise RuntimeError(
-                "spillway: an optimizer's step cannot have other threads take steps, since the "
-                "steps of one Offload take turns; call the inner optimizers one after another"
-            )
 
 
 def _tensors_in_state(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -99,13 +84,8 @@ def _streamed(step: Function) -> Function:
             args = (_paused(args[0]), *args[1:])
         elif callable(kwargs.get("closure")):
             kwargs["closure"] = _paused(kwargs["closure"])
-        refuse_if_helper(optimizer)
-        _stepping.append(entry := (optimizer, threading.get_ident()))
-        try:
-            with _streaming(optimizer, parameters, _ordinary_state(optimizer), is_step=True):
-                return step(optimizer, *args, **kwargs)
-        finally:
-            _stepping.remove(entry)
+        with _streaming(optimizer, parameters, _ordinary_state(optimizer), is_step=True):
+            return step(optimizer, *args, **kwargs)
 
     return streamed
 

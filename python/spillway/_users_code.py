@@ -209,6 +209,12 @@ def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
         names_before = len(names)
 
 
+def _variable(function: FunctionType, name: str) -> tuple[int, str]:
+    """It is equal for all the functions that mean the same variable by that name."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return id(cells.get(name, function.__globals__)), name
+
+
 def find_shared_variable(work: object) -> str | None:
     """Names a global or outer variable that the micro-batches would overwrite for each other.
 
@@ -216,10 +222,15 @@ def find_shared_variable(work: object) -> str | None:
     """
     reached = (value for _, value in _reach([work], []))
     functions = [each for each in reached if isinstance(each, FunctionType) and is_users(each)]
-    needed = {name for each in functions for name in effects_of(each.__code__).needed_variables}
+    needed = {
+        _variable(each, name)
+        for each in functions
+        for name in effects_of(each.__code__).needed_variables
+    }
     for function in functions:
-        if both := effects_of(function.__code__).assigned_variables & needed:
-            return f"{function.__qualname__} assigns `{min(both)}`, which they all use"
+        for name in sorted(effects_of(function.__code__).assigned_variables):
+            if _variable(function, name) in needed:
+                return f"{function.__qualname__} assigns `{name}`, which they all use"
     return None
 
 

@@ -230,6 +230,27 @@ class OwnCode(OffloadTest):
             run(each, Pooled(each.parameters(), {}), range(3))
         self.assert_same(model, plain)
 
+    def test_what_other_threads_have_used_still_goes_into_the_store(self) -> None:
+        class Pooled(torch.optim.Optimizer):
+            def step(self, closure: Any = None) -> Any:
+                updates = [
+                    each.grad * 2 for each in self.param_groups[0]["params"] if each.dim() > 1
+                ]
+                with ThreadPoolExecutor(2) as executor:
+                    return len(updates), executor.submit(count_ordinary, updates).result()
+
+        def count_ordinary(updates: list[Tensor]) -> int:
+            for each in updates:
+                each.sum()
+            return sum(not is_offloaded(each) for each in updates)
+
+        model = make_stack(layers=32)
+        self.offload.manage(model)
+        backward(model, 0)
+        made, ordinary = Pooled(model.parameters(), {}).step()
+        self.assertGreaterEqual(made, 32)
+        self.assertLessEqual(ordinary, 9)
+
     def test_steps_that_it_would_wait_for_on_other_threads_are_refused(self) -> None:
         class Outer(torch.optim.Optimizer):
             def step(self, closure: Any = None) -> Any:
@@ -239,7 +260,7 @@ class OwnCode(OffloadTest):
         model = make_stack(layers=2)
         self.offload.manage(model)
         for inner in (torch.optim.RMSprop(model.parameters()), self.adamw(model)):
-            with self.assertRaisesRegex(RuntimeError, "other threads take steps"):
+            with self.assertRaisesRegex(RuntimeError, "cannot have other threads take steps"):
                 Outer(model.parameters(), {}).step()
             inner.step()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import io
 import os
 import random
@@ -440,18 +441,32 @@ class SharedState(InterleaveTest):
         self.offload.manage(model)
 
         def work(index: int) -> float:
-            kept["target"] = rows(index) * 2
+            with torch.no_grad():
+                kept["target"] = model[0](rows(index)) * 2
             return backward((model(rows(index)) - kept["target"]).square().mean())
 
         with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
             self.offload.interleave(work, range(COUNT))
+
+    def test_a_cache_that_a_later_one_has_filled_is_no_error(self) -> None:
+        @functools.cache
+        def mask(_model: nn.Module, size: int) -> Tensor:
+            return torch.arange(WIDTH) < size
+
+        def work(model: Any, index: int) -> float:
+            return backward(
+                (model(rows(index) * mask(model, index)) * mask(model, index + 1)).mean()
+            )
+
+        self.assert_as_plain(stack, work)
 
     def test_they_take_no_turns_if_a_variable_would_be_overwritten(self) -> None:
         total = scale = 0.0
 
         def adds_across_the_model(model: Any, index: int) -> float:
             nonlocal total
-            total += model(rows(index)).sum().item()
+            x = rows(index)
+            total += model(x / x.shape[0] + x.real).sum().item()
             return regress(model, index)
 
         def keeps_for_later(model: Any, index: int) -> float:
@@ -462,7 +477,7 @@ class SharedState(InterleaveTest):
         def only_adds(model: Any, index: int) -> float:
             nonlocal total
             loss = model(rows(index)).square().mean()
-            total += loss.detach().item() / COUNT
+            total += float(loss.detach().abs().item()) / COUNT
             return backward(loss)
 
         for work, name in (
