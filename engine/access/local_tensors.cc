@@ -83,13 +83,12 @@ absl::Status LocalTensors::make_current(Tensor& tensor, Tier tier, Access access
 
 absl::Status LocalTensors::make_current(Tensor& tensor, Tier tier, LeasePart& part,
                                         uint64_t end_elements) const {
-  const Gradient& gradient = tensor.gradient;
-  if (!part.scale || part.access != Access::kRead || gradient.scale == 1 || gradient.sum ||
-      !tensor.values) {
+  if (!part.scale || part.access != Access::kRead || tensor.gradient.scale == 1 ||
+      tensor.gradient.sum || !tensor.values) {
     return make_current(tensor, tier, part.access, end_elements);
   }
-  part.scale = gradient.scale;
-  return gradient.damage;
+  part.scale = tensor.gradient.scale;
+  return tensor.gradient.damage;
 }
 
 absl::Status LocalTensors::catch_up(Tensor& tensor, Access access, uint64_t end_elements) const {
