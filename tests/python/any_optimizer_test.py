@@ -28,6 +28,14 @@ def total_bytes(tensors: Any) -> int:
     return sum(each.nbytes for each in tensors)
 
 
+def torchs_fused_sgd_works(dtype: torch.dtype) -> bool:
+    """That of torch 2.11 leaves 16-bit weights on the CPU as they are."""
+    weights = nn.Parameter(torch.ones(64, dtype=dtype))
+    weights.grad = torch.ones_like(weights)
+    torch.optim.SGD([weights], lr=1.0, fused=True).step()
+    return not weights.any()
+
+
 class OwnCode(OffloadTest):
     def pair(self, name: str, dtype: torch.dtype = torch.float32, **shape: int) -> list[Any]:
         """A managed model and its optimizer, and then the plain ones."""
@@ -48,6 +56,8 @@ class OwnCode(OffloadTest):
         for name in FORMS:
             for dtype in (torch.float32, torch.bfloat16):
                 with self.subTest(name, dtype=dtype):
+                    if name == "SGD fused" and not torchs_fused_sgd_works(dtype):
+                        self.skipTest("this torch's own kernel gives no result to compare with")
                     model, optimizer, plain, reference = self.pair(name, dtype, layers=6)
                     run(model, optimizer, range(3))
                     run(plain, reference, range(3))

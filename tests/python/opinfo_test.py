@@ -66,7 +66,7 @@ class OpInfo(OffloadTest):
                 continue  # PyTorch refuses it, as when a result cannot be in place
             given = tensors_in((sample.input, sample.args, sample.kwargs))
             if any(new.numel() > old.numel() for new, old in zip(expected[1], given, strict=True)):
-                with self.assertRaisesRegex(RuntimeError, "not resizable"):
+                with self.assertRaisesRegex(RuntimeError, "cannot grow in place"):
                     outcome(function, sample, self.offload.manage, backward)
                 continue
             found = outcome(function, sample, self.offload.manage, backward)
