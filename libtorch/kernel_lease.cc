@@ -4,18 +4,17 @@
 
 #include "libtorch/autograd/dequantized.h"
 #include "libtorch/autograd/journal.h"
-#include "libtorch/dispatch/streamed_step.h"
 
 namespace spillway::libtorch {
 namespace {
 
 // A custom function may begin within the lease, and has to find the parameters' hooks.
 Holds before_use(at::TensorList tensors, Access access) {
-  Holds holds;
+  Holds holds{.results_of_steps = StreamedStep::catch_up(tensors)};
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
     holds.nodes.push_back(GradientHook::attach(tensor));
-    StreamedStep::expose(tensor);
+    if (StreamedStep::current() != nullptr) StreamedStep::expose(tensor);
   }
   if (MicroBatch* const batch = MicroBatch::current(); batch != nullptr && !tensors.empty())
     holds.turn = batch->before_lease(tensors, access);

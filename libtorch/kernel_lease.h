@@ -2,6 +2,7 @@
 #pragma once
 
 #include "libtorch/autograd/gradient_hook.h"
+#include "libtorch/dispatch/streamed_step.h"
 #include "libtorch/storage/managed_storage.h"
 #include "libtorch/storage/micro_batch.h"
 
@@ -11,6 +12,7 @@ namespace spillway::libtorch {
 struct Holds {
   std::vector<GradientHook::NodePtr> nodes;
   MicroBatch::Hold turn;
+  StreamedStep::Uses results_of_steps;
 };
 
 // For a caller that says what it will do with them.

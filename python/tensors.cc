@@ -12,9 +12,17 @@
 namespace spillway::python {
 namespace {
 
+void expose_storage(const c10::Storage& storage) {
+  const at::Tensor on_it = libtorch::tensor_on(storage, c10::kByte, {0, 1});
+  libtorch::tag(on_it);
+  libtorch::StreamedStep::expose(on_it);
+}
+
 // All of an offloaded storage as one tensor, or nothing for any other.
 std::optional<at::Tensor> contents_of(const c10::Storage& storage) {
   const libtorch::StepScope::Pause pause;
+  // The caller may go on to read it by its pointer, while another thread's step would move it.
+  if (libtorch::StreamedStep::any_on_other_threads()) expose_storage(storage);
   const auto* const managed = libtorch::ManagedStorage::of(storage.unsafeGetStorageImpl());
   if (managed == nullptr || managed->mirrored()) return std::nullopt;
   const DType dtype = managed->dtype();
@@ -110,11 +118,7 @@ void bind_tensors(py::module_& module) {
                libtorch::StreamedStep::expose(tensor);
                libtorch::Dequantized::forget(tensor);
              }));
-  module.def("note_raw_access_to_storage", unlocked([](const c10::Storage& storage) {
-               const at::Tensor on_it = libtorch::tensor_on(storage, c10::kByte, {0, 1});
-               libtorch::tag(on_it);
-               libtorch::StreamedStep::expose(on_it);
-             }));
+  module.def("note_raw_access_to_storage", unlocked(&expose_storage));
   module.def("contents_of", torch::wrap_pybind_function(&contents_of));
   module.def("ordinary_copy", unlocked(&libtorch::ordinary_copy));
 }

@@ -100,7 +100,7 @@ StreamedStep::StreamedStep(std::shared_ptr<Runtime> runtime, std::string optimiz
   // The engine measures the card, and must not wake another that happens to be current.
   const c10::DeviceGuard guard(runtime_->device());
   check(runtime_->engine.begin_own_step(weights));
-  enter();
+  enter(/*is_idle=*/true);
   handle_->step = this;
   Steps& all = steps();
   const MutexLock lock(all.mutex);
@@ -168,21 +168,22 @@ void StreamedStep::keep_in_place(const c10::StorageImpl* storage) {
   }
 }
 
-std::optional<StreamedStep::Made> StreamedStep::take_oldest(size_t spared) {
+std::optional<StreamedStep::Made> StreamedStep::take_oldest(size_t spared, bool only_shared) {
   const UnwindableLock lock(made_mutex_);
   if (made_.size() <= spared) return std::nullopt;
   std::erase_if(made_, [](const Made& made) { return made.storage.expired(); });
   const auto end = made_.end() - static_cast<std::ptrdiff_t>(std::min(spared, made_.size()));
-  const auto oldest =
-      std::find_if(made_.begin(), end, [](const Made& made) { return made.use.expired(); });
+  const auto oldest = std::find_if(made_.begin(), end, [&](const Made& made) {
+    return made.use.expired() && (made.is_shared || !only_shared);
+  });
   if (oldest == end) return std::nullopt;
   Made taken = std::move(*oldest);
   made_.erase(oldest);
   return taken;
 }
 
-void StreamedStep::move_all_but(size_t newest) {
-  while (const std::optional<Made> made = take_oldest(newest)) {
+void StreamedStep::move_all_but(size_t newest, bool only_shared) {
+  while (const std::optional<Made> made = take_oldest(newest, only_shared)) {
     if (const auto storage = made->storage.lock()) {
       ManagedStorage::move_in(runtime_, *storage, made->type, name_for(made->sizes),
                               {Role::kOptimizerState});
@@ -226,8 +227,9 @@ void StreamedStep::share(at::TensorList tensors, Uses& uses) {
   const auto go_back =
       c10::make_scope_exit([own = std::exchange(running, this)] { running = own; });
   try {
-    // An idle step uses none of its results, and its next operation waits for this call.
-    if (is_idle()) move_all_but(kTemporaries);
+    // A step that waits for its threads would let all that they have used pile up. While it is idle
+    // no operation of its own is using those, and its next one waits for this call.
+    if (is_idle()) move_all_but(kTemporaries, /*only_shared=*/true);
     chains_.run_before(tensors);
   } catch (...) {
     failure_ = std::current_exception();
@@ -240,6 +242,7 @@ void StreamedStep::share(at::TensorList tensors, Uses& uses) {
              each.storage().unsafeGetStorageImpl() == made.storage._unsafe_get_target();
     };
     if (std::ranges::none_of(tensors, is_on_it)) continue;
+    made.is_shared = true;
     const std::shared_ptr<const void> use = made.use.lock();
     made.use = uses.emplace_back(use ? use : std::make_shared<char>());
   }
@@ -247,9 +250,11 @@ void StreamedStep::share(at::TensorList tensors, Uses& uses) {
 
 void StreamedStep::expose(const at::Tensor& tensor) {
   if (!is_tagged(tensor) || !tensor.has_storage()) return;
-  if (StreamedStep* const own = current()) own->flush();
+  StreamedStep* const own = current();
+  if (own != nullptr) own->flush();
   const Uses uses = catch_up(tensor);
-  each_step(/*also_own=*/true, [&](StreamedStep& step) {
+  // A paused step moves nothing, so a pointer that is taken within a lease needs no more than that.
+  each_step(/*also_own=*/own != nullptr, [&](StreamedStep& step) {
     step.keep_in_place(tensor.storage().unsafeGetStorageImpl());
   });
 }

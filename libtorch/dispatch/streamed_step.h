@@ -65,14 +65,15 @@ class StreamedStep final : public StepScope {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     c10::ScalarType type;
     c10::DimVector sizes;
-    std::weak_ptr<const void> use;
+    bool is_shared = false;         // another thread has used it
+    std::weak_ptr<const void> use;  // and still does
   };
 
   static Steps& steps();
   static void each_step(bool also_own, absl::FunctionRef<void(StreamedStep&)> visit);
   void share(at::TensorList tensors, Uses& uses);
-  std::optional<Made> take_oldest(size_t spared);
-  void move_all_but(size_t newest);
+  std::optional<Made> take_oldest(size_t spared, bool only_shared);
+  void move_all_but(size_t newest, bool only_shared = false);
 
   const std::shared_ptr<Runtime> runtime_;
   const Runtime::Turn turn_;

@@ -122,7 +122,7 @@ Runtime::Turn Runtime::take_turn() {
   TORCH_CHECK(!planning || planning_thread.load() == std::this_thread::get_id(),
               "spillway: another thread is making a plan, which would undo this call; wait for it "
               "to end");
-  constexpr std::chrono::seconds kPatience(5);
+  constexpr std::chrono::seconds kPatience(20);
   Turn turn{.lock = std::unique_lock(turn_, std::defer_lock)};
   while (!turn.lock.try_lock_for(kPatience)) {
     TORCH_CHECK(step_idle_since.load() > StepScope::Clock::now() - kPatience,

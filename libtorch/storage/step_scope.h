@@ -40,16 +40,19 @@ class StepScope {
     Pause() : paused_(running) {
       if (paused_ == nullptr) return;
       paused_->flush();
+      was_idle_ = paused_->is_idle();
       paused_->leave();
     }
-    Pause(Pause&& other) noexcept : paused_(std::exchange(other.paused_, nullptr)) {}
+    Pause(Pause&& other) noexcept
+        : paused_(std::exchange(other.paused_, nullptr)), was_idle_(other.was_idle_) {}
     Pause& operator=(Pause&&) = delete;
     ~Pause() {
-      if (paused_ != nullptr) paused_->enter();
+      if (paused_ != nullptr) paused_->enter(was_idle_);
     }
 
    private:
     StepScope* paused_;
+    bool was_idle_ = false;
   };
 
   // The one that this thread is within, or null.
@@ -63,7 +66,7 @@ class StepScope {
   bool is_idle() const { return is_entered_ && idle_since_.load() != kNotIdle; }
 
   // All operations are intercepted. A backward pass stays on this thread, so that its are too.
-  void enter() {
+  void enter(bool is_idle) {
     c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
     was_included_ = c10::impl::tls_is_dispatch_key_included(kKey);
     had_threads_ = autograd.get_multithreading_enabled();
@@ -71,7 +74,7 @@ class StepScope {
     autograd.set_multithreading_enabled(false);
     running = this;
     is_entered_ = true;
-    idle_since_ = Clock::now();
+    idle_since_ = is_idle ? Clock::now() : kNotIdle;
   }
   void leave() {
     c10::impl::tls_set_dispatch_key_included(kKey, was_included_);

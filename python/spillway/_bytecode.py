@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal, TypeAlias
 
-import torch
-
 Changeable: TypeAlias = Literal["container", "tensor"]
 
 CONSTRUCTORS = {"__init__", "__post_init__"}
@@ -27,7 +25,10 @@ _CHANGES_CONTAINER = {
     *("heappush", "heappop"),
 }
 # What may be called to add a loss or a count to a total. None of it runs a model.
-_RUNS_NO_MODEL = {*dir(torch.Tensor), "len", "round"} - {"backward"}
+_RUNS_NO_MODEL = {
+    *("item", "detach", "cpu", "float", "double", "int", "long", "len", "numel", "size"),
+    *("sum", "mean", "max", "min", "argmax", "abs", "round", "eq", "ne"),
+}
 
 
 @dataclass
@@ -64,10 +65,9 @@ def _only_adds_to(variable: str, following: Iterable[dis.Instruction]) -> bool:
     """Whether the statement that has loaded it stores it again, and calls no model in between."""
     unknown_calls = 0
     for each in following:
-        if each.opname.startswith(("STORE_", "POP_TOP", "RETURN_")):
-            return (
-                each.opname.startswith("STORE_") and each.argval == variable and not unknown_calls
-            )
+        if each.opname.startswith(("STORE_", "POP_", "RETURN_", "JUMP_", "FOR_ITER")):
+            stores = each.opname in {"STORE_GLOBAL", "STORE_DEREF"} and each.argval == variable
+            return stores and not unknown_calls
         unknown_calls += each.opname in {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
         is_callee = each.opname == "LOAD_METHOD" or (
             each.opname in _LOADS_BY_NAME and "NULL" in each.argrepr

@@ -264,15 +264,39 @@ class OwnCode(OffloadTest):
     def test_steps_that_it_would_wait_for_on_other_threads_are_refused(self) -> None:
         class Outer(torch.optim.Optimizer):
             def step(self, closure: Any = None) -> Any:
-                with ThreadPoolExecutor(1) as executor:
-                    executor.submit(inner.step).result()
+                with ThreadPoolExecutor(2) as executor:
+                    return [executor.submit(each.step) for each in inner]
 
         model = make_stack(layers=2)
         self.offload.manage(model)
-        for inner in (torch.optim.RMSprop(model.parameters()), self.adamw(model)):
+        inner = torch.optim.RMSprop(model.parameters()), self.adamw(model)
+        for optimizer, step in zip(inner, Outer(model.parameters(), {}).step(), strict=True):
             with self.assertRaisesRegex(RuntimeError, "cannot have other threads take steps"):
-                Outer(model.parameters(), {}).step()
-            inner.step()
+                step.result()
+            optimizer.step()
+
+    def test_new_state_that_it_leases_still_goes_into_the_store(self) -> None:
+        def fill(tensor: Tensor) -> None:
+            with offload.lease(tensor):
+                tensor.fill_(1)
+
+        class Leasing(torch.optim.Optimizer):
+            def step(self, closure: Any = None) -> Any:
+                made = [torch.zeros(4096), torch.zeros(4096)]
+                fill(made[0])
+                with ThreadPoolExecutor(1) as executor:
+                    executor.submit(fill, made[1]).result()
+                    halved = self.param_groups[0]["params"][0].grad / 2
+                    return made, executor.submit(pickle.dumps, halved).result()
+
+        model, offload = make_stack(layers=2), self.offload
+        offload.manage(model)
+        backward(model, 0)
+        made, pickled = Leasing(model.parameters(), {}).step()
+        self.assertTrue(all(map(is_offloaded, made)))
+        self.assert_equal(made, [torch.ones(4096)] * 2)
+        gradient: Any = next(model.parameters()).grad
+        self.assert_equal(pickle.loads(pickled), gradient / 2)
 
     def test_a_pointer_that_it_takes_stays_valid(self) -> None:
         class Pointing(torch.optim.Optimizer):

@@ -461,12 +461,12 @@ class SharedState(InterleaveTest):
         self.assert_as_plain(stack, work)
 
     def test_they_take_no_turns_if_a_variable_would_be_overwritten(self) -> None:
-        total = scale = 0.0
+        total = scale = mean = 0.0
 
         def adds_across_the_model(model: Any, index: int) -> float:
             nonlocal total
             x = rows(index)
-            total += model(x / x.shape[0] + x.real).sum().item()
+            total += model(x / len(x) + mean).sum().item()
             return regress(model, index)
 
         def keeps_for_later(model: Any, index: int) -> float:
