@@ -150,6 +150,12 @@ class Quantized(PretrainedTest):
         with self.assertRaisesRegex(RuntimeError, r"1\.scale has been written since the forward"):
             loss.backward()
 
+    def managed_and_plain_layer(self) -> tuple[Fp8Linear, Fp8Linear]:
+        plain = Fp8Linear()
+        layer = copy.deepcopy(plain)
+        self.offload.manage(layer)
+        return layer, plain
+
     def test_a_dequantized_weight_that_may_have_changed_is_saved_as_it_is(self) -> None:
         def written(_: Fp8Linear, weight: Tensor) -> Tensor:
             weight.data[5].mul_(3)
@@ -176,22 +182,16 @@ class Quantized(PretrainedTest):
                 return executor.submit(weight.mul_, 2).result()
 
         for change in (written, trained, outdated, lent, by_another_thread):
-            plain = Fp8Linear()
-            layer = copy.deepcopy(plain)
-            self.offload.manage(layer)
             gradients = []
-            for each in (layer, plain):
+            for each in self.managed_and_plain_layer():
                 x = torch.ones(3, 256, requires_grad=True)
                 weight = change(each, each.weight.float())
                 gradients.append(torch.autograd.grad((x @ weight).sum(), x))
             self.assert_equal(*gradients)
 
     def test_backward_sees_a_write_through_data_to_a_dequantized_weight(self) -> None:
-        plain = Fp8Linear()
-        layer = copy.deepcopy(plain)
-        self.offload.manage(layer)
         gradients = []
-        for each in (layer, plain):
+        for each in self.managed_and_plain_layer():
             x = torch.ones(3, 256, requires_grad=True)
             weight = each.weight.float()
             loss = (x @ weight @ (weight * 2) @ weight.t()).sum()
