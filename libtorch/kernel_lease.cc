@@ -34,6 +34,7 @@ auto with_stored_bytes(const at::Tensor& tensor, const Body& body) {
 }  // namespace
 
 KernelLease::KernelLease(at::TensorList read, at::TensorList written) {
+  const StepScope::Busy busy;
   holds_ = {before_use(written, Access::kWrite), before_use(read, Access::kRead)};
   const StepScope::Pause pause;
   for (const at::Tensor& tensor : read) lease_.want(tensor, Access::kRead);

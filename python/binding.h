@@ -2,7 +2,6 @@
 // define.
 #pragma once
 
-#include <absl/functional/function_ref.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
@@ -14,13 +13,6 @@
 namespace spillway::python {
 
 namespace py = pybind11;
-
-// Most of torch's functions have let go of the GIL already, and a few have not.
-inline void wait_without_gil(absl::FunctionRef<void()> blocked) {
-  std::optional<py::gil_scoped_release> released;
-  if (PyGILState_Check() != 0) released.emplace();
-  blocked();
-}
 
 // It runs without the GIL, and LibTorch's errors and warnings become Python's.
 template <typename Function>

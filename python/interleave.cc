@@ -12,8 +12,6 @@ class PythonFrontend final : public libtorch::Frontend {
  public:
   explicit PythonFrontend(const py::object& batches) : batches_(batches) {}
 
-  void wait(absl::FunctionRef<void()> blocked) override { wait_without_gil(blocked); }
-
   void check_interrupts() override {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();

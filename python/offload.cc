@@ -118,7 +118,6 @@ Scope take_turns(const std::vector<Offload>& offloads, const Tensors& tensors) {
 }
 
 void bind_scopes(py::module_& module) {
-  libtorch::StreamedStep::wait = &wait_without_gil;
   py::class_<Scope>(module, "Scope")
       .def("__enter__", [](const Scope& /*begun*/) {})
       .def("__exit__", unlocked([](Scope& scope, const py::args& /*error*/) { scope.end(); }));

@@ -22,7 +22,7 @@ void expose_storage(const c10::Storage& storage) {
 std::optional<at::Tensor> contents_of(const c10::Storage& storage) {
   const libtorch::StepScope::Pause pause;
   // The caller may go on to read it by its pointer, while another thread's step would move it.
-  if (libtorch::StreamedStep::any_on_other_threads()) expose_storage(storage);
+  if (libtorch::StepListing::any_on_other_threads()) expose_storage(storage);
   const auto* const managed = libtorch::ManagedStorage::of(storage.unsafeGetStorageImpl());
   if (managed == nullptr || managed->mirrored()) return std::nullopt;
   const DType dtype = managed->dtype();

@@ -537,15 +537,13 @@ bool run_in_step(StreamedStep& step, const c10::OperatorHandle& op, c10::Dispatc
 
 void run_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   StreamedStep::Uses uses;
-  if (depth == 0 && StreamedStep::any_on_other_threads()) {
+  if (depth == 0 && StepListing::any_on_other_threads()) {
     const Invocation call{op, torch::jit::last(stack, op.schema().arguments().size())};
     uses = StreamedStep::catch_up(call.tensors());
   }
-  std::optional<StepScope::Busy> busy;
-  if (StreamedStep* const step = StreamedStep::current(); step != nullptr && depth == 0) {
-    busy.emplace(*step);
-    if (run_in_step(*step, op, keys, stack)) return;
-  }
+  const StepScope::Busy busy;
+  StreamedStep* const step = StreamedStep::current();
+  if (step != nullptr && depth == 0 && run_in_step(*step, op, keys, stack)) return;
   // Not inside a composite, which may still be filling a tensor that it made.
   if (Building* const building = Building::current(); building != nullptr && depth == 0) {
     building->move_older();

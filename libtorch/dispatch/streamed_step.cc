@@ -31,35 +31,7 @@ bool is_worth_moving(const Runtime& runtime, const at::Tensor& tensor) {
          ManagedStorage::of(tensor) == nullptr;
 }
 
-// The steps that this thread is within.
-thread_local int own_steps = 0;
-
 }  // namespace
-
-struct StreamedStep::Handle {
-  std::unique_lock<std::recursive_mutex> lock() {
-    std::unique_lock held(mutex, std::try_to_lock);
-    if (!held) wait([&] { held.lock(); });
-    return held;
-  }
-
-  StreamedStep* step = nullptr;
-  const std::thread::id thread = std::this_thread::get_id();
-  const ForkWatch fork_watch;
-  std::recursive_mutex mutex;
-};
-
-struct StreamedStep::Steps {
-  Mutex mutex;
-  std::vector<std::shared_ptr<Handle>> handles ABSL_GUARDED_BY(mutex);
-  std::atomic<int> count = 0;
-};
-
-// Never destroyed, since other threads may outlive the main one.
-StreamedStep::Steps& StreamedStep::steps() {
-  static auto* const all = new Steps;
-  return *all;
-}
 
 std::unique_ptr<StreamedStep> StreamedStep::begin(const std::string& optimizer,
                                                   at::TensorList parameters, bool counts_as_step) {
@@ -95,31 +67,17 @@ StreamedStep::StreamedStep(std::shared_ptr<Runtime> runtime, std::string optimiz
       runtime_(std::move(runtime)),
       turn_(runtime_->take_turn()),
       optimizer_(std::move(optimizer)),
-      counts_as_step_(counts_as_step),
-      handle_(std::make_shared<Handle>()) {
+      counts_as_step_(counts_as_step) {
   // The engine measures the card, and must not wake another that happens to be current.
   const c10::DeviceGuard guard(runtime_->device());
   check(runtime_->engine.begin_own_step(weights));
-  enter(/*is_idle=*/true);
-  handle_->step = this;
-  Steps& all = steps();
-  const MutexLock lock(all.mutex);
-  all.handles.push_back(handle_);
-  ++all.count;
-  ++own_steps;
+  open();
+  listing_ = std::make_unique<StepListing>(*this);
 }
 
 StreamedStep::~StreamedStep() {
-  {
-    const auto own = handle_->lock();
-    handle_->step = nullptr;
-    Steps& all = steps();
-    const MutexLock lock(all.mutex);
-    std::erase(all.handles, handle_);
-    --all.count;
-    --own_steps;
-  }
-  leave();
+  listing_.reset();
+  close();
   runtime_->engine.end_own_step();
 }
 
@@ -134,11 +92,12 @@ void StreamedStep::adopt(at::TensorList state) {
 }
 
 Results StreamedStep::before(const Invocation& call, c10::DispatchKeySet keys) {
-  const auto lock = handle_->lock();
+  const auto lock = listing_->lock();
   move_all_but(kTemporaries);
   const Rule& rule = rule_for(call.op);
   if (rule.kind == OpKind::kShapeOnly && !call.op.schema().is_mutable()) return std::nullopt;
-  if (torch::autograd::get_current_graph_task_id() >= 0 || is_recorded(call.tensors())) {
+  const std::vector<at::Tensor> tensors = call.tensors();
+  if (torch::autograd::get_current_graph_task_id() >= 0 || is_recorded(tensors)) {
     flush();
     return std::nullopt;
   }
@@ -146,7 +105,7 @@ Results StreamedStep::before(const Invocation& call, c10::DispatchKeySet keys) {
   const bool is_plain = !keys.has_any(c10::autocast_dispatch_keyset) &&
                         !keys.has(c10::DispatchKey::Python) && !c10::InferenceMode::is_enabled();
   Results results = rule.arithmetic && is_plain ? chains_.put_off(call) : std::nullopt;
-  if (!results) chains_.run_before(call.tensors());
+  if (!results) chains_.run_before(tensors);
   return results;
 }
 
@@ -192,33 +151,16 @@ void StreamedStep::move_all_but(size_t newest, bool only_shared) {
 }
 
 void StreamedStep::flush() {
-  const Busy busy(*this);
-  const auto lock = handle_->lock();
+  const Busy busy;
+  const auto lock = listing_->lock();
   chains_.run_all([this] { move_all_but(kTemporaries); });
-}
-
-bool StreamedStep::any_on_other_threads() { return steps().count > own_steps; }
-
-void StreamedStep::each_step(bool also_own, absl::FunctionRef<void(StreamedStep&)> visit) {
-  Steps& all = steps();
-  if (all.count == 0) return;
-  std::vector<std::shared_ptr<Handle>> handles;
-  {
-    const MutexLock lock(all.mutex);
-    handles = all.handles;
-  }
-  for (const auto& handle : handles) {
-    const bool is_own = handle->thread == std::this_thread::get_id();
-    if ((is_own && !also_own) || handle->fork_watch.in_child()) continue;
-    const auto lock = handle->lock();
-    if (handle->step != nullptr) visit(*handle->step);
-  }
 }
 
 StreamedStep::Uses StreamedStep::catch_up(at::TensorList tensors) {
   Uses uses;
-  if (any_on_other_threads() && std::ranges::any_of(tensors, is_tagged))
-    each_step(/*also_own=*/false, [&](StreamedStep& step) { step.share(tensors, uses); });
+  if (StepListing::any_on_other_threads() && std::ranges::any_of(tensors, is_tagged))
+    StepListing::visit_all(/*also_own=*/false,
+                           [&](StreamedStep& step) { step.share(tensors, uses); });
   return uses;
 }
 
@@ -254,16 +196,17 @@ void StreamedStep::expose(const at::Tensor& tensor) {
   if (own != nullptr) own->flush();
   const Uses uses = catch_up(tensor);
   // A paused step moves nothing, so a pointer that is taken within a lease needs no more than that.
-  each_step(/*also_own=*/own != nullptr, [&](StreamedStep& step) {
+  StepListing::visit_all(/*also_own=*/own != nullptr, [&](StreamedStep& step) {
     step.keep_in_place(tensor.storage().unsafeGetStorageImpl());
   });
 }
 
 void StreamedStep::finish() {
-  const Busy busy(*this);
-  const auto lock = handle_->lock();
+  const Busy busy;
+  const auto lock = listing_->lock();
   flush();
-  move_all_but(0);
+  // A lease that is still open may have given out addresses.
+  if (running == this) move_all_but(0);
   if (failure_) std::rethrow_exception(failure_);
   if (counts_as_step_ && !runtime_->has_announced_own_step.exchange(true))
     announce_own_step(*runtime_, optimizer_);

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "libtorch/dispatch/chains.h"
+#include "libtorch/dispatch/step_listing.h"
 
 namespace spillway::libtorch {
 
@@ -41,15 +42,10 @@ class StreamedStep final : public StepScope {
 
   // While another thread has one, a result of the step stays where it is.
   using Uses = std::vector<std::shared_ptr<const void>>;
-  static bool any_on_other_threads();
   // Brings the tensors up to date with the steps of other threads.
   [[nodiscard]] static Uses catch_up(at::TensorList tensors);
   // For a tensor whose address this thread is about to take. If it is in ordinary memory, it stays.
   static void expose(const at::Tensor& tensor);
-  // How a thread waits for another one's work on a step. Python lets go of its lock meanwhile.
-  static inline void (*wait)(absl::FunctionRef<void()>) = [](absl::FunctionRef<void()> blocked) {
-    blocked();
-  };
 
   const std::shared_ptr<Runtime>& runtime() const { return runtime_; }
   std::string name_for(c10::IntArrayRef sizes) const {
@@ -57,10 +53,6 @@ class StreamedStep final : public StepScope {
   }
 
  private:
-  // Its mutex guards a step's chains and moves. It outlasts the step for threads that have found
-  // it.
-  struct Handle;
-  struct Steps;
   struct Made {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     c10::ScalarType type;
@@ -69,8 +61,6 @@ class StreamedStep final : public StepScope {
     std::weak_ptr<const void> use;  // and still does
   };
 
-  static Steps& steps();
-  static void each_step(bool also_own, absl::FunctionRef<void(StreamedStep&)> visit);
   void share(at::TensorList tensors, Uses& uses);
   std::optional<Made> take_oldest(size_t spared, bool only_shared);
   void move_all_but(size_t newest, bool only_shared = false);
@@ -79,7 +69,7 @@ class StreamedStep final : public StepScope {
   const Runtime::Turn turn_;
   const std::string optimizer_;
   const bool counts_as_step_;
-  const std::shared_ptr<Handle> handle_;
+  std::unique_ptr<StepListing> listing_;  // its lock guards the chains and the moves
   Chains chains_{[this](const at::Tensor& made) { note_made(made); }};
   std::exception_ptr failure_;  // of arithmetic that another thread has run
 

@@ -13,8 +13,6 @@ class Frontend {
  public:
   virtual ~Frontend() = default;
 
-  // On a micro-batch's thread. The others run during `blocked`, so it lets go of what they need.
-  virtual void wait(absl::FunctionRef<void()> blocked) { blocked(); }
   // On the caller's thread, now and then. What it throws ends all micro-batches.
   virtual void check_interrupts() {}
 

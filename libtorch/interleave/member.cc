@@ -7,6 +7,8 @@
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "libtorch/platform/waiting.h"
+
 namespace spillway::libtorch {
 namespace {
 
@@ -198,7 +200,7 @@ void Member::pass_point(uint64_t name) {
 
 void Member::yield() {
   saved_in_turn_bytes_ = 0;
-  group_.frontend.wait([this] { worker_.yield(); });
+  wait_for_other_thread([this] { worker_.yield(); });
   check_cancelled();
 }
 

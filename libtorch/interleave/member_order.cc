@@ -69,8 +69,8 @@ void Member::touch(const Operand& operand) {
   if (!group_.sums.empty()) end_sum(tensor);
 }
 
-// The nodes of a graph that was made elsewhere are locked while they run, and lead to parameters
-// that this one has not been seen to use. So it goes on alone, after the earlier ones.
+// For an operand that it has not made itself. It refuses another micro-batch's result that a plain
+// loop could not have given it.
 void Member::note_place_in_graph(const at::Tensor& tensor) {
   const c10::StorageImpl* const storage = plain_storage_of(tensor);
   if (profiler_.has_made(storage)) return;
@@ -86,6 +86,8 @@ void Member::note_place_in_graph(const at::Tensor& tensor) {
                 ", which it takes turns with. They share a variable or a list, as when a hook ",
                 "collects outputs; give each micro-batch its own, or run them in a plain loop");
   }
+  // The nodes of a graph that was made elsewhere are locked while they run, and lead to parameters
+  // that this one has not been seen to use.
   if (has_graph) return go_on_alone();
   if (!is_in_backward() && tensor.is_leaf()) {
     if ((tensor.requires_grad() || is_tagged(tensor)) && !tensor.is_view())

@@ -111,6 +111,7 @@ const std::string& Runtime::last_used_tensor() { return last_use.tensor; }
 void Runtime::note_use(const std::string& tensor_name) {
   last_use.runtime = weak_from_this();
   last_use.tensor = tensor_name;
+  uses_.fetch_add(1, std::memory_order_relaxed);
 }
 
 Runtime::Turn Runtime::take_turn() {
@@ -124,8 +125,9 @@ Runtime::Turn Runtime::take_turn() {
               "to end");
   constexpr std::chrono::seconds kPatience(20);
   Turn turn{.lock = std::unique_lock(turn_, std::defer_lock)};
-  while (!turn.lock.try_lock_for(kPatience)) {
-    TORCH_CHECK(step_idle_since.load() > StepScope::Clock::now() - kPatience,
+  // A closure's backward pass may run on autograd's thread, so any use of a weight counts.
+  for (uint64_t uses = uses_; !turn.lock.try_lock_for(kPatience); uses = uses_) {
+    TORCH_CHECK(uses != uses_ || step_idle_since.load() > StepScope::Clock::now() - kPatience,
                 "spillway: an optimizer's step on another thread seems to wait for this call, "
                 "which waits for that step to end. A step cannot have other threads take steps, "
                 "clip or save; do those one after another");

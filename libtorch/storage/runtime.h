@@ -52,6 +52,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
   // asks, so then that thread is refused. So is a micro-batch, whose caller has it, and a thread
   // that an optimizer's step seems to be waiting for.
   struct Turn {
+    StepScope::Busy busy;
     StepScope::Pause pause;
     std::unique_lock<std::recursive_timed_mutex> lock;
   };
@@ -84,6 +85,7 @@ struct Runtime : std::enable_shared_from_this<Runtime> {
  private:
   const ForkWatch fork_watch_;
   std::recursive_timed_mutex turn_;
+  std::atomic<uint64_t> uses_ = 0;
 };
 
 // The turns of all those, taken in an order that is the same for every thread.

@@ -6,7 +6,8 @@ import io
 import pickle
 import unittest
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import SimpleQueue
@@ -262,18 +263,52 @@ class OwnCode(OffloadTest):
         self.assertLessEqual(ordinary, 9)
 
     def test_steps_that_it_would_wait_for_on_other_threads_are_refused(self) -> None:
-        class Outer(torch.optim.Optimizer):
-            def step(self, closure: Any = None) -> Any:
+        def attempt(place: str) -> None:
+            def wait_for_inner() -> None:
                 with ThreadPoolExecutor(2) as executor:
-                    return [executor.submit(each.step) for each in inner]
+                    steps.extend(executor.submit(each.step) for each in inner)
 
-        model = make_stack(layers=2)
-        self.offload.manage(model)
-        inner = torch.optim.RMSprop(model.parameters()), self.adamw(model)
-        for optimizer, step in zip(inner, Outer(model.parameters(), {}).step(), strict=True):
-            with self.assertRaisesRegex(RuntimeError, "cannot have other threads take steps"):
-                step.result()
-            optimizer.step()
+            class Outer(torch.optim.Optimizer):
+                def step(self, closure: Any = None) -> Any:
+                    if place == "another offload's closure":
+                        return torch.optim.RMSprop(other.parameters()).step(wait_for_inner)
+                    with (
+                        offload.lease(next(model.parameters()))
+                        if place == "lease"
+                        else nullcontext()
+                    ):
+                        return closure() if place == "closure" else wait_for_inner()
+
+            model, offload, steps = make_stack(layers=2), self.make_offload(), list[Future[Any]]()
+            offload.manage(model)
+            self.make_offload().manage(other := make_stack(layers=1))
+            inner = torch.optim.RMSprop(model.parameters()), self.adamw(model, offload=offload)
+            Outer(model.parameters(), {}).step(wait_for_inner)
+            for optimizer, step in zip(inner, steps, strict=True):
+                with self.assertRaisesRegex(RuntimeError, "cannot have other threads take steps"):
+                    step.result()
+                optimizer.step()
+
+        # Each refusal takes a while, so they wait side by side.
+        with ThreadPoolExecutor(4) as executor:
+            list(executor.map(attempt, ("step", "closure", "lease", "another offload's closure")))
+
+    def test_a_lease_may_outlast_the_step_that_has_taken_it(self) -> None:
+        class Leasing(torch.optim.Optimizer):
+            def step(self, closure: Any = None) -> Any:
+                leases.close()
+                made = torch.zeros(4096)
+                leases.enter_context(offload.lease(made))
+                return made, made.data_ptr()
+
+        model, offload = make_stack(layers=2), self.offload
+        offload.manage(model)
+        optimizer = Leasing(model.parameters(), {})
+        with ExitStack() as leases:
+            for _ in range(3):
+                made, address = optimizer.step()
+                self.assertEqual(made.data_ptr(), address)
+        self.assertTrue(torch.autograd.is_multithreading_enabled())
 
     def test_new_state_that_it_leases_still_goes_into_the_store(self) -> None:
         def fill(tensor: Tensor) -> None:
