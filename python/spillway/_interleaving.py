@@ -6,6 +6,7 @@ import itertools
 import pickle
 import random
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,8 @@ from torch import nn
 from torch.nn.utils import _named_member_accessor, parametrize
 
 from spillway import _C
-from spillway._users_code import find_shared_variable, reason_against_turns, say_no_turns
+from spillway._shared_state import find_overwritten
+from spillway._users_code import reason_against_turns, say_no_turns, values_reached_by
 from spillway._wrapping import Function, Replacements, wrapping
 
 Batch = TypeVar("Batch")
@@ -139,21 +141,37 @@ def _watching_modules() -> Iterator[tuple[object, str, object]]:
 
 
 class _MicroBatches(Generic[Batch, Result]):
-    """python/interleave.cc calls the public methods, for one micro-batch at a time."""
+    """python/interleave.cc calls the methods that take an index, for one micro-batch at a time."""
 
-    def __init__(
-        self, work: Callable[[Batch], Result], batches: Sequence[Batch], *, take_turns: bool
-    ) -> None:
-        self._work, self._batches, self._take_turns = work, batches, take_turns
+    def __init__(self, work: Callable[[Batch], Result], batches: Sequence[Batch]) -> None:
+        self._work, self._batches = work, batches
+        self._reason_against_turns: str | None = None
+        self._thread_locals: list[tuple[threading.local, dict[str, Any]]] = []
         self._context = contextvars.copy_context()
         self._generators = _generators()
         self._attributes: dict[int, _Attribute] = {}
         self._unended = set(range(len(batches)))
         self.results: dict[int, Result] = {}
 
+    def read_code(self) -> str | None:
+        """Returns the reason if they cannot take turns."""
+
+        def find() -> str | None:
+            reached = values_reached_by(self._work)
+            self._thread_locals = [
+                (each, vars(each)) for each in reached if isinstance(each, threading.local)
+            ]
+            return find_overwritten(self._work, self._batches, reached)
+
+        self._reason_against_turns = reason_against_turns(find)
+        return self._reason_against_turns
+
     def run(self, index: int) -> None:
-        if not self._take_turns:
+        if self._reason_against_turns:
             _C.go_on_alone()
+        for local, callers in self._thread_locals:
+            vars(local).clear()
+            vars(local).update(callers)
         context = self._context.copy()
         context.run(_running.set, functools.partial(self._set, index))
         self.results[index] = context.run(self._work, self._batches[index])
@@ -215,21 +233,18 @@ def _kind_of(work: Any) -> int:
 _say_once = functools.cache(say_no_turns)
 
 
-def may_take_turns(work: object, *, quiet: bool) -> bool:
-    reason = reason_against_turns(lambda: find_shared_variable(work))
-    if reason and not quiet:
-        _say_once(reason)
-    return reason is None
-
-
 def interleave(
     handle: _C.Offload,
     work: Callable[[Batch], Result],
     batches: Sequence[Batch],
     *,
-    take_turns: bool,
+    quiet: bool = False,
+    is_checked: bool = False,
 ) -> list[Result]:
-    running = _MicroBatches(work, batches, take_turns=take_turns)
+    """With `is_checked`, the caller has found that the code of `work` may take turns."""
+    running = _MicroBatches(work, batches)
+    if not is_checked and (reason := running.read_code()) and not quiet:
+        _say_once(reason)
     try:
         with _watching_modules:
             _C.interleave(handle, len(batches), _kind_of(work), running)

@@ -297,8 +297,9 @@ class Offload:
 
         The micro-batches take turns block by block, so that they share each fetch of a weight, and
         the gradients have the plain loop's bits. Each has a thread of its own, with the caller's
-        modes and context variables, and only one runs at a time. So `work` must not hold a lock,
-        or keep anything of its own in an object that the others use, while it calls the model.
+        modes and context variables, and only one runs at a time. So `work` must not hold a lock
+        while it calls the model. If they would overwrite a variable, an attribute or an item for
+        each other, they run one after another, and a notice names it.
         From its first use of a weight on, it has random numbers of its own.
 
         An exception in one ends them all and is raised here. The gradients then have some of their
@@ -309,10 +310,8 @@ class Offload:
                 f"spillway: work is a {type(work).__name__}; pass the function first, and then "
                 "the micro-batches"
             )
-        take_turns = _interleaving.may_take_turns(work, quiet=bool(self.config().get("quiet")))
-        return _interleaving.interleave(
-            self._handle, work, list(micro_batches), take_turns=take_turns
-        )
+        quiet = bool(self.config().get("quiet"))
+        return _interleaving.interleave(self._handle, work, list(micro_batches), quiet=quiet)
 
     def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
         """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.

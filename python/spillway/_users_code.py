@@ -8,6 +8,7 @@ import _thread
 import functools
 import itertools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableSet
 from contextlib import suppress
 from queue import Queue
@@ -26,21 +27,23 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
     *("accelerate", "bitsandbytes", "einops", "flash_attn", "kernels", "liger_kernel", "numpy"),
     *("peft", "spillway", "torch", "torchao", "transformers", "triton", "trl"),
     *("datasets", "pandas", "tokenizers", "tqdm"),
+    *("aim", "clearml", "comet_ml", "loguru", "mlflow", "neptune", "psutil", "rich", "structlog"),
+    *("lightning_utilities", "tensorboard", "tensorboardX", "torchmetrics", "trackio", "wandb"),
 }
 _KNOWN_TRL_TRAINERS = {"base_trainer", "sft_trainer", "dpo_trainer", "grpo_trainer"}
 # The loop changes these from one micro-batch to the next, and all would see their last values.
 _PLACE_IN_STEP = {"sync_gradients", "num_input_tokens_seen"}
 # The methods that run without being named.
-_IMPLICIT = {
+IMPLICIT = {
     *("forward", "backward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__"),
     *("__setitem__", "__iter__", "__next__", "__torch_function__", "__torch_dispatch__"),
 }
 _KINDS_OF_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 # The tables of transformers in which models look up functions, and users may register theirs.
 _REGISTRIES = {"ALL_ATTENTION_FUNCTIONS", "ROPE_INIT_FUNCTIONS"}
-_SCALARS = {int, float, bool, str, bytes}
+SCALARS = {int, float, bool, str, bytes}
 # A longer list is taken for data, and only its start is searched for functions.
-_MOST_ITEMS = 256
+_MOST_ITEMS, _MOST_NESTED = 256, 32
 
 
 def _is_library(module: str) -> bool:
@@ -149,6 +152,12 @@ def _entries(table: Any, names: set[str]) -> list[_Named]:
 
 def _mentioned_by(function: FunctionType) -> Iterator[_Named]:
     yield from _entries(function.__globals__, effects_of(function.__code__).names)
+    imported, package = (
+        effects_of(function.__code__).imported,
+        function.__globals__.get("__package__"),
+    )
+    relative = {f"{package}.{name}".rstrip(".") for name in imported}
+    yield from ((name, sys.modules[name]) for name in imported | relative if name in sys.modules)
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     yield from (("a default argument", each) for each in defaults)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -174,6 +183,19 @@ def _of_users(code: Iterable[object]) -> list[object]:
     return [each for each in code if any(map(is_users, _unwrapped([each])))]
 
 
+def users_code_of(modules: list[torch.nn.Module]) -> list[object]:
+    return _of_users([*_code_of(modules), *_code_of_every_module()])
+
+
+def first_items_of(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return itertools.islice(value.values(), _MOST_ITEMS)
+    if not isinstance(value, list | tuple | deque | set):
+        return ()
+    is_nested = isinstance(next(iter(value), None), list | tuple | dict)
+    return itertools.islice(value, _MOST_NESTED if is_nested else _MOST_ITEMS)
+
+
 def _parts_of(name: str, value: Any, read_modules: set[int]) -> Iterator[_Named]:
     """Those that can be used without being named."""
     yield from ((name, each) for each in _wrapped_by(value))
@@ -183,15 +205,14 @@ def _parts_of(name: str, value: Any, read_modules: set[int]) -> Iterator[_Named]
         modules = list(value.modules())
         read_modules.update(map(id, modules))
         yield from ((name, each) for each in (*modules, *_of_users(_code_of(modules))))
-    elif isinstance(value, list | tuple | dict):
-        items = itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
-        yield from ((name, each) for each in items if type(each) not in _SCALARS)
+    else:
+        yield from ((name, each) for each in first_items_of(value) if type(each) not in SCALARS)
 
 
 def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
     """All that the code can get at through the names that it mentions, given those owners."""
     found: dict[int, _Named] = {id(each): ("", each) for each in owners}
-    names, names_before = set(_IMPLICIT), 0
+    names, names_before = set(IMPLICIT), 0
     read_modules = set(found)
     pending: list[_Named] = [("", each) for each in (*code, *_of_users(_code_of_every_module()))]
     while pending:
@@ -209,29 +230,8 @@ def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
         names_before = len(names)
 
 
-def _variable(function: FunctionType, name: str) -> tuple[int, str]:
-    """It is equal for all the functions that mean the same variable by that name."""
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return id(cells.get(name, function.__globals__)), name
-
-
-def find_shared_variable(work: object) -> str | None:
-    """Names a global or outer variable that the micro-batches would overwrite for each other.
-
-    Unlike `find_hazard`, it trusts the caller of `interleave` with containers and attributes.
-    """
-    reached = (value for _, value in _reach([work], []))
-    functions = [each for each in reached if isinstance(each, FunctionType) and is_users(each)]
-    needed = {
-        _variable(each, name)
-        for each in functions
-        for name in effects_of(each.__code__).needed_variables
-    }
-    for function in functions:
-        for name in sorted(effects_of(function.__code__).assigned_variables):
-            if _variable(function, name) in needed:
-                return f"{function.__qualname__} assigns `{name}`, which they all use"
-    return None
+def values_reached_by(work: object) -> list[object]:
+    return [value for _, value in _reach([work], [])]
 
 
 def reason_against_turns(find: Callable[[], str | None]) -> str | None:
@@ -264,6 +264,8 @@ def find_hazard(caller: object, method: str, modules: list[torch.nn.Module]) -> 
             changers = dict.fromkeys(effects.changes, who) | changers
         elif isinstance(value, _thread.LockType | _thread.RLock):
             return f"your code may hold the lock `{name}`"
+        elif isinstance(value, _thread._local):
+            return f"your code uses the thread-local `{name}`"
         elif name not in _REGISTRIES and (kind := _kind_of(value)):
             shared.setdefault(kind, name)
         if both := changers.keys() & shared.keys():

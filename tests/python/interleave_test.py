@@ -8,11 +8,13 @@ import os
 import random
 import re
 import signal
+import threading
 import time
 import unittest
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -424,25 +426,57 @@ class SharedState(InterleaveTest):
 
         self.assert_as_plain(stack, work, 1.05)
 
-    def test_a_list_that_they_share_is_an_error(self) -> None:
-        model, outputs = stack(), []
+    def test_they_take_no_turns_if_a_list_a_dict_or_an_object_would_be_overwritten(self) -> None:
+        outputs: list[Tensor] = []
+        inputs: dict[str, Tensor] = {}
+        options = SimpleNamespace()
+
+        def make() -> nn.Module:
+            model = stack()
+            model[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
+            return model
+
+        def in_a_list(model: Any, index: int) -> float:
+            outputs.clear()
+            return backward(model(rows(index)).mean() + outputs[0].mean())
+
+        def in_a_dict(model: Any, index: int) -> float:
+            inputs["x"] = rows(index)
+            return backward((model(inputs["x"]) - inputs["x"]).square().mean())
+
+        def in_an_object(model: Any, index: int) -> float:
+            options.scale = 1 / (index + 1)
+            return backward(model(rows(index)).square().mean() * options.scale)
+
+        for work, name in (
+            (in_a_list, "outputs"),
+            (in_a_dict, "inputs"),
+            (in_an_object, "options"),
+        ):
+            with self.subTest(name), contextlib.redirect_stderr(io.StringIO()) as said:
+                self.assert_as_plain(make, work, 1.05, steps=2)
+                self.assertRegex(said.getvalue(), f"one after another.*`{name}")
+
+    def test_a_result_that_they_share_through_code_that_cannot_be_read_is_an_error(self) -> None:
+        model, outputs = stack(), deque[Tensor](maxlen=1)
         self.offload.manage(model)
-        model[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
+        keep = outputs.append
+        model[0].register_forward_hook(lambda _module, _inputs, output: keep(output))
 
         def work(index: int) -> float:
-            outputs.clear()
             return backward(model(rows(index)).mean() + outputs[0].mean())
 
         with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
             self.offload.interleave(work, range(COUNT))
 
     def test_so_is_a_tensor_without_a_graph_that_a_later_one_has_put_there(self) -> None:
-        model, kept = stack(), {}
+        model, kept = stack(), dict[str, Tensor]()
+        keep = kept.__setitem__
         self.offload.manage(model)
 
         def work(index: int) -> float:
             with torch.no_grad():
-                kept["target"] = model[0](rows(index)) * 2
+                keep("target", model[0](rows(index)) * 2)
             return backward((model(rows(index)) - kept["target"]).square().mean())
 
         with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
@@ -533,10 +567,12 @@ class Calls(OffloadTest):
     def test_they_have_the_callers_modes_and_context(self) -> None:
         variable = contextvars.ContextVar[str]("variable")
         variable.set("the caller's")
+        local = threading.local()
+        local.mode = "its thread's"
 
         def work(index: int) -> object:
             output = self.model[0].get_submodule("layers")(self.model(rows(index)))
-            return variable.get(), output.dtype, output.requires_grad
+            return variable.get(), local.mode, output.dtype, output.requires_grad
 
         with (
             torch.no_grad(),
@@ -544,7 +580,7 @@ class Calls(OffloadTest):
             FlopCounterMode(display=False) as mode,
         ):
             found = self.interleave(work)
-        self.assertEqual(found, [("the caller's", torch.float16, False)] * COUNT)
+        self.assertEqual(found, [("the caller's", "its thread's", torch.float16, False)] * COUNT)
         self.assertEqual(mode.get_total_flops(), COUNT * 25 * 2 * 3 * WIDTH * WIDTH)
 
     def test_a_total_that_is_added_to_before_backward_holds_nobody_up(self) -> None:

@@ -14,7 +14,7 @@ import collections, contextlib, dataclasses, functools, threading
 import torch
 from torch import nn
 
-TABLE, LAST, LOCK = {{}}, None, threading.Lock()
+TABLE, LAST, LOCK, LOCAL = {{}}, None, threading.Lock(), threading.local()
 
 def remember(value, kept=[]):
     kept.append(value)
@@ -122,6 +122,7 @@ CASES = {
     "teacher(x)": "`TABLE`",
     "self.register_buffer('last', x)": "through `register_buffer`",
     "with LOCK: pass": "the lock `LOCK`",
+    "return getattr(LOCAL, 'scale', 1)": "the thread-local `LOCAL`",
     "return inputs.sync_gradients": "reads `sync_gradients`",
 }
 
