@@ -1,6 +1,7 @@
 // Writes weights for other programs: one safetensors file, or shards with an index.
 
 #include <absl/strings/str_format.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <unistd.h>
 
@@ -75,20 +76,28 @@ absl::Status publish_index(checkpoint::Staging& staging, std::span<const ShardFi
   return staging.publish_files(staging.path().parent_path(), {kIndex});
 }
 
+absl::Status link_or_copy(const fs::path& from, const fs::path& to) {
+  if (link(from.c_str(), to.c_str()) == 0) return absl::OkStatus();
+  std::error_code error(errno, std::generic_category());
+  if (errno == EPERM || errno == EOPNOTSUPP || errno == ENOSYS) fs::copy_file(from, to, error);
+  if (!error) return checkpoint::sync(io::UniqueFd(open(to.c_str(), O_WRONLY | O_CLOEXEC)), to);
+  return absl::ErrnoToStatus(error.value(), "cannot make " + to.filename().string());
+}
+
 // While new shards replace old ones of the same names, the old index would join the two. So an
-// index for second names of the new ones comes first. Without hard links, there is none meanwhile.
+// index for second names of the new ones comes first.
 absl::Status retire_index(checkpoint::Staging& staging, std::vector<ShardFile> shards) {
   const fs::path folder = staging.path().parent_path();
   if (std::error_code ignored; !fs::exists(folder / kIndex, ignored)) return absl::OkStatus();
   const std::string unique = "-" + std::to_string(std::random_device()()) + ".safetensors";
+  std::vector<fs::path> second_names;
   for (ShardFile& shard : shards) {
     const fs::path staged = staging.path() / shard.name;
     shard.name = staged.stem().string() + unique;
-    if (link(staged.c_str(), (folder / shard.name).c_str()) == 0) continue;
-    if (errno != EPERM && errno != EOPNOTSUPP && errno != ENOSYS)
-      return absl::ErrnoToStatus(errno, "cannot make " + shard.name);
-    unlink((folder / kIndex).c_str());
-    return checkpoint::sync_folder(folder);
+    const absl::Status made = link_or_copy(staged, second_names.emplace_back(folder / shard.name));
+    if (made.ok()) continue;
+    for (const fs::path& each : second_names) unlink(each.c_str());
+    return made;
   }
   SPILLWAY_RETURN_IF_ERROR(checkpoint::sync_folder(folder));
   return publish_index(staging, shards);

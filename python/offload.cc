@@ -6,6 +6,7 @@
 #include "libtorch/kernel_lease.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/placement.h"
+#include "libtorch/storage/rank_buffers.h"
 #include "python/binding.h"
 #include "spillway/config_file.h"
 #include "spillway/process_group.h"
@@ -177,6 +178,9 @@ void bind_offload(py::module_& module) {
            }))
       .def("manage_module",
            unlocked([](const Offload& self, ModuleView& view) { self.manage(view); }))
+      .def("broadcast_buffers", unlocked([](const Offload& self, ModuleView& view) {
+             libtorch::broadcast_buffers(*libtorch::runtime_of(self), view.named_buffers());
+           }))
       .def("synchronize", unlocked([](const Offload& self) { self.synchronize(); }))
       .def("plan", reporting<std::vector<py::function>>(&make_plan))
       .def("stats", reporting(&Offload::stats))

@@ -160,8 +160,8 @@ class Offload {
   // A dry run. `step` is one whole step of training on the largest batch, `optimizer.step()`
   // included, and is called up to four times. Afterwards every tensor that it wrote or assigned,
   // Spillway's optimizers, the state of LibTorch's, the gradients and the generators are as they
-  // were. Any other state, such as a scheduler's count, is the step's own to keep. Running out of
-  // memory makes a plan that does not fit; other errors are thrown.
+  // were, and LibTorch's schedulers have not moved. The step's own variables are its to keep.
+  // Running out of memory makes a plan that does not fit; other errors are thrown.
   Plan plan(const std::function<void()>& step) const { return plan(std::vector{step}); }
   // For several shapes of batch, since memory outside Spillway does not always grow with size.
   Plan plan(const std::vector<std::function<void()>>& steps) const;
@@ -258,7 +258,7 @@ class Checkpoint {
   Checkpoint& add(std::string name, torch::nn::Module& module) { return with(name, &module); }
   // Its state, and the options of its groups.
   Checkpoint& add(std::string name, Optimizer& optimizer) { return with(name, &optimizer); }
-  // The same for LibTorch's own, of whose options it keeps the learning rates. LBFGS is refused.
+  // The same for LibTorch's own. LBFGS is refused.
   Checkpoint& add(std::string name, torch::optim::Optimizer& optimizer) {
     auto* const fused = dynamic_cast<Optimizer*>(&optimizer);
     return fused != nullptr ? with(name, fused) : with(name, &optimizer);

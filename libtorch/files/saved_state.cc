@@ -13,6 +13,14 @@ namespace spillway::libtorch {
 namespace {
 
 constexpr const char* kStep = "step";
+constexpr const char* kOptions = "options";
+
+std::vector<OptionField> options_of_groups(torch::optim::Optimizer& optimizer) {
+  std::vector<OptionField> all;
+  for (torch::optim::OptimizerParamGroup& group : optimizer.param_groups())
+    std::ranges::copy(fields_of(group.options()), std::back_inserter(all));
+  return all;
+}
 
 std::vector<at::Tensor> parameters_to_save(torch::optim::Optimizer& optimizer) {
   TORCH_CHECK(new_state_for(optimizer) != nullptr, "spillway: a checkpoint does not know the ",
@@ -46,6 +54,10 @@ SavedState::SavedState(torch::optim::Optimizer& optimizer)
   std::vector<double> rates;
   for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
   tensors_.register_buffer(name_of_rates(), at::tensor(rates));
+  std::vector<double> options;
+  for (const OptionField& option : options_of_groups(optimizer))
+    options.push_back(std::visit([](auto* value) -> double { return *value; }, option));
+  tensors_.register_buffer(kOptions, at::tensor(options));
   for (size_t place = 0; place < parameters_.size(); ++place) {
     const auto entry = optimizer.state().find(parameters_[place].unsafeGetTensorImpl());
     if (entry == optimizer.state().end()) continue;
@@ -75,6 +87,8 @@ SavedState::SavedState(torch::optim::Optimizer& optimizer, const std::string& pa
     const auto fits = [&] {
       if (stored.name == rates)
         return std::cmp_equal(layout->numel(), optimizer.param_groups().size());
+      if (stored.name == kOptions)
+        return std::cmp_equal(layout->numel(), options_of_groups(optimizer).size());
       if (is_array) return parameters_[place].sizes() == c10::IntArrayRef(layout->sizes);
       return place < parameters_.size() && field == kStep && fields.step && layout->numel() == 1;
     };
@@ -91,6 +105,13 @@ void SavedState::give_back() const {
   for (const auto& item : tensors_.named_buffers()) {
     const at::Tensor& tensor = item.value();
     const auto [place, field] = place_and_field(item.key());
+    if (item.key() == kOptions) {
+      for (int64_t i = 0; const OptionField& option : options_of_groups(optimizer_)) {
+        std::visit([&]<typename Value>(Value* value) { *value = tensor[i++].item<Value>(); },
+                   option);
+      }
+      continue;
+    }
     if (place == SIZE_MAX) {
       for (int64_t i = 0; auto& group : optimizer_.param_groups())
         group.options().set_lr(tensor[i++].item<double>());

@@ -10,7 +10,8 @@
 namespace spillway::libtorch {
 
 // A tensor is named "PLACE-FIELD", by its parameter's place among all the groups. One more has the
-// groups' learning rates, and is named after the kind of state and the sizes of the groups.
+// groups' learning rates, and is named after the kind of state and the sizes of the groups. Their
+// other options are in "options".
 class SavedState {
  public:
   // For a save. It has the optimizer's own tensors.

@@ -33,6 +33,11 @@ void ChangeOrder::learn(const Accesses& ended) {
   }
 }
 
+void ChangeOrder::wait_for_ends(SharedKey key, const AddressPin& pin) {
+  surprises_.insert(key);
+  expected_.insert_or_assign(key, Expected{.pin = pin, .count = UINT32_MAX, .is_new = false});
+}
+
 void ChangeOrder::recall(ChangeOrder earlier) {
   earlier.changed_ = std::move(changed_);
   *this = std::move(earlier);

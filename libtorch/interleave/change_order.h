@@ -68,6 +68,8 @@ class ChangeOrder {
   // The order was not kept for that one, so it is never taken to have stopped changing. False if
   // that has happened before.
   bool note_surprise(SharedKey key) { return surprises_.insert(key).second; }
+  // From now on, whoever touches that one waits for the end of the earlier micro-batches.
+  void wait_for_ends(SharedKey key, const AddressPin& pin);
   // Takes over what an earlier call has learnt.
   void recall(ChangeOrder earlier);
   // After a call in which no micro-batch failed, what that call has not seen is forgotten.

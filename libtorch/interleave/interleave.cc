@@ -61,6 +61,7 @@ class Scheduler {
     group_.process.finish();
     if (history_ != nullptr) {
       if (largest_) keep_profile();
+      if (group_.has_misread) history_->profile = {};
       group_.order.end_call(/*is_complete=*/!error_);
       history_->order = std::move(group_.order);
     }

@@ -48,6 +48,7 @@ struct Group {
   absl::flat_hash_map<const c10::StorageImpl*, std::pair<SharedKey, AddressPin>> gradients;
   DeviceSums sums;
   bool has_warned = false;
+  bool has_misread = false;  // so the profile no longer fits the work
   std::atomic<bool> is_cancelled = false;
 };
 

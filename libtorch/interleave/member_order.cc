@@ -127,15 +127,24 @@ void Member::access(SharedKey key, bool writes, absl::FunctionRef<std::string()>
     wait_for_earlier(
         [&](const Member& other) { return order.is_done(other.accesses_, key, is_gradient); });
 
-    const bool is_overtaken = std::ranges::any_of(group_.members, [&](const auto& other) {
+    for (const auto& other : group_.members) {
       const Accesses::Entry* const theirs = other->accesses_.find(key);
-      return other->index_ > index_ && theirs != nullptr && theirs->count > 0 &&
-             (writes || theirs->wrote);
-    });
-    if (is_overtaken && order.note_surprise(key) && !std::exchange(group_.has_warned, true)) {
-      notice("interleaved micro-batches have used " + name() +
-             " in another order than a plain loop would, since their work has changed. From the "
-             "next call on they wait for each other there");
+      if (other->index_ <= index_ || theirs == nullptr || theirs->count == 0) continue;
+      if (!writes && !theirs->wrote) continue;
+      // If both change it, as with a total or running statistics, only the order of that differs.
+      const Accesses::Entry& own = accesses_.entries.at(key);
+      const bool is_misread = !is_gradient && theirs->wrote != (writes || own.wrote);
+      if (is_misread) order.wait_for_ends(key, own.pin);
+      group_.has_misread |= is_misread;
+      TORCH_CHECK(!is_misread, "spillway: micro-batches ", index_, " and ", other->index_,
+                  " have read and changed ", name(), " in another order than a plain loop would, ",
+                  "since their work has changed. Call zero_grad and repeat the call; they wait ",
+                  "for each other there from now on");
+      if (order.note_surprise(key) && !std::exchange(group_.has_warned, true)) {
+        notice("interleaved micro-batches have changed " + name() +
+               " in another order than a plain loop would, since their work has changed. From the "
+               "next call on they wait for each other there");
+      }
     }
   }
   count(accesses_.entries.at(key)).wrote |= writes;

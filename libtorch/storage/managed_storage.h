@@ -178,6 +178,8 @@ class ManagedStorage {
   uint64_t bytes() const { return storage_.nbytes(); }
   const std::string& name() const { return name_; }
   void rename(std::string name);
+  // True the first time that it is managed as part of a module that has buffers.
+  bool join_module() { return !std::exchange(is_in_module_, true); }
 
  private:
   friend class StorageLease;
@@ -219,6 +221,7 @@ class ManagedStorage {
   const bool was_built_;
   const uint64_t birth_ = next_moment();
   bool warned_ = false;
+  bool is_in_module_ = false;
   mutable std::atomic<uint64_t> writes_ = 0;
   mutable at::DataPtr own_memory_;
 

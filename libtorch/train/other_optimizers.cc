@@ -5,6 +5,8 @@
 #include <torch/optim/adagrad.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include "libtorch/dispatch/streamed_step.h"
 #include "spillway/libtorch.h"
@@ -75,16 +77,27 @@ at::Tensor stream(optim::Optimizer& optimizer, const LossClosure& closure,
   return loss;
 }
 
-// Calls LibTorch's own definition of `step` for the class of that name.
+// LibTorch's own definition of `step` in the class of that name, by its mangled parameters.
+template <typename Function>
+Function* original_step(std::string_view name, std::string_view parameters) {
+  static void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  const std::string symbol = c10::str("_ZN5torch5optim", name.size(), name, "4stepE", parameters);
+  void* const found = library != nullptr ? dlsym(library, symbol.c_str()) : nullptr;
+  TORCH_CHECK(found != nullptr, "spillway: this LibTorch has no torch::optim::", name,
+              "::step; build Spillway against the one that the program runs with");
+  return reinterpret_cast<Function*>(found);
+}
+
+bool is_planning_here() {
+  return std::ranges::any_of(Runtime::all(), [](const auto& runtime) {
+    return runtime->planning && runtime->planning_thread.load() == std::this_thread::get_id();
+  });
+}
+
 at::Tensor stream_original(optim::Optimizer& optimizer, const LossClosure& closure,
                            std::string_view name) {
-  static void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  const std::string symbol =
-      c10::str("_ZN5torch5optim", name.size(), name, "4stepESt8functionIFN2at6TensorEvEE");
-  const auto original = reinterpret_cast<at::Tensor (*)(optim::Optimizer*, LossClosure)>(
-      library != nullptr ? dlsym(library, symbol.c_str()) : nullptr);
-  TORCH_CHECK(original != nullptr, "spillway: this LibTorch has no torch::optim::", name,
-              "::step; build Spillway against the one that the program runs with");
+  auto* const original = original_step<at::Tensor(optim::Optimizer*, LossClosure)>(
+      name, "St8functionIFN2at6TensorEvEE");
   return stream(optimizer, closure,
                 [&](LossClosure given) { return original(&optimizer, std::move(given)); });
 }
@@ -104,6 +117,21 @@ StateFields fields_of(optim::OptimizerParamState& state) {
            {"momentum_buffer", &rms->momentum_buffer()},
            {"grad_avg", &rms->grad_avg()}},
           &rms->step()};
+}
+
+std::vector<OptionField> fields_of(optim::OptimizerOptions& options) {
+  const auto of_adam = [](auto& adam) -> std::vector<OptionField> {
+    auto& [beta1, beta2] = adam.betas();
+    return {&beta1, &beta2, &adam.eps(), &adam.weight_decay(), &adam.amsgrad()};
+  };
+  if (auto* const adam = dynamic_cast<optim::AdamOptions*>(&options)) return of_adam(*adam);
+  if (auto* const adamw = dynamic_cast<optim::AdamWOptions*>(&options)) return of_adam(*adamw);
+  if (auto* const sgd = dynamic_cast<optim::SGDOptions*>(&options))
+    return {&sgd->momentum(), &sgd->dampening(), &sgd->weight_decay(), &sgd->nesterov()};
+  if (auto* const ada = dynamic_cast<optim::AdagradOptions*>(&options))
+    return {&ada->lr_decay(), &ada->weight_decay(), &ada->initial_accumulator_value(), &ada->eps()};
+  auto& rms = dynamic_cast<optim::RMSpropOptions&>(options);
+  return {&rms.alpha(), &rms.eps(), &rms.weight_decay(), &rms.momentum(), &rms.centered()};
 }
 
 std::unique_ptr<optim::OptimizerParamState> new_state_for(const optim::Optimizer& optimizer) {
@@ -143,6 +171,8 @@ torch::Tensor streamed_step(torch::optim::Optimizer& optimizer,
 // before that of a shared library, so these take the place of theirs, and call them.
 namespace torch::optim {
 
+using spillway::libtorch::is_planning_here;
+using spillway::libtorch::original_step;
 using spillway::libtorch::stream_original;
 
 Tensor Adagrad::step(LossClosure closure) { return stream_original(*this, closure, "Adagrad"); }
@@ -151,5 +181,15 @@ Tensor AdamW::step(LossClosure closure) { return stream_original(*this, closure,
 Tensor LBFGS::step(LossClosure closure) { return stream_original(*this, closure, "LBFGS"); }
 Tensor RMSprop::step(LossClosure closure) { return stream_original(*this, closure, "RMSprop"); }
 Tensor SGD::step(LossClosure closure) { return stream_original(*this, closure, "SGD"); }
+
+// A scheduler's state could not be put back after a plan, so it stands still during one.
+void LRScheduler::step() {
+  if (!is_planning_here()) original_step<void(LRScheduler*)>("LRScheduler", "v")(this);
+}
+void ReduceLROnPlateauScheduler::step(float metric) {
+  if (is_planning_here()) return;
+  original_step<void(ReduceLROnPlateauScheduler*, float)>("ReduceLROnPlateauScheduler", "f")(
+      this, metric);
+}
 
 }  // namespace torch::optim

@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <map>
+#include <variant>
 
 namespace spillway::libtorch {
 
@@ -18,6 +19,9 @@ StateFields fields_of(torch::optim::OptimizerParamState& state);
 // Null for those.
 std::unique_ptr<torch::optim::OptimizerParamState> new_state_for(
     const torch::optim::Optimizer& optimizer);
+// All but the learning rate, in the order of their declarations, for an optimizer with such state.
+using OptionField = std::variant<double*, bool*>;
+std::vector<OptionField> fields_of(torch::optim::OptimizerOptions& options);
 std::string name_of_class(const torch::optim::Optimizer& optimizer);
 
 // Moves the state of an optimizer whose parameters are managed into the store.

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from spillway import _resuming
-from spillway._joining import join_ranks
+from spillway._joining import broadcast_buffers, join_ranks
 from spillway._offload import Offload
+from spillway._switching import unwrapped
 from spillway._wrapping import Function, wrap
 
 # The kinds of `distributed_type` that use no other way to spread a model.
@@ -42,9 +43,21 @@ def _prepare(
 
 
 def _prepare_optimizer(
-    offload: Offload, original: Function, /, optimizer: Any, *args: Any, **kwargs: Any
+    offload: Offload,
+    accelerator: Any,
+    original: Function,
+    /,
+    optimizer: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
+    def after_step(*_: object) -> None:
+        if getattr(accelerator.ddp_handler, "broadcast_buffers", True):
+            broadcast_buffers(offload, accelerator._models)
+
     offload.manage(optimizer)
+    if accelerator.num_processes > 1:
+        unwrapped(optimizer).register_step_post_hook(after_step)
     return original(optimizer, *args, **kwargs)
 
 
@@ -134,7 +147,11 @@ def manage(offload: Offload, accelerator: Any) -> None:
         take_model(offload, accelerator, model)
     wrap(accelerator, "prepare", functools.partial(_prepare, offload, accelerator))
     wrap(accelerator, "prepare_model", functools.partial(_prepare_model, offload, accelerator))
-    wrap(accelerator, "prepare_optimizer", functools.partial(_prepare_optimizer, offload))
+    wrap(
+        accelerator,
+        "prepare_optimizer",
+        functools.partial(_prepare_optimizer, offload, accelerator),
+    )
     wrap(accelerator, "save_state", functools.partial(_save_state, accelerator))
     wrap(accelerator, "load_state", functools.partial(_load_state, offload, accelerator))
     accelerator._spillway = offload

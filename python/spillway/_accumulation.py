@@ -88,7 +88,7 @@ class Accumulation:
         done = {id(each) for each in prepared}
         own["_prepare_inputs"] = lambda inputs: inputs if id(inputs) in done else prepare(inputs)
         try:
-            return interleave(self._offload._handle, step, prepared, is_checked=True)
+            return interleave(self._offload._handle, step, prepared)
         finally:
             own.update(_prepare_inputs=prepare) if was_own else own.pop("_prepare_inputs")
 

@@ -6,7 +6,6 @@ import itertools
 import pickle
 import random
 import sys
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +17,7 @@ from torch import nn
 from torch.nn.utils import _named_member_accessor, parametrize
 
 from spillway import _C
-from spillway._shared_state import find_overwritten
-from spillway._users_code import reason_against_turns, say_no_turns, values_reached_by
+from spillway._sharing import Sharing, kind_of
 from spillway._wrapping import Function, Replacements, wrapping
 
 Batch = TypeVar("Batch")
@@ -71,6 +69,7 @@ def _generators() -> list[_Generator]:
 
 _MISSING = object()
 _BEFORE_ALL = -1
+_WATCHED_TURNS = 2
 _set_attribute = nn.Module.__setattr__
 _next_key = itertools.count(1)
 # What the LibTorch layer knows each attribute by, from one call to the next.
@@ -141,37 +140,24 @@ def _watching_modules() -> Iterator[tuple[object, str, object]]:
 
 
 class _MicroBatches(Generic[Batch, Result]):
-    """python/interleave.cc calls the methods that take an index, for one micro-batch at a time."""
+    """python/interleave.cc calls the public methods, for one micro-batch at a time."""
 
-    def __init__(self, work: Callable[[Batch], Result], batches: Sequence[Batch]) -> None:
-        self._work, self._batches = work, batches
-        self._reason_against_turns: str | None = None
-        self._thread_locals: list[tuple[threading.local, dict[str, Any]]] = []
+    def __init__(
+        self, work: Callable[[Batch], Result], batches: Sequence[Batch], sharing: Sharing | None
+    ) -> None:
+        self._work, self._batches, self._sharing = work, batches, sharing
+        self._turns = 0
         self._context = contextvars.copy_context()
         self._generators = _generators()
         self._attributes: dict[int, _Attribute] = {}
         self._unended = set(range(len(batches)))
         self.results: dict[int, Result] = {}
 
-    def read_code(self) -> str | None:
-        """Returns the reason if they cannot take turns."""
-
-        def find() -> str | None:
-            reached = values_reached_by(self._work)
-            self._thread_locals = [
-                (each, vars(each)) for each in reached if isinstance(each, threading.local)
-            ]
-            return find_overwritten(self._work, self._batches, reached)
-
-        self._reason_against_turns = reason_against_turns(find)
-        return self._reason_against_turns
-
     def run(self, index: int) -> None:
-        if self._reason_against_turns:
-            _C.go_on_alone()
-        for local, callers in self._thread_locals:
-            vars(local).clear()
-            vars(local).update(callers)
+        if self._sharing is not None:
+            self._sharing.copy_thread_locals()
+            if self._sharing.reason:
+                _C.go_on_alone()
         context = self._context.copy()
         context.run(_running.set, functools.partial(self._set, index))
         self.results[index] = context.run(self._work, self._batches[index])
@@ -185,6 +171,10 @@ class _MicroBatches(Generic[Batch, Result]):
     def leave(self, index: int) -> None:
         for generator in self._generators:
             generator.leave(index)
+        # Of new work, the first turn is a whole micro-batch. No other has begun by the second.
+        self._turns += 1
+        if self._sharing is not None and self._turns <= _WATCHED_TURNS:
+            self._sharing.look_for_changes()
 
     def fork(self, index: int) -> None:
         for generator in self._generators:
@@ -203,6 +193,8 @@ class _MicroBatches(Generic[Batch, Result]):
             generator.finish()
         for attribute in self._attributes.values():
             attribute.show_as_of(len(self._batches))
+        if self._sharing is not None:
+            self._sharing.look_for_changes()
 
     def _set(self, index: int, module: nn.Module, name: str, value: Any) -> None:
         old = _value_of(module, name)
@@ -223,31 +215,17 @@ class _MicroBatches(Generic[Batch, Result]):
         attribute.values[index] = value
 
 
-def _kind_of(work: Any) -> int:
-    """The same for every closure of one function."""
-    while isinstance(work, functools.partial):
-        work = work.func
-    return id(getattr(work, "__code__", type(work)))
-
-
-_say_once = functools.cache(say_no_turns)
-
-
 def interleave(
     handle: _C.Offload,
     work: Callable[[Batch], Result],
     batches: Sequence[Batch],
-    *,
-    quiet: bool = False,
-    is_checked: bool = False,
+    sharing: Sharing | None = None,
 ) -> list[Result]:
-    """With `is_checked`, the caller has found that the code of `work` may take turns."""
-    running = _MicroBatches(work, batches)
-    if not is_checked and (reason := running.read_code()) and not quiet:
-        _say_once(reason)
+    """Without `sharing`, the caller has found that the code of `work` may take turns."""
+    running = _MicroBatches(work, batches, sharing)
     try:
         with _watching_modules:
-            _C.interleave(handle, len(batches), _kind_of(work), running)
+            _C.interleave(handle, len(batches), kind_of(work), running)
     finally:
         running.finish()
     return [running.results[index] for index in range(len(batches))]

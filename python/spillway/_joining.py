@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from spillway import _C, _quantized
-from spillway._modules import named_tensors
+from spillway._modules import named_tensors, view_of
 from spillway._offload import Offload
 
 
@@ -26,3 +26,13 @@ def join_ranks(offload: Offload, modules: Iterable[torch.nn.Module]) -> None:
             for _, tensor, _ in named:
                 if _C.is_offloaded(tensor) and not offload._handle.manages(tensor):
                     tensor.data = torch.empty_like(tensor).copy_(tensor)
+
+
+def broadcast_buffers(offload: Offload, modules: Iterable[torch.nn.Module]) -> None:
+    """DDP does so after each step. Large ones of integers are packed weights, and stay."""
+    for module in modules:
+        named = named_tensors(module, only_persistent=False)
+        changeable = [
+            each for each in named if each.tensor.is_floating_point() or each.tensor.numel() < 2**16
+        ]
+        offload._handle.broadcast_buffers(view_of(changeable))

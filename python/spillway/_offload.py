@@ -30,6 +30,7 @@ from spillway._building import ModuleWatch, copy_if_in_mapped_file, is_plain
 from spillway._dtypes import ChosenDtypes
 from spillway._interleaving import Batch, Result
 from spillway._modules import NamedTensor, named_tensors, view_of
+from spillway._sharing import Sharing
 from spillway._snapshot import Snapshot
 from spillway.reports import MemoryReport, Plan, Stats
 
@@ -297,9 +298,9 @@ class Offload:
 
         The micro-batches take turns block by block, so that they share each fetch of a weight, and
         the gradients have the plain loop's bits. Each has a thread of its own, with the caller's
-        modes and context variables, and only one runs at a time. So `work` must not hold a lock
-        while it calls the model. If they would overwrite a variable, an attribute or an item for
-        each other, they run one after another, and a notice names it.
+        modes and context variables, and only one runs at a time. If they would overwrite a
+        variable, an attribute or an item for each other, or hold a lock while they call the model,
+        they run one after another, and a notice says why.
         From its first use of a weight on, it has random numbers of its own.
 
         An exception in one ends them all and is raised here. The gradients then have some of their
@@ -310,18 +311,23 @@ class Offload:
                 f"spillway: work is a {type(work).__name__}; pass the function first, and then "
                 "the micro-batches"
             )
-        quiet = bool(self.config().get("quiet"))
-        return _interleaving.interleave(self._handle, work, list(micro_batches), quiet=quiet)
+        batches, quiet = list(micro_batches), bool(self.config().get("quiet"))
+        sharing = Sharing(work, batches, self._reasons_against_turns, quiet=quiet)
+        return _interleaving.interleave(self._handle, work, batches, sharing)
+
+    @functools.cached_property
+    def _reasons_against_turns(self) -> dict[int, str]:
+        return {}
 
     def plan(self, step: Callable[[], object], *other_steps: Callable[[], object]) -> Plan:
         """A dry run. Each step is a whole one, `optimizer.step()` included, on a large batch.
 
         It is called up to four times. Afterwards the tensors, the generators, and the attributes
-        of modules, optimizers, schedulers and whatever else has a `state_dict` are as they were.
+        of modules, optimizers and whatever holds one or has a `state_dict` are as they were.
         The step's own variables are not, so it should take no batch from an iterator.
         """
         with turns([self]):
-            before = Snapshot()
+            before = Snapshot([step, *other_steps])
             try:
                 return self._handle.plan([step, *other_steps])
             finally:

@@ -7,13 +7,16 @@ that they lead to.
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from spillway._live import live_objects
 from spillway._state import ParameterState
+from spillway._users_code import is_users, reached_by
 
 
 def _has_state(kind: type) -> bool:
@@ -32,6 +35,20 @@ def _is_lazy(owner: Any) -> bool:
         issubclass(type(owner), torch.nn.modules.lazy.LazyModuleMixin)
         and owner.has_uninitialized_params()
     )
+
+
+def _holds_optimizer(owner: object) -> bool:
+    """As a schedule or a trainer that the user has written does."""
+    return any(issubclass(type(each), torch.optim.Optimizer) for each in vars(owner).values())
+
+
+def _users_objects(steps: Iterable[object]) -> list[object]:
+    """Those with attributes that the steps can get at."""
+    reached = []
+    with suppress(Exception):  # A user's object may raise anything when it is looked at.
+        reached = [value for _, value in reached_by(*steps)]
+    data = (each for each in reached if not isinstance(each, type | FunctionType | ModuleType))
+    return [each for each in data if type(each).__dictoffset__ != 0 and is_users(each)]
 
 
 def _contents(container: Any) -> list[Any]:
@@ -53,9 +70,10 @@ def _refill(container: Any, contents: list[Any]) -> None:
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, steps: Iterable[object]) -> None:
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._put_back: list[Callable[[], object]] = []
+        in_modules: set[int] = set()
         for owner in live_objects(_has_state):
             if isinstance(owner, random.Random):
                 self._keep(owner.setstate, owner.getstate())
@@ -65,6 +83,12 @@ class Snapshot:
                 self._keep_containers(getattr(owner, "__dict__", None))
             if isinstance(owner, torch.optim.Optimizer):
                 self._keep_gradients(owner)
+            elif isinstance(owner, torch.nn.Module):
+                in_modules.update(map(id, vars(owner).values()))
+        # Only their attributes, since their containers may hold a whole dataset.
+        for owner in _users_objects(steps):
+            if not _is_lazy(owner) and (id(owner) in in_modules or _holds_optimizer(owner)):
+                self._containers.setdefault(id(vars(owner)), (vars(owner), _contents(vars(owner))))
 
     def restore(self) -> None:
         for container, contents in self._containers.values():

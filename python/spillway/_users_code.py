@@ -20,7 +20,7 @@ import torch
 from spillway._bytecode import CONSTRUCTORS, Changeable, effects_of
 
 # A value, after the name under which it was found.
-_Named: TypeAlias = tuple[str, Any]
+Named: TypeAlias = tuple[str, Any]
 
 # These keep nothing for a micro-batch but what `interleave` gives each of them its own view of.
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
@@ -41,6 +41,7 @@ IMPLICIT = {
 _KINDS_OF_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 # The tables of transformers in which models look up functions, and users may register theirs.
 _REGISTRIES = {"ALL_ATTENTION_FUNCTIONS", "ROPE_INIT_FUNCTIONS"}
+LOCKS = _thread.LockType, _thread.RLock
 SCALARS = {int, float, bool, str, bytes}
 # A longer list is taken for data, and only its start is searched for functions.
 _MOST_ITEMS, _MOST_NESTED = 256, 32
@@ -145,12 +146,21 @@ def _kind_of(value: object) -> Changeable | None:
     return "container" if has_items or isinstance(value, MutableSet | Iterator | Queue) else None
 
 
-def _entries(table: Any, names: set[str]) -> list[_Named]:
+def _risky_use_of(value: object) -> str | None:
+    if isinstance(value, LOCKS):
+        return "hold the lock"
+    if isinstance(value, _thread._local):
+        return "use the thread-local"
+    origin = {ModuleType: "__name__", FunctionType: "__module__"}.get(type(value))
+    return "patch something with" if origin and getattr(value, origin) == "unittest.mock" else None
+
+
+def _entries(table: Any, names: set[str]) -> list[Named]:
     # The tables of a TorchScript module have only some of a dict's methods.
     return [(name, table[name]) for name in sorted(names.intersection(table.keys()))]
 
 
-def _mentioned_by(function: FunctionType) -> Iterator[_Named]:
+def _mentioned_by(function: FunctionType) -> Iterator[Named]:
     yield from _entries(function.__globals__, effects_of(function.__code__).names)
     imported, package = (
         effects_of(function.__code__).imported,
@@ -167,7 +177,7 @@ def _mentioned_by(function: FunctionType) -> Iterator[_Named]:
                 yield name, cell.cell_contents
 
 
-def _attributes_of(value: Any, names: set[str]) -> Iterator[_Named]:
+def _attributes_of(value: Any, names: set[str]) -> Iterator[Named]:
     is_class = isinstance(value, type)
     if isinstance(value, ModuleType) and not is_users(value):
         return
@@ -189,14 +199,14 @@ def users_code_of(modules: list[torch.nn.Module]) -> list[object]:
 
 def first_items_of(value: object) -> Iterable[object]:
     if isinstance(value, dict):
-        return itertools.islice(value.values(), _MOST_ITEMS)
+        return itertools.islice(dict.values(value), _MOST_ITEMS)
     if not isinstance(value, list | tuple | deque | set):
         return ()
     is_nested = isinstance(next(iter(value), None), list | tuple | dict)
     return itertools.islice(value, _MOST_NESTED if is_nested else _MOST_ITEMS)
 
 
-def _parts_of(name: str, value: Any, read_modules: set[int]) -> Iterator[_Named]:
+def _parts_of(name: str, value: Any, read_modules: set[int]) -> Iterator[Named]:
     """Those that can be used without being named."""
     yield from ((name, each) for each in _wrapped_by(value))
     if isinstance(value, FunctionType) and is_users(value):
@@ -209,12 +219,12 @@ def _parts_of(name: str, value: Any, read_modules: set[int]) -> Iterator[_Named]
         yield from ((name, each) for each in first_items_of(value) if type(each) not in SCALARS)
 
 
-def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
+def _reach(code: list[object], owners: list[object]) -> Iterator[Named]:
     """All that the code can get at through the names that it mentions, given those owners."""
-    found: dict[int, _Named] = {id(each): ("", each) for each in owners}
+    found: dict[int, Named] = {id(each): ("", each) for each in owners}
     names, names_before = set(IMPLICIT), 0
     read_modules = set(found)
-    pending: list[_Named] = [("", each) for each in (*code, *_of_users(_code_of_every_module()))]
+    pending: list[Named] = [("", each) for each in (*code, *_of_users(_code_of_every_module()))]
     while pending:
         for name, value in pending:
             if id(value) in found:
@@ -230,8 +240,8 @@ def _reach(code: list[object], owners: list[object]) -> Iterator[_Named]:
         names_before = len(names)
 
 
-def values_reached_by(work: object) -> list[object]:
-    return [value for _, value in _reach([work], [])]
+def reached_by(*code: object) -> list[Named]:
+    return list(_reach(list(code), []))
 
 
 def reason_against_turns(find: Callable[[], str | None]) -> str | None:
@@ -262,10 +272,8 @@ def find_hazard(caller: object, method: str, modules: list[torch.nn.Module]) -> 
             if asked := effects.names & _PLACE_IN_STEP:
                 return f"{who} reads `{min(asked)}`"
             changers = dict.fromkeys(effects.changes, who) | changers
-        elif isinstance(value, _thread.LockType | _thread.RLock):
-            return f"your code may hold the lock `{name}`"
-        elif isinstance(value, _thread._local):
-            return f"your code uses the thread-local `{name}`"
+        elif action := _risky_use_of(value):
+            return f"your code may {action} `{name}`"
         elif name not in _REGISTRIES and (kind := _kind_of(value)):
             shared.setdefault(kind, name)
         if both := changers.keys() & shared.keys():

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
-from spillway._joining import join_ranks
+from spillway._joining import broadcast_buffers, join_ranks
 from spillway._offload import Offload
 
 __all__ = ["Strategy"]
@@ -107,8 +107,14 @@ class Strategy(DDPStrategy):
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
+        syncs = [self._ddp_kwargs.get(key) for key in ("broadcast_buffers", "forward_sync_buffers")]
         for optimizer in self.optimizers:
             self.offload.manage(optimizer)
+            if self.is_distributed and False not in syncs:
+                optimizer.register_step_post_hook(self._broadcast_buffers)
+
+    def _broadcast_buffers(self, *_: object) -> None:
+        broadcast_buffers(self.offload, [] if self.model is None else [self.model])
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Only the first rank writes the file."""

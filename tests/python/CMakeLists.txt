@@ -6,7 +6,7 @@ target_link_libraries(extension PRIVATE LibTorch::cpu LibTorch::python)
 target_compile_options(extension PRIVATE -O0)
 
 foreach(name any_optimizer assignment everyday experts files huggingface in_place interleave log offload opinfo optimizer process
-             quantized ranks saving sgd shared_state state tiling twin users_code)
+             quantized ranks saving sgd sharing state tiling twin users_code)
   add_test(NAME python_${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
   # CTest starts the costly tests first, so that none runs alone at the end.
   set_tests_properties(python_${name} PROPERTIES COST 100 ENVIRONMENT "${python_environment}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import io
 import os
@@ -11,7 +12,7 @@ import signal
 import threading
 import time
 import unittest
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -35,6 +36,8 @@ hf.logging.set_verbosity_error()
 
 COUNT = 4
 WIDTH = 128
+# For work that runs as in the plain loop. What reading ahead wastes depends on timing.
+NO_READ_AHEAD: dict[str, Any] = {"thresholds": {"min_spill_size": 0, "prefetch_depth": 0}}
 Work = Callable[[Any, int], Any]
 
 
@@ -368,14 +371,14 @@ class SharedState(InterleaveTest):
                 teacher = torch.func.functional_call(model, halved, rows(index))
             return backward((model(rows(index)) - teacher).square().mean())
 
-        self.assert_as_plain(stack, work, 1.05)
+        self.assert_as_plain(stack, work, 1.05, **NO_READ_AHEAD)
 
     def test_a_hook_for_one_pass(self) -> None:
         def work(model: Any, index: int) -> float:
             with model[20].register_forward_hook(lambda *given: given[2] * (index + 2)):
                 return regress(model, index)
 
-        self.assert_as_plain(stack, work, 1.05)
+        self.assert_as_plain(stack, work, 1.05, **NO_READ_AHEAD)
 
     def test_adapters_that_are_scaled_for_one_pass(self) -> None:
         lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
@@ -384,7 +387,9 @@ class SharedState(InterleaveTest):
             with peft.helpers.rescale_adapter_scale(model, 0.5):
                 return predict(model, index)
 
-        self.assert_as_plain(lambda: peft.get_peft_model(llama(), lora), work, 1.05)
+        self.assert_as_plain(
+            lambda: peft.get_peft_model(llama(), lora), work, 1.05, **NO_READ_AHEAD
+        )
 
     def test_a_choice_of_kernels_ends_with_its_block(self) -> None:
         def work(model: Any, index: int) -> float:
@@ -454,33 +459,39 @@ class SharedState(InterleaveTest):
             (in_an_object, "options"),
         ):
             with self.subTest(name), contextlib.redirect_stderr(io.StringIO()) as said:
-                self.assert_as_plain(make, work, 1.05, steps=2)
+                found = self.train(make, work, steps=2)
+                self.assert_equal(found.state, self.train(make, work, plain=True, steps=2).state)
                 self.assertRegex(said.getvalue(), f"one after another.*`{name}")
 
-    def test_a_result_that_they_share_through_code_that_cannot_be_read_is_an_error(self) -> None:
-        model, outputs = stack(), deque[Tensor](maxlen=1)
-        self.offload.manage(model)
-        keep = outputs.append
-        model[0].register_forward_hook(lambda _module, _inputs, output: keep(output))
-
-        def work(index: int) -> float:
-            return backward(model(rows(index)).mean() + outputs[0].mean())
-
-        with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
-            self.offload.interleave(work, range(COUNT))
-
-    def test_so_is_a_tensor_without_a_graph_that_a_later_one_has_put_there(self) -> None:
-        model, kept = stack(), dict[str, Tensor]()
+    def test_nor_if_they_are_seen_to_replace_something_in_code_that_cannot_be_read(self) -> None:
+        kept = {"scale": 0.0}
         keep = kept.__setitem__
+
+        def work(model: Any, index: int) -> float:
+            keep("scale", 1 / (index + 1))
+            return backward(model(rows(index)).square().mean() * kept["scale"])
+
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            self.assert_equal(
+                self.train(stack, work).state, self.train(stack, work, plain=True).state
+            )
+        self.assertIn("they change `kept.scale` in code that Spillway cannot", said.getvalue())
+
+    def test_a_result_of_a_later_one_that_a_library_has_kept_is_an_error(self) -> None:
+        model, kept = stack(), ctypes.py_object()
         self.offload.manage(model)
+        keep = functools.partial(setattr, kept, "value")
 
         def work(index: int) -> float:
-            with torch.no_grad():
-                keep("target", model[0](rows(index)) * 2)
-            return backward((model(rows(index)) - kept["target"]).square().mean())
+            with torch.set_grad_enabled(has_graph):
+                keep(model[0](rows(index)) * 2)
+            return backward((model(rows(index)) - kept.value).square().mean())
 
-        with self.assertRaisesRegex(RuntimeError, "micro-batch 1 uses a result of micro-batch 3"):
-            self.offload.interleave(work, range(COUNT))
+        for has_graph in (True, False):  # noqa: B007
+            with self.assertRaisesRegex(
+                RuntimeError, r"micro-batch \d uses a result of micro-batch 3"
+            ):
+                self.offload.interleave(work, range(COUNT))
 
     def test_a_cache_that_a_later_one_has_filled_is_no_error(self) -> None:
         @functools.cache
@@ -625,6 +636,26 @@ class Calls(OffloadTest):
         expected = self.gradients()
         for _ in range(2):
             self.interleave(work)
+            self.assert_equal(self.gradients(), expected)
+
+    def test_a_new_change_of_what_others_have_read_is_an_error_until_they_wait_for_it(self) -> None:
+        def work(index: int, memory: Tensor, *, remembers: bool = True) -> None:
+            output = self.model(rows(index) + memory)
+            backward(output.square().mean())
+            if remembers:
+                memory.copy_(output[0].detach().tanh())
+
+        def on_new_memory(**options: bool) -> Callable[[int], None]:
+            return functools.partial(work, memory=torch.zeros(WIDTH), **options)
+
+        list(map(on_new_memory(), range(COUNT)))
+        expected = self.gradients()
+        self.interleave(on_new_memory(remembers=False))
+        with self.assertRaisesRegex(RuntimeError, "0 and 1 have read and changed a tensor"):
+            self.interleave(on_new_memory())
+        self.optimizer.zero_grad()
+        for _ in range(3):
+            self.interleave(on_new_memory())
             self.assert_equal(self.gradients(), expected)
 
     def test_large_activations_make_the_groups_smaller(self) -> None:

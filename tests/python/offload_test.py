@@ -4,6 +4,7 @@ import copy
 import random
 import unittest
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import nn
@@ -180,6 +181,23 @@ class Planning(OffloadTest):
             return [step() for _ in range(3)], scaler.get_scale(), scheduler.last_epoch
 
         self.assertEqual(run(plans=True), run(plans=False))
+
+    def test_it_puts_back_a_schedule_and_a_counter_that_the_user_has_written(self) -> None:
+        class Counter:
+            def __init__(self, optimizer: Any = None) -> None:
+                self.optimizer, self.count = optimizer, 0
+
+        model: Any = make_net()
+        model.calls, schedule, own = Counter(), Counter(self.adamw(model)), Counter()
+
+        def step() -> None:
+            train(model, schedule.optimizer, [0])
+            for each in (model.calls, schedule, own):
+                each.count += 1
+
+        self.offload.plan(step)
+        self.assertEqual((model.calls.count, schedule.count), (0, 0))
+        self.assertGreater(own.count, 0)
 
     def test_a_step_of_another_thread_is_refused_meanwhile(self) -> None:
         optimizer = self.adamw(make_net())

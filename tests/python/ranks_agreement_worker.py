@@ -74,6 +74,29 @@ class Sharing(OffloadTest):
         with self.assertRaisesRegex(RuntimeError, "wrote different values to weight"):
             table(torch.tensor([RANK]))
 
+    def test_buffers_start_with_the_first_ranks_values(self) -> None:
+        def make(seed: int) -> nn.Module:
+            torch.manual_seed(seed)
+            layer = nn.Linear(256, 256)
+            layer.register_buffer("mask", torch.randn(3) > 0)
+            layer.register_buffer("features", torch.randn(4, 5).t())
+            layer.register_buffer("order", torch.randperm(200_000))
+            layer.register_buffer("own", torch.full((RANK + 1,), RANK), persistent=False)
+            return layer
+
+        with self.offload.build():
+            built = make(RANK)
+        self.offload.manage(managed := make(RANK))
+        self.adamw(stepped := make(RANK))
+        self.offload.manage(stepped)
+        for layer in (built, managed, stepped):
+            self.assert_same(layer, make(0))
+            self.assertEqual(values_in(layer.get_buffer("own")), {RANK})
+            layer.get_buffer("features").fill_(RANK)
+            layer.adapter = nn.Linear(2, 2)
+            self.offload.manage(layer)
+            self.assertEqual(values_in(layer.get_buffer("features")), {RANK})
+
     def test_only_a_modules_tensors_are_shared(self) -> None:
         with self.offload.build():
             layer = nn.Linear(256, 256)

@@ -57,7 +57,7 @@ def with_a_hook_on_one_rank(job: Job) -> Any:
 
 
 def with_a_save_on_one_rank(job: Job) -> Any:
-    """Each rank also has a layer that the other leaves without a gradient."""
+    """Each rank also has a layer that the other leaves without a gradient, and changes a buffer."""
     accelerator = accelerate.Accelerator(
         cpu=True,
         kwargs_handlers=[accelerate.DistributedDataParallelKwargs(find_unused_parameters=True)],
@@ -66,6 +66,7 @@ def with_a_save_on_one_rank(job: Job) -> Any:
         job.offload.manage(accelerator)
     torch.manual_seed(0)
     model: Any = OwnLayer(torch.nn.Linear(64, 64) for _ in range(2))
+    model.register_buffer("seen", torch.full((64,), dist.get_rank() / 2))
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))
     logs = []
     for before in ("", "save", "load", ""):
@@ -83,7 +84,8 @@ def with_a_save_on_one_rank(job: Job) -> Any:
 
 class OwnLayer(torch.nn.ModuleList):
     def forward(self, row: torch.Tensor) -> Any:
-        return self[dist.get_rank()](row)
+        self.get_buffer("seen").add_(dist.get_rank() + 1)
+        return self[dist.get_rank()](row * self.get_buffer("seen").clone())
 
 
 def main(folder: Path) -> None:

@@ -11,6 +11,7 @@ from spillway._users_code import find_hazard
 # Each case is the body of `forward`, with what the reason has to say, or None if it is safe.
 MODULE = """
 import collections, contextlib, dataclasses, functools, threading
+from unittest import mock
 import torch
 from torch import nn
 
@@ -123,6 +124,7 @@ CASES = {
     "self.register_buffer('last', x)": "through `register_buffer`",
     "with LOCK: pass": "the lock `LOCK`",
     "return getattr(LOCAL, 'scale', 1)": "the thread-local `LOCAL`",
+    "with mock.patch('os.sep'): pass": "patch something with `mock`",
     "return inputs.sync_gradients": "reads `sync_gradients`",
 }
 

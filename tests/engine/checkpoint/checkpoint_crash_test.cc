@@ -172,21 +172,23 @@ TEST_F(CheckpointTest, ACrashInAnExportLeavesAllOldShardsOrAllNewOnes) {
     const std::vector<ExportedTensor> tensors = {{"a", "U8", {1}, read}, {"b", "U8", {1}, read}};
     must(save_safetensors(folder, tensors, Bytes(1)));
   };
-  export_bytes('o');
-  std::set<std::string> seen;
-  FileCalls calls;
-  calls.before = [&](std::string_view /*call*/) {
-    const auto reader = must(SafetensorsReader::open(folder));
-    std::string values;
-    for (const StoredTensor& each : reader.tensors())
-      must(reader.read(each, DType::kByte, 0,
-                       std::as_writable_bytes(std::span(&values.append("?").back(), 1))));
-    seen.insert(values);
-    return 0;
-  };
-  export_bytes('n');
-  EXPECT_THAT(seen, ::testing::ElementsAre("nn", "oo"));
-  EXPECT_EQ(checkpoint::names_in(folder).size(), 3);
+  for (const int error_of_link : {0, EPERM}) {
+    export_bytes('o');
+    std::set<std::string> seen;
+    FileCalls calls;
+    calls.before = [&](std::string_view call) {
+      const auto reader = must(SafetensorsReader::open(folder));
+      std::string values;
+      for (const StoredTensor& each : reader.tensors())
+        must(reader.read(each, DType::kByte, 0,
+                         std::as_writable_bytes(std::span(&values.append("?").back(), 1))));
+      seen.insert(values);
+      return call == "link" ? error_of_link : 0;
+    };
+    export_bytes('n');
+    EXPECT_THAT(seen, ::testing::ElementsAre("nn", "oo"));
+    EXPECT_EQ(checkpoint::names_in(folder).size(), 3);
+  }
 }
 
 }  // namespace

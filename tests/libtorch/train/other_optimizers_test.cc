@@ -25,6 +25,14 @@ std::vector<MakeOptimizer> makers() {
           maker<optim::SGD>(optim::SGDOptions(1e-2).momentum(0.9).weight_decay(0.1))};
 }
 
+template <typename... Kinds>
+void set_weight_decay(optim::OptimizerOptions& options, double value) {
+  const auto set = [value](auto* own) {
+    if (own != nullptr) own->weight_decay(value);
+  };
+  (set(dynamic_cast<Kinds*>(&options)), ...);
+}
+
 uint64_t stored_bytes(const Offload& offload, Role role) {
   const Stats stats = offload.stats();
   return stats.host.bytes_by_role[role] + stats.disk.bytes_by_role[role];
@@ -53,16 +61,26 @@ TEST_F(OtherOptimizers, ACheckpointResumesToTheBitAndAPlanLeavesNoTrace) {
       Stack model(4);
       side.manage(model);
       auto optimizer = make(model.parameters());
-      if (side.offload) offload.plan([&] { take_step(*optimizer, model); });
-      take_step(*optimizer, model);
-      optimizer->param_groups()[0].options().set_lr(3e-4);
+      optim::StepLR halving(*optimizer, 2, 0.5);
+      optim::ReduceLROnPlateauScheduler on_plateau(*optimizer, {}, 0.5, /*patience=*/0);
+      const auto step = [&] {
+        take_step(*optimizer, model);
+        halving.step();
+        on_plateau.step(1);
+      };
+      if (side.offload) offload.plan(step);
+      for (int i = 0; i < 3; ++i) step();
+      optim::OptimizerOptions& options = optimizer->param_groups()[0].options();
+      EXPECT_EQ(options.get_lr(), optimizer->defaults().get_lr() / 8);
+      set_weight_decay<optim::AdagradOptions, optim::AdamOptions, optim::AdamWOptions,
+                       optim::RMSpropOptions, optim::SGDOptions>(options, 0.25);
       if (side.offload) {
         save_checkpoint(dir.path() / "saved", model, *optimizer);
         take_step(*optimizer, model);
         optimizer = make(model.parameters());
         load_checkpoint(dir.path() / "saved", model, *optimizer);
       }
-      for (int step = 0; step < 2; ++step) take_step(*optimizer, model);
+      for (int i = 0; i < 2; ++i) take_step(*optimizer, model);
       return state_of(model);
     };
     expect_same_as_plain(run, 0);

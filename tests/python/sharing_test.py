@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from spillway._shared_state import find_overwritten
-from spillway._users_code import values_reached_by
+from spillway._sharing import Sharing
 
 MODULE = """
-import argparse, collections, contextlib, dataclasses, functools, heapq, types
+import argparse, collections, contextlib, dataclasses, functools, heapq, threading, types
+from unittest import mock
 import numpy, torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -66,7 +66,7 @@ class Layer(nn.Module):
         x[0] = 0
         if extra is not None:
             extra["seen"] = x
-        return x * self.notes.get("scale", options.scale) + self.last
+        return x * self.weight * self.notes.get("scale", options.scale) + self.last
 
 def put(table, value): table["scale"] = value
 def add(batch, table): table["loss"] += batch.pop("x")
@@ -98,6 +98,22 @@ class Loop:
     def fire(self, event, *given):
         getattr(callback, event)(options, *given)
 
+class Shifted(Layer):
+    @torch.no_grad()
+    def twice(self, x):
+        state["x"] = x
+        return super().forward(x) + state["x"]
+
+class Rows:
+    def __init__(self):
+        self.place = 0
+    def __next__(self):
+        self.place += 1
+        return self.place
+    def run(self, model):
+        state["x"] = self
+        return model(self), state["x"]
+
 def passing(function):
     def call(*args, **kwargs):
         return function(*args, **kwargs)
@@ -110,6 +126,7 @@ def known(size):
     return size
 
 loop, callback, wrapped_put = Loop(), Derived(), passing(put)
+shifted, loader, lock = Shifted(), Rows(), threading.Lock()
 the_loop = functools.cache(Loop)
 meters, rows, generator = [Meter(), Meter()], iter(range(9)), numpy.random.default_rng(0)
 meter, slots, model, hooked = Meter(), Slots({{}}), nn.Sequential(Layer(), Layer()), Layer()
@@ -146,6 +163,10 @@ HARMLESS = (
     "batch = dict(x=i); batch.pop('x'); model(get_state()['scale']); batch.pop('y')",
     "model(next(rows) + generator.random())",
     "own = Loop(); own.size = i; model(i); return own.size",
+    "model(next(loader))",
+    "model(i); meter.update(i); print({each: each.mean for each in (meter,) + meters})",
+    "model(i)\nwith lock: losses.append(i)",
+    "losses.append(model(i)); results[:] = results[-9:]; loop.size = sorted(loop.size)[-5:]",
     "known(model(i)); known(model(i))",
     "if loop.lazy is None: loop.lazy = i\nmodel(i); return loop.lazy",
     "loop.size = i; model(getattr(loop, 'step', None), isinstance(loop, Loop))",
@@ -211,6 +232,17 @@ HAZARDS = {
     "torch.set_default_dtype(i); model(i)": "`torch.set_default_dtype`",
     "model[0].weight.note = i; model(i); return model[0].weight.note": ".weight.note`",
     "from other import table; table['x'] = i; model(i); return table['x']": "`table['x']`",
+    "first, second = tables; first['x'] = i; model(i); return first['x']": "`first['x']`",
+    "for each in (cache, state): each['x'] = i\nmodel(i); return state['x']": "`each['x']`",
+    "[put(each, i) for each in tables]; model(i); return tables[0]['scale']": "put assigns",
+    "state['x'] = i; checkpoint(lambda: model(i)); return state['x']": "`state['x']`",
+    "shifted.twice(i)": "twice assigns `state['x']`",
+    "model(next(loader)); model(next(loader))": "which they all use",
+    "numpy.copyto(array, i); model(i); return array.sum()": "`numpy.copyto`",
+    "if loop.lazy is None: loop.lazy = model(i)\nreturn loop.lazy": "`loop.lazy`",
+    "if loop.lazy is None: loop.lazy = {}\nloop.lazy[0] = i; model(i); loop.lazy[0]": "`loop.lazy[",
+    "with lock: model(i)": "may hold the lock `lock`",
+    "with mock.patch.object(options, 'scale', i): model(i)": "`mock.patch.object`",
     "stream.data_source = i; model(i)": "`stream.data_source`",
 }
 
@@ -222,10 +254,10 @@ def load(body: str) -> dict[str, Any]:
 
 
 def hazard_of(work: Any, batches: Any = range(2)) -> str | None:
-    return find_overwritten(work, batches, values_reached_by(work))
+    return Sharing(work, batches, {}, quiet=True).reason
 
 
-class SharedState(unittest.TestCase):
+class Hazards(unittest.TestCase):
     def test_totals_logs_caches_and_their_own_things_are_harmless(self) -> None:
         for body in HARMLESS:
             with self.subTest(body):
@@ -249,6 +281,27 @@ class SharedState(unittest.TestCase):
         work, batch = load("i['y'] = i['x'] + 1; model(i['x']); return i['y']")["work"], {"x": 0}
         self.assertIsNone(hazard_of(work, [batch, dict(batch)]))
         self.assertIn("`i['y']`", hazard_of(work, [batch, batch]) or "")
+
+    def test_it_follows_the_methods_of_a_batch(self) -> None:
+        variables = load("i.run(model)")
+        batches = [variables["Rows"](), variables["Rows"]()]
+        self.assertIn("Rows.run assigns", hazard_of(variables["work"], batches) or "")
+
+    def test_it_watches_for_the_changes_that_it_has_not_foreseen(self) -> None:
+        foreseen = "known(i); logs[i].append(i); meter.update(i); batches[i]['y'] = i; total += 1"
+        for body, name, lasts in (
+            (foreseen, None, False),
+            ("eval('put')(cache, [i])", "cache.scale", True),
+            ("eval('known')(i); return len(cache)", "cache", False),
+        ):
+            work, seen = load(body)["work"], dict[int, str]()
+            sharing = Sharing(work, range(2), seen, quiet=True)
+            self.assertIsNone(sharing.reason)
+            for index in range(2):
+                work(index)
+                sharing.look_for_changes()
+                self.assertEqual(sharing.reason and sharing.reason.split("`")[1], name)
+            self.assertEqual(Sharing(work, range(2), seen, quiet=True).reason is not None, lasts)
 
 
 if __name__ == "__main__":

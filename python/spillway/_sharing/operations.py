@@ -25,6 +25,7 @@ _NAMES = {
 }
 _NAME_OF = {instruction: name for name, listed in _NAMES.items() for instruction in listed}
 _HAVE_NO_RESULT = ("store", "delete", "return", "POP_", "JUMP_", "END_", "RAISE", "RERAISE")
+_MAY_ADD_TO_STACK = {"load attribute", "UNPACK_SEQUENCE", "UNPACK_EX", "BEFORE_WITH"}
 _LEFT_OUT = {"EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"}
 
 
@@ -62,6 +63,11 @@ def operations_of(code: CodeType, outer: set[str]) -> list[Operation]:
         new = Operation(name, each.argval, each.offset, depth, is_in_loop)
         if name == "KW_NAMES":
             keywords = code.co_consts[each.arg or 0]
+        elif name == "call" and found[-1].name == "LOAD_SPECIAL":
+            # Later versions spell out the start of a `with` block.
+            while found.pop().name != "COPY":
+                pass
+            new.name = "BEFORE_WITH"
         elif each.opname in {"CALL", "CALL_KW"}:
             keywords = found.pop().value if each.opname == "CALL_KW" else keywords
             new.value, keywords = [*range(each.argval - len(keywords)), *keywords], ()
@@ -98,7 +104,7 @@ def consumer_of(operations: list[Operation], index: int) -> int:
             each.name == "POP_TOP" and "JUMP" in operations[later - 1].name
         )
         if each.depth <= depth - is_condition or (
-            later == index + 1 and each.name == "load attribute"
+            later == index + 1 and each.name in _MAY_ADD_TO_STACK
         ):
             return later
     return index

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from types import FunctionType
 from typing import TypeAlias
 
-from spillway._events import ANY_SLOT, Key, Path, Slot
-from spillway._heap import BATCH, Values
-from spillway._objects import distinct
-from spillway._places import ANY, OWN, Use
+from spillway._sharing.events import ANY_SLOT, SUPER, Key, Path, Slot
+from spillway._sharing.heap import BATCH, Values
+from spillway._sharing.objects import Super, distinct
+from spillway._sharing.places import ANY, OWN, Use
 
 Arguments: TypeAlias = dict[Slot, Values]
 
@@ -26,6 +26,9 @@ class Frame:
         # Reads that only feed the next assignment, as in `total += loss`, with their turns.
         self.updates: list[tuple[object, Use, int]] = []
         self.assigned: set[tuple[Path, int]] = set()
+        self.loaded: dict[Path, int] = {}  # with the last such turn
+        # Each with the turn in which it is first mentioned.
+        self.locks: dict[Path, int] = {}
 
         named, more, more_keywords = inspect.getargs(function.__code__)
         positional = named[: function.__code__.co_argcount]
@@ -55,11 +58,15 @@ class Frame:
     def start_of(self, path: Path) -> tuple[Values, list[Key]]:
         """A global is an item of a dict, and an outer function's variable is in a cell."""
         keys = list(map(self.place_key, path.keys))
+        code = self.function.__code__
+        cells = dict(zip(code.co_freevars, self.function.__closure__ or (), strict=True))
+        if path.variable.startswith(SUPER) and "__class__" in cells and code.co_argcount:
+            kind = cells["__class__"].cell_contents
+            return [Super(each, kind) for each in self.variables[code.co_varnames[0]]], keys
         if path.is_local:
             return self.variables[path.variable], keys
-        names, cells = self.function.__code__.co_freevars, self.function.__closure__
-        if cells and path.variable in names:
-            return [cells[names.index(path.variable)]], [Key("attribute", path.variable), *keys]
+        if path.variable in cells:
+            return [cells[path.variable]], [Key("attribute", path.variable), *keys]
         # A builtin is not among them.
         return [self.function.__globals__], [Key("text", path.variable), *keys]
 

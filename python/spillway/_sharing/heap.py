@@ -7,9 +7,17 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from spillway._events import Key
-from spillway._objects import Made, attribute_of, distinct, has_items, is_read_by_library, items_of
-from spillway._places import OWN
+from spillway._sharing.events import Key
+from spillway._sharing.objects import (
+    Made,
+    Property,
+    attribute_of,
+    distinct,
+    has_items,
+    is_read_by_library,
+    items_of,
+)
+from spillway._sharing.places import OWN
 from spillway._users_code import is_users
 
 # All that a variable or an expression may refer to.
@@ -25,7 +33,8 @@ _MOST_LOOKUPS = 1_000_000
 
 
 class Heap:
-    def __init__(self, reached: Sequence[object]) -> None:
+    def __init__(self, reached: Sequence[object], batch_kinds: set[type]) -> None:
+        self._batch_kinds = batch_kinds
         self.instances: defaultdict[type, Values] = defaultdict(list)
         self._having: defaultdict[str, dict[int, object]] = defaultdict(dict)
         self._stored: dict[tuple[int, str], Values] = {}
@@ -53,10 +62,18 @@ class Heap:
 
     def copy_of(self, container: object) -> object:
         """It has the same items, and changing it changes nothing that is shared."""
+        if type(container) is tuple:
+            return container
         return self._stand_ins.setdefault((id(container), "copy"), tuple(items_of(container)))
+
+    def missing_item_of(self, holder: object) -> object:
+        """It stands for the containers that have yet to be put there."""
+        return self._stand_ins.setdefault((id(holder), "missing"), [])
 
     def owners_of(self, name: str, values: Values) -> Values:
         """A value of unknown origin may be any object that has the attribute asked of it."""
+        if any(each is BATCH or each is FRESH for each in values):
+            return [*values, *(self.make(kind) for kind in self._batch_kinds if name in dir(kind))]
         if name in _COMMON_NAMES or any(type(each) is not tuple for each in values):
             return values
         found = [*values, *self._having[name].values()]
@@ -77,7 +94,7 @@ class Heap:
         self._lookups += 1
         if self._lookups > _MOST_LOOKUPS:
             raise RuntimeError("it reaches too many objects")
-        if key == OWN or holder is FRESH or holder is BATCH:
+        if (key == OWN and has_items(holder)) or holder is FRESH or holder is BATCH:
             return [FRESH]
         if isinstance(holder, Tensor):
             return [holder]
@@ -88,13 +105,17 @@ class Heap:
     def _present_in(self, holder: object, key: Key) -> Iterable[object]:
         if key.kind == "attribute":
             return [attribute_of(holder, key.name)]
+        methods = [attribute_of(holder, name) for name in ("__getitem__", "__iter__", "__next__")]
+        if own := [
+            each for each in methods if isinstance(each, MethodType) and is_users(each.__func__)
+        ]:
+            return map(Property, own[:1] if own[0] is methods[0] else own)
         if not isinstance(holder, dict):
             # The key may be a slice.
             return *items_of(holder), self.copy_of(holder) if has_items(holder) else None
-        if key.kind == "text" and key.name in holder:
+        if key.kind == "text" and dict.__contains__(holder, key.name):
             return [dict.get(holder, key.name)]
-        # This list stands for the items that it has yet to get.
-        missing = self._stand_ins.setdefault((id(holder), "missing"), [])
+        missing = self.missing_item_of(holder)
         is_filled_later = key.kind == "text" or not holder or isinstance(holder, defaultdict)
         return *(
             items_of(holder) if key.kind != "text" else ()

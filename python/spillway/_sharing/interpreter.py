@@ -14,9 +14,9 @@ from types import FunctionType, MethodType, ModuleType
 import torch
 from torch import Tensor, nn
 
-from spillway import _objects
 from spillway._bytecode import CHANGES_CONTAINER
-from spillway._events import (
+from spillway._sharing import objects
+from spillway._sharing.events import (
     ANY_SLOT,
     GETS_ATTRIBUTE,
     RESULT,
@@ -28,19 +28,32 @@ from spillway._events import (
     Store,
     events_of,
 )
-from spillway._frames import Arguments, Frame, with_first
-from spillway._heap import BATCH, FRESH, Heap, Values
-from spillway._objects import Made, attribute_of, distinct, has_weights, is_container, items_of
-from spillway._places import ANY, Places, Use
-from spillway._users_code import IMPLICIT, is_users, users_code_of
+from spillway._sharing.frames import Arguments, Frame, with_first
+from spillway._sharing.heap import BATCH, FRESH, Heap, Values
+from spillway._sharing.objects import (
+    Made,
+    attribute_of,
+    distinct,
+    has_weights,
+    is_container,
+    items_of,
+)
+from spillway._sharing.places import ANY, OWN, Places, Use
+from spillway._users_code import IMPLICIT, LOCKS, is_users, users_code_of
 
 _TAKES_AN_ITEM = {"pop", "popleft", "popitem"}
-_CHANGES_ARGUMENT = {"setattr", "delattr", "setitem", "heappush", "heappop", "shuffle", "next"}
+_CHANGES_ARGUMENT = {
+    *("setattr", "delattr", "setitem", "next"),
+    *("copyto", "heappush", "heappop", "shuffle"),
+}
 _CHANGES_SETTING = {
     "set_default_dtype",
     "set_float32_matmul_precision",
     "use_deterministic_algorithms",
 }
+_COPIES = {"copy", "deepcopy", "replace"}
+# These are followed where the code causes them.
+_FOLLOWED = {"__call__", "__getitem__", "__iter__", "__next__"}
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -60,9 +73,11 @@ class _Pass:
         results: list[Values | None] = []
         owners: defaultdict[object, Values] = defaultdict(list)
         if modules := [each for each in callees if isinstance(each, nn.Module)]:
-            self._turn += 1
+            self._turn += any(map(has_weights, modules))
             with self.at_any_time():
-                forwards = [attribute_of(each, "forward") for each in modules]
+                forwards = [
+                    attribute_of(m, name) for m in modules for name in ("__call__", "forward")
+                ]
                 results += [FRESH], self.call(forwards, arguments)
         for callee in distinct(callees):
             if isinstance(callee, MethodType):
@@ -70,9 +85,7 @@ class _Pass:
             elif not isinstance(callee, nn.Module):
                 results.append(self._call_one(callee, arguments))
         for method, its_owners in owners.items():
-            given = with_first([its_owners], arguments)
-            definitions = _objects.with_overridden(method, its_owners[0])
-            results += [self._call_one(each, given) for each in definitions]
+            results.append(self._call_one(method, with_first([its_owners], arguments)))
         known = [each for each in results if each is not None]
         return [value for each in known for value in each] if known else None
 
@@ -111,7 +124,7 @@ class _Pass:
         ):
             with self.at_any_time():
                 return self._run(function, arguments)
-        given = {(slot, _objects.identity(v)) for slot, each in arguments.items() for v in each}
+        given = {(slot, objects.identity(v)) for slot, each in arguments.items() for v in each}
         key = function, self._use(ANY).turn, frozenset(given)
         if key not in self._done:
             self._done[key] = [], False
@@ -123,6 +136,8 @@ class _Pass:
                 for blocks in nested:
                     self._go_through(frame, blocks)
             self._active.pop()
+            for lock in (path for path, turn in frame.locks.items() if turn < self._turn):
+                self.places.note_hazard(f"{function.__qualname__} may hold the lock `{lock}`")
             self._done[key] = frame.variables[RESULT], self._turn > first_turn
         results, may_hand_over = self._done[key]
         self._turn += may_hand_over
@@ -156,12 +171,16 @@ class _Pass:
             return holders
         values, getters = [], []
         for holder in holders:
+            if isinstance(holder, defaultdict):
+                self.places.allow_change(holder, ANY)
+            for own in items_of(holder) if key == OWN else ():
+                self.places.allow_change(own, ANY)
             for value in self._heap.look_up(holder, key):
-                if isinstance(value, _objects.Property):
+                if isinstance(value, objects.Property):
                     getters.append(value.getter)
                     continue
                 values.append(value)
-                if is_container(value) and _objects.is_read_by_library(holder):
+                if is_container(value) and objects.is_read_by_library(holder):
                     self.places.read(value, Use(ANY))
         return distinct((*values, *(self.call(getters, {}) or ())))
 
@@ -173,6 +192,10 @@ class _Pass:
         for holder in holders:
             self.places.write(holder, self._use(key), f"{frame.function.__qualname__} {words}")
 
+    def _note_locks(self, frame: Frame, path: Path, values: Values) -> None:
+        if any(isinstance(each, LOCKS) for each in values):
+            frame.locks.setdefault(path, self._turn)
+
     def _load(self, frame: Frame, load: Load) -> None:
         holders, key = self._holders_of(frame, load.path)
         if key is not None and frame.only_updates(load.path, load.feeds, self._turn):
@@ -180,11 +203,13 @@ class _Pass:
         elif key is not None:
             self._read(holders, key)
         values = self._look_up(holders, key)
+        self._note_locks(frame, load.path, values)
+        frame.loaded[load.path] = self._turn
         for variable in load.value_goes_to:
             frame.put(variable, values)
         for variable in load.items_go_to:
             self._read(list(filter(is_container, values)), ANY)
-            frame.put(variable, (item for each in values for item in self._heap.look_up(each, ANY)))
+            frame.put(variable, self._look_up(values, ANY))
         if load.uses_contents:
             self._lose_sight_of(values)
 
@@ -194,10 +219,13 @@ class _Pass:
             return
         if key.kind != "attribute":
             holders = list(filter(is_container, holders))
-        if not store.fills_cache:
+        tested = frame.loaded.get(store.path, frame.loaded.get(store.path.holder()))
+        if not store.fills_cache or tested != self._turn:
             self._write(holders, key, frame, f"assigns `{store.path}`")
         for holder in holders:
-            self._heap.store(holder, key, frame.variables[store.value])
+            self.places.allow_change(holder, key)
+            unknown = [self._heap.missing_item_of(holder)] if store.fills_cache else []
+            self._heap.store(holder, key, frame.variables[store.value] or unknown)
         for holder, use, turn in frame.updates:
             if turn != self._turn:
                 self.places.read(holder, use)
@@ -208,7 +236,7 @@ class _Pass:
         holders, key = self._holders_of(frame, call.function) if call.function else ([], None)
         callees = self._look_up(holders, key)
         # One in a local variable could be anything.
-        self._turn += key is None and not callees
+        self._turn += key is None and all(isinstance(each, Made) for each in callees)
         arguments = {slot: frame.variables[name] for slot, name in call.arguments.items()}
         name = key.name if key else ""
         owners = holders if call.function and call.function.keys else []
@@ -218,19 +246,35 @@ class _Pass:
             return results
         if str(call.function) in GETS_ATTRIBUTE:
             return self._get_attribute(arguments.get(0, []), call.key)
-        if name in _CHANGES_ARGUMENT or name in _CHANGES_SETTING:
-            changed = owners if name in _CHANGES_SETTING else arguments.get(0, [])
-            self._write(changed, ANY, frame, f"calls `{call.function}`")
+        if call.function is None:
+            self._lose_sight_of(distinct(value for each in arguments.values() for value in each))
+            return []
+        self._turn += any(map(has_weights, (*owners, *callees)))
+        if any(getattr(each, "__module__", None) == "unittest.mock" for each in callees):
+            self.places.note_hazard(f"{frame.function.__qualname__} calls `{call.function}`")
+        self._note_locks(frame, call.function.holder(), owners)
+        return self._call_library(frame, call, name, owners, arguments)
+
+    def _call_library(
+        self, frame: Frame, call: Call, name: str, owners: Values, arguments: Arguments
+    ) -> Values:
+        first = arguments.get(0, [])
         given = distinct(value for each in arguments.values() for value in each)
+        if name in _CHANGES_ARGUMENT or name in _CHANGES_SETTING:
+            changed = owners if name in _CHANGES_SETTING else first
+            self._write(changed, ANY, frame, f"calls `{call.function}`")
+        self._write(arguments.get("out", []), ANY, frame, f"calls `{call.function}`")
         if name != "isinstance":
             self._read(given, ANY)
             self._lose_sight_of(given)
-        self._turn += name in {"backward", "grad"} or any(map(has_weights, (*owners, *callees)))
-        results = [self._heap.copy_of(each) for each in given if _objects.has_items(each)]
+        self._turn += name in {"backward", "grad"}
+        if name == "next":
+            return self._look_up(first, ANY)
+        results = [self._heap.copy_of(each) for each in given if objects.has_items(each)]
         for owner in owners:
             results += self._use_method(frame, call, owner, name)
         is_own = all(isinstance(each, Made | Tensor | ModuleType) for each in (*given, *owners))
-        return [FRESH] if is_own else results
+        return [*results, FRESH] if is_own or name in _COPIES else results
 
     def _get_attribute(self, owners: Values, key: Key) -> Values:
         """A name in a variable, as that of a callback's event, is taken to come from a caller."""
@@ -244,14 +288,16 @@ class _Pass:
     def _use_method(self, frame: Frame, call: Call, owner: object, name: str) -> Values:
         if is_container(owner) and name in {"get", "setdefault"}:
             key = frame.place_key(call.key)
+            if name == "setdefault":
+                self.places.allow_change(owner, key)
             self._read([owner], key)
             return self._look_up([owner], key)
         changes = is_container(owner) and name in CHANGES_CONTAINER
-        if changes or _objects.changes_when_used(owner):
+        if changes or objects.changes_when_used(owner):
             self._write([owner], ANY, frame, f"calls `{call.function}`")
         if changes and name not in _TAKES_AN_ITEM:
             return []
-        if is_container(owner) or _objects.changes_when_used(owner):
+        if is_container(owner) or objects.changes_when_used(owner):
             self._read([owner], ANY)
         if changes:
             return self._look_up([owner], ANY)
@@ -270,9 +316,9 @@ class _Pass:
 def _unnamed_calls(reached: Sequence[object], heap: Heap) -> Iterator[tuple[Values, Arguments]]:
     """The methods and hooks that Python or a library calls."""
     for kind, instances in list(heap.instances.items()):
-        names = IMPLICIT - {"__call__"} if is_users(kind) else {"forward"}
+        names = IMPLICIT - _FOLLOWED if is_users(kind) else {"forward"}
         for name in sorted(each for each in names if hasattr(kind, each)):
-            yield [attribute_of(each, name) for each in instances], {}
+            yield [attribute_of(each, name) for each in instances], {ANY_SLOT: [FRESH]}
     for value in reached:
         if isinstance(value, type) and issubclass(value, torch.autograd.Function):
             yield [attribute_of(value, name) for name in ("forward", "backward")], {0: [FRESH]}
@@ -282,19 +328,16 @@ def _unnamed_calls(reached: Sequence[object], heap: Heap) -> Iterator[tuple[Valu
             yield [code], {0: modules}
 
 
-def find_overwritten(
-    work: object, batches: Sequence[object], reached: Sequence[object]
-) -> str | None:
-    """Describes a hazard, if there is one. `reached` has all that `work` can get at."""
+def follow(work: object, batches: Sequence[object], reached: Sequence[object]) -> Places:
+    """`reached` has all that `work` can get at."""
     counts = Counter(map(id, batches))
     repeated = [each for each in batches if counts[id(each)] > 1]
-    heap, size = Heap(reached), -1
-    while size < heap.size():
+    heap = Heap(reached, objects.users_classes_in(batches))
+    while True:
         size, one = heap.size(), _Pass(heap)
         one.call([work], {0: [FRESH, *repeated] if repeated else [BATCH]})
         with one.at_any_time():
             for callees, arguments in _unnamed_calls(reached, heap):
                 one.call(callees, arguments)
-        if words := one.places.find_crossing():
-            return f"{words}, which they all use"
-    return None
+        if heap.size() == size or one.places.find_hazard():
+            return one.places

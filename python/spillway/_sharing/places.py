@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from spillway._events import Key
-from spillway._objects import Made, classes_of, is_read_by_library
+from spillway._sharing.events import Key
+from spillway._sharing.objects import Made, classes_of, is_read_by_library
 
 ANY = Key("any")
 # The item that belongs to one micro-batch, as in `results[index]`.
@@ -50,6 +50,8 @@ class Places:
     def __init__(self) -> None:
         self._reads: defaultdict[int, set[Use]] = defaultdict(set)
         self._writes: defaultdict[int, dict[Use, str]] = defaultdict(dict)
+        self._allowed: defaultdict[int, set[Key]] = defaultdict(set)
+        self._hazard: str | None = None
 
     def read(self, holder: object, use: Use) -> None:
         self._reads[_identity(holder)].add(use)
@@ -62,10 +64,23 @@ class Places:
             if is_read_by_library(holder):
                 self.read(holder, Use(use.key))
 
-    def find_crossing(self) -> str | None:
-        """The words of a write that another micro-batch's read may cross."""
+    def allow_change(self, holder: object, key: Key) -> None:
+        """For one that harms nobody, as of a cache."""
+        self._allowed[_identity(holder)].add(key)
+
+    def note_hazard(self, words: str) -> None:
+        self._hazard = self._hazard or words
+
+    def may_change(self, holder: object, key: object) -> bool:
+        """Whether the code has been found to write that attribute or item."""
+        written = (use.key for use in self._writes[_identity(holder)])
+        keys = {*written, *self._allowed[_identity(holder)]}
+        is_viewed = isinstance(holder, threading.local)
+        return is_viewed or any(each in (ANY, OWN) or each.name == key for each in keys)
+
+    def find_hazard(self) -> str | None:
         for holder, writes in self._writes.items():
             for write, words in writes.items():
                 if any(map(write.may_cross, self._reads[holder])):
-                    return words
-        return None
+                    return f"{words}, which they all use"
+        return self._hazard

@@ -1,6 +1,7 @@
 """Looks into a user's objects as their code would, without running any of it."""
 
 import argparse
+import io
 import random
 import threading
 from collections.abc import Iterable, Iterator, MutableSet
@@ -37,6 +38,12 @@ class Property:
     getter: MethodType
 
 
+@dataclass(frozen=True)
+class Super:
+    owner: object
+    kind: object  # in which the method is defined
+
+
 def identity(value: object) -> object:
     """Python makes a new object each time that it binds a method."""
     return (id(value.__func__), id(value.__self__)) if type(value) is MethodType else id(value)
@@ -51,6 +58,9 @@ def distinct(values: Iterable[object]) -> list[Any]:
 def classes_of(value: object) -> tuple[type, ...]:
     if isinstance(value, Made):
         return value.kind.__mro__
+    if isinstance(value, Super):
+        classes = classes_of(value.owner)
+        return classes[classes.index(value.kind) + 1 :] if value.kind in classes else ()
     return (value if isinstance(value, type) else type(value)).__mro__
 
 
@@ -67,7 +77,7 @@ def changes_when_used(value: object) -> bool:
     is_random = isinstance(value, random.Random) or type(value).__module__.startswith(
         "numpy.random"
     )
-    return is_random or isinstance(value, Iterator)
+    return is_random or (isinstance(value, Iterator) and not isinstance(value, io.IOBase))
 
 
 def is_read_by_library(value: object) -> bool:
@@ -76,8 +86,12 @@ def is_read_by_library(value: object) -> bool:
 
 
 def has_weights(value: object) -> bool:
-    """It is a parameter or a module, or an object that has a module."""
-    if isinstance(value, nn.Module | nn.Parameter):
+    """It is a parameter, a module with one, or another object that has a module."""
+    if isinstance(value, Super):
+        return has_weights(value.owner)
+    if isinstance(value, nn.Module):
+        return next(value.parameters(), None) is not None
+    if isinstance(value, nn.Parameter):
         return True
     own = {} if isinstance(value, ModuleType) else getattr(value, "__dict__", {})
     return any(isinstance(each, nn.Module) for each in own.values())
@@ -89,27 +103,32 @@ def items_of(value: object) -> Iterable[object]:
     return *items, *(part for each in items if type(each) is tuple for part in each)
 
 
+def parts_of(batch: object) -> list[object]:
+    return distinct((batch, *items_of(batch), *getattr(batch, "__dict__", {}).values()))
+
+
+def users_classes_in(batches: Iterable[object]) -> set[type]:
+    return set(filter(is_users, {type(part) for batch in batches for part in parts_of(batch)}))
+
+
 def attribute_of(value: object, name: str) -> object:
     """None if it has no such attribute. A cell has its contents under any name."""
     if isinstance(value, CellType):
         with suppress(ValueError):  # it has no value yet
             return value.cell_contents
-    own = {} if isinstance(value, type | Made) else getattr(value, "__dict__", {})
+    own = {} if isinstance(value, type | Made | Super) else getattr(value, "__dict__", {})
     tables = [own[each] for each in ("_modules", "_parameters") if isinstance(value, nn.Module)]
     for table in (own, *tables):
         if name in table:
             return table[name]
     for table in map(vars, classes_of(value)):
         if name in table:
-            return _bound(table[name], value, name)
+            return _bound(table[name], value.owner if isinstance(value, Super) else value, name)
+    # A wrapper, as of `torch.compile` or peft, passes on what it does not have.
+    if isinstance(value, nn.Module) and type(value).__getattr__ is not nn.Module.__getattr__:
+        found = (attribute_of(each, name) for each in value.children())
+        return next((each for each in found if each is not None), None)
     return dict.get(value, name) if isinstance(value, dict) else None
-
-
-def with_overridden(method: object, owner: object) -> list[object]:
-    """The method, and those that it may call through `super()`."""
-    if not isinstance(method, FunctionType) or "super" not in method.__code__.co_names:
-        return [method]
-    return distinct((method, *(vars(kind).get(method.__name__) for kind in classes_of(owner))))
 
 
 def _bound(definition: object, owner: object, name: str) -> object:

@@ -8,16 +8,20 @@ from types import CodeType
 from typing import Literal, NamedTuple, TypeAlias
 
 from spillway._bytecode import with_nested
-from spillway._operations import consumer_of, operations_of
+from spillway._sharing.operations import consumer_of, operations_of
 
 # The variable that gets what the function returns or yields. Values that are on their way to a call
 # or a store have variables too, with a `#` in their names.
 RESULT = "#result"
 # For an argument that may go to any parameter, as in a call with `*args`.
 ANY_SLOT = "*"
+SUPER = "super()#"
 GETS_ATTRIBUTE = {"getattr", "hasattr"}
 # These pack the arguments of such a call.
 _PACKS = ("BUILD_", "LIST_", "DICT_MERGE", "CALL_INTRINSIC")
+# The parameter of a comprehension. Here it has the items, and not their iterator.
+_ITEM = ".0"
+_MAKES_FUNCTION = {"MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"}
 _ENDS_STATEMENT = ("store", "delete", "return", "POP_", "JUMP_", "FOR_ITER")
 
 Slot: TypeAlias = int | str
@@ -75,11 +79,15 @@ Event: TypeAlias = Load | Store | Call
 Block: TypeAlias = tuple[bool, list[Event]]
 
 
+def _is_comprehension(code: CodeType) -> bool:
+    return code.co_varnames[:1] == (_ITEM,)
+
+
 class _Reader:
     """Follows each value from where it is loaded to the operation that uses it."""
 
     def __init__(self, code: CodeType, outer: set[str]) -> None:
-        self._id = id(code)
+        self._id, self._outer = id(code), outer
         self._all = operations_of(code, outer)
         self._consumers = [consumer_of(self._all, index) for index in range(len(self._all))]
         # Of a call, the first is the function.
@@ -93,8 +101,9 @@ class _Reader:
                 self._follow(index, Path(each.value, is_local=each.name == "load local"))
             elif each.name == "call":
                 self._follow(index, Path(self._result_of(index), is_local=True))
-            elif each.name == "IMPORT_FROM":
-                self._follow(index, Path("(...)#", True, (Key("attribute", each.value),)))
+            elif each.name in {"IMPORT_FROM", "LOAD_SUPER_ATTR"}:
+                root = "(...)#" if each.name == "IMPORT_FROM" else SUPER
+                self._follow(index, Path(root, True, (Key("attribute", each.value),)))
             elif each.name in {"BINARY_OP", "COMPARE_OP", "load constant"} and self._is_holder(
                 index
             ):
@@ -106,16 +115,31 @@ class _Reader:
             yield is_in_loop, [event for index in block for event in self._events_at(index)]
 
     def _events_at(self, index: int) -> Iterator[Event]:
-        # The end of a `with` block is a call whose first operand is None.
-        first = self._all[self._first_operand(index)]
-        if self._all[index].name == "call" and (first.name, first.value) != ("load constant", None):
-            yield self._call(index)
+        if self._all[index].name == "call":
+            yield from self._events_of_call(index)
         if path := self._augmented.get(index):
             yield Load(path, feeds=path)
         if (path := self._paths.get(index)) and self._writes(index):
             yield Store(path, self._variable(index), self._fills_cache(index, path))
         elif path and not self._is_called(index):
             yield self._load(index, path)
+
+    def _events_of_call(self, index: int) -> Iterator[Event]:
+        operands = [self._all[at] for at in self._operands[index]] or [self._all[index]]
+        if operands[0].name in _MAKES_FUNCTION:
+            earlier = reversed(self._all[: self._first_operand(index)])
+            code = next(each.value for each in earlier if isinstance(each.value, CodeType))
+            if _is_comprehension(code):
+                yield from [
+                    each for _, block in _Reader(code, self._outer).blocks() for each in block
+                ] * 2
+                return
+        # Whoever gets a function that is defined here may call it, and that may run the model.
+        if any(each.name in _MAKES_FUNCTION for each in operands):
+            yield Call(None, {}, Key("any"), self._variable(index))
+        # The end of a `with` block is a call whose first operand is None.
+        if (operands[0].name, operands[0].value) != ("load constant", None):
+            yield self._call(index)
 
     def _first_operand(self, index: int) -> int:
         return next(iter(self._operands[index]), index)
@@ -169,25 +193,46 @@ class _Reader:
         name = self._all[consumer].name
         rest = range(consumer, len(self._all))
         end = next((at for at in rest if self._all[at].name.startswith(_ENDS_STATEMENT)), consumer)
-        load = Load(path, feeds=self._paths.get(end) if self._writes(end) else None)
-        if name == "UNPACK_SEQUENCE" or (name == "GET_ITER" and self._all[end].name == "FOR_ITER"):
-            first = next((at for at in rest if self._writes(at)), consumer)
-            return load._replace(items_go_to=self._targets(first))
-        if name in {"CONTAINS_OP", "load item"}:
-            return load._replace(items_go_to=(self._variable(consumer),))
-        if name.startswith(("store", "return")):
-            return load._replace(value_goes_to=self._targets(consumer))
-        slots = self._all[consumer].value if name == "call" else None
-        from_last = self._all[consumer - 1].depth - self._all[index].depth
+        feeds = self._paths.get(end) if self._writes(end) else None
+        is_looped = self._all[end].name == "FOR_ITER"
+        stored_to = self._targets(next((at for at in rest if self._writes(at)), consumer))
+        values: tuple[str, ...] = ()
+        items: tuple[str, ...] = ()
+        is_bound = path.variable == _ITEM or (name == "BEFORE_WITH" and self._writes(end))
+        if is_bound or (is_looped and name.startswith("BUILD_")):
+            values = stored_to
+        elif name.startswith("UNPACK") or (is_looped and name in {"GET_ITER", "BINARY_OP"}):
+            items = stored_to
+        elif name == "GET_ITER":
+            items = (_ITEM,)
+        elif name in {"CONTAINS_OP", "load item"}:
+            items = (self._variable(consumer),)  # It needs the container, and no item's contents.
+        elif name.startswith(("store", "return")):
+            values = self._targets(consumer)
+        elif (argument := self._argument(index)) is not None:
+            values = (argument,)
+        else:
+            is_used = not name.endswith(("NONE", "IS_OP", "POP_TOP"))
+            return Load(path, self._packed_argument(index, path), (), is_used, feeds)
+        return Load(path, values, items, feeds=feeds)
+
+    def _argument(self, index: int) -> str | None:
+        call = self._consumers[index]
+        slots = self._all[call].value if self._all[call].name == "call" else None
+        from_last = self._all[call - 1].depth - self._all[index].depth
         if slots and from_last in range(len(slots)):
-            return load._replace(value_goes_to=(self._variable(consumer, slots[-1 - from_last]),))
-        while self._all[consumer].name.startswith(_PACKS):
-            consumer = self._consumers[consumer]
-        is_packed = self._all[consumer].name == "call" and self._all[consumer].value is None
-        is_spread = name in {"call", "DICT_MERGE", "LIST_EXTEND"}
-        if is_packed and (not is_spread or path == Path(path.variable, is_local=True)):
-            load = load._replace(value_goes_to=(self._variable(consumer, ANY_SLOT),))
-        return load._replace(uses_contents=not name.endswith(("NONE", "IS_OP", "POP_TOP")))
+            return self._variable(call, slots[-1 - from_last])
+        return None
+
+    def _packed_argument(self, index: int, path: Path) -> tuple[str, ...]:
+        """In a call with `*` or `**`. A local that is spread there stands for its items."""
+        call = self._consumers[index]
+        is_spread = self._all[call].name in {"call", "DICT_MERGE", "LIST_EXTEND"}
+        while self._all[call].name.startswith(_PACKS):
+            call = self._consumers[call]
+        is_packed = self._all[call].name == "call" and self._all[call].value is None
+        is_passed = is_packed and (not is_spread or (path.is_local and not path.keys))
+        return (self._variable(call, ANY_SLOT),) if is_passed else ()
 
     def _targets(self, first: int) -> tuple[str, ...]:
         if self._all[first].name == "return":
@@ -230,4 +275,5 @@ class _Reader:
 @functools.cache
 def events_of(code: CodeType) -> list[list[Block]]:
     """Its own blocks, and then those of each function that it defines, which share its names."""
-    return [list(_Reader(part, set(code.co_freevars)).blocks()) for part in with_nested(code)]
+    parts = (part for part in with_nested(code) if not _is_comprehension(part))
+    return [list(_Reader(part, set(code.co_freevars)).blocks()) for part in parts]
