@@ -9,6 +9,7 @@
 #include "libtorch/storage/announcements.h"
 #include "libtorch/storage/building.h"
 #include "libtorch/storage/devices.h"
+#include "libtorch/storage/modules.h"
 #include "libtorch/storage/placement.h"
 #include "libtorch/storage/rank_buffers.h"
 #include "libtorch/train/dry_run.h"
@@ -78,26 +79,8 @@ void Offload::place(torch::nn::Module& module, const BuildOptions& options) cons
 
 void Offload::manage(const torch::nn::Module& module) const {
   const libtorch::Runtime::Turn turn = runtime_->take_turn();
-  libtorch::Adoption adoption(runtime_);
-  absl::flat_hash_set<const libtorch::ManagedStorage*> named;
-  // All ranks have the same parameters, so those decide whether they exchange any buffers.
-  const bool has_buffers = !module.named_buffers().is_empty();
-  bool has_new_parameters = false;
-  libtorch::NamedBuffers new_buffers;
-  for (const bool parameters : {true, false}) {
-    for (const auto& item : parameters ? module.named_parameters() : module.named_buffers()) {
-      if (!item.value().defined()) continue;
-      libtorch::ManagedStorage* const storage = adoption.add(
-          item.value(), item.key(), libtorch::is_shared_with_module(item.value(), parameters));
-      if (storage == nullptr || !named.insert(storage).second) continue;
-      storage->rename(item.key());
-      if (!has_buffers || !storage->join_module()) continue;
-      has_new_parameters |= parameters;
-      if (!parameters) new_buffers.insert(item.key(), item.value());
-    }
-  }
-  for (libtorch::ManagedStorage* storage : adoption.commit()) storage->warn_still_mirrored();
-  if (has_new_parameters && ranks() > 1) libtorch::broadcast_buffers(*runtime_, new_buffers);
+  libtorch::adopt_module(runtime_, module);
+  libtorch::broadcast_new_buffers(*runtime_, module);
 }
 
 void Offload::manage(const std::vector<torch::Tensor>& tensors) const {

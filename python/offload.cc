@@ -5,6 +5,7 @@
 #include "libtorch/dispatch/streamed_step.h"
 #include "libtorch/kernel_lease.h"
 #include "libtorch/storage/building.h"
+#include "libtorch/storage/modules.h"
 #include "libtorch/storage/placement.h"
 #include "libtorch/storage/rank_buffers.h"
 #include "python/binding.h"
@@ -178,6 +179,9 @@ void bind_offload(py::module_& module) {
            }))
       .def("manage_module",
            unlocked([](const Offload& self, ModuleView& view) { self.manage(view); }))
+      .def("name_parameters", unlocked([](const Offload& self, ModuleView& view) {
+             libtorch::adopt_module(libtorch::runtime_of(self), view);
+           }))
       .def("broadcast_buffers", unlocked([](const Offload& self, ModuleView& view) {
              libtorch::broadcast_buffers(*libtorch::runtime_of(self), view.named_buffers());
            }))

@@ -77,9 +77,9 @@ class Offload {
  public:
   explicit Offload(const Config& config = {});
   // One rank of that group, each of which makes this call. They share what they build, manage and
-  // train, but for a module's small buffers, and it gets rank 0's values. Each stores 1/N of it
-  // within its own budgets, and steps on the mean of their gradients. spillway/engine.h lists what
-  // all ranks have to do together. The group stays free for other use.
+  // train, but for a module's small buffers, and all of it starts with rank 0's values. Each stores
+  // 1/N of what they share within its own budgets, and steps on the mean of their gradients.
+  // spillway/engine.h lists what all ranks have to do together. The group stays free for other use.
   Offload(const Config& config, c10d::ProcessGroup& group);
   // The one that optimizers use when given none. It has the default Config.
   static Offload process_default();

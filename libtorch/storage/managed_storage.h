@@ -178,7 +178,7 @@ class ManagedStorage {
   uint64_t bytes() const { return storage_.nbytes(); }
   const std::string& name() const { return name_; }
   void rename(std::string name);
-  // True the first time that it is managed as part of a module that has buffers.
+  // True the first time that it is managed as part of a whole module.
   bool join_module() { return !std::exchange(is_in_module_, true); }
 
  private:

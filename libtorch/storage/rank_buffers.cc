@@ -85,4 +85,18 @@ void broadcast_buffers(Runtime& runtime, const NamedBuffers& named) {
   }
 }
 
+void broadcast_new_buffers(Runtime& runtime, const torch::nn::Module& module) {
+  if (runtime.engine.ranks() == 1) return;
+  const auto is_new = [](const at::Tensor& tensor) {
+    ManagedStorage* const storage = tensor.defined() ? ManagedStorage::of(tensor) : nullptr;
+    return storage != nullptr && storage->join_module();
+  };
+  if (std::ranges::count_if(module.parameters(), is_new) == 0) return;
+  NamedBuffers buffers;
+  for (const auto& item : module.named_buffers()) {
+    if (is_new(item.value())) buffers.insert(item.key(), item.value());
+  }
+  broadcast_buffers(runtime, buffers);
+}
+
 }  // namespace spillway::libtorch

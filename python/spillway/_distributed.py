@@ -53,7 +53,7 @@ def prepare_for_ranks(offload: _C.Offload, parameters: Iterable[torch.Tensor]) -
         for name, each in own:
             if places.pop(id(each), None) is not None:
                 named.append(NamedTensor(f"module{number}.{name}" if number else name, each, True))
-    offload.manage_module(view_of(named))
+    offload.name_parameters(view_of(named))
 
 
 def install() -> None:

@@ -171,7 +171,7 @@ class _MicroBatches(Generic[Batch, Result]):
     def leave(self, index: int) -> None:
         for generator in self._generators:
             generator.leave(index)
-        # Of new work, the first turn is a whole micro-batch. No other has begun by the second.
+        # New work runs one micro-batch alone, so two turns show its changes before a third begins.
         self._turns += 1
         if self._sharing is not None and self._turns <= _WATCHED_TURNS:
             self._sharing.look_for_changes()

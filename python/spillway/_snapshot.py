@@ -1,7 +1,7 @@
 """Undoes what a dry run does to the Python objects that training depends on.
 
-The LibTorch layer puts back the values of tensors. This puts back attributes, and the containers
-that they lead to.
+The LibTorch layer puts back the values of tensors. This puts back attributes and, for objects with
+a `state_dict`, the containers that they lead to.
 """
 
 import random

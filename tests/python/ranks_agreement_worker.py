@@ -97,6 +97,12 @@ class Sharing(OffloadTest):
             self.offload.manage(layer)
             self.assertEqual(values_in(layer.get_buffer("features")), {RANK})
 
+    def test_one_rank_alone_may_have_a_buffer(self) -> None:
+        layer = nn.Linear(64, 64)
+        layer.register_buffer("own", torch.ones(3) if RANK else None)
+        self.offload.manage(layer)
+        self.assertEqual([values_in(each) for each in layer.buffers()], [{1}] * RANK)
+
     def test_only_a_modules_tensors_are_shared(self) -> None:
         with self.offload.build():
             layer = nn.Linear(256, 256)

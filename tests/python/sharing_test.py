@@ -237,7 +237,7 @@ HAZARDS = {
     "[put(each, i) for each in tables]; model(i); return tables[0]['scale']": "put assigns",
     "state['x'] = i; checkpoint(lambda: model(i)); return state['x']": "`state['x']`",
     "shifted.twice(i)": "twice assigns `state['x']`",
-    "model(next(loader)); model(next(loader))": "which they all use",
+    "model(next(loader)); model(next(loader))": "another micro-batch may need",
     "numpy.copyto(array, i); model(i); return array.sum()": "`numpy.copyto`",
     "if loop.lazy is None: loop.lazy = model(i)\nreturn loop.lazy": "`loop.lazy`",
     "if loop.lazy is None: loop.lazy = {}\nloop.lazy[0] = i; model(i); loop.lazy[0]": "`loop.lazy[",

@@ -23,7 +23,7 @@ def kind_of(work: Any) -> int:
 
 
 class Sharing:
-    """It reads the code first. That may lose track of an object, so it also watches those."""
+    """It reads the code first, and then watches shared objects for changes that it has missed."""
 
     def __init__(
         self, work: object, batches: Sequence[object], seen: dict[int, str], *, quiet: bool

@@ -235,7 +235,7 @@ class _Pass:
     def _follow_call(self, frame: Frame, call: Call) -> Values:
         holders, key = self._holders_of(frame, call.function) if call.function else ([], None)
         callees = self._look_up(holders, key)
-        # One in a local variable could be anything.
+        # An unknown function in a local variable may run the model.
         self._turn += key is None and all(isinstance(each, Made) for each in callees)
         arguments = {slot: frame.variables[name] for slot, name in call.arguments.items()}
         name = key.name if key else ""

@@ -82,5 +82,5 @@ class Places:
         for holder, writes in self._writes.items():
             for write, words in writes.items():
                 if any(map(write.may_cross, self._reads[holder])):
-                    return f"{words}, which they all use"
+                    return f"{words}, and another micro-batch may need what that changes"
         return self._hazard
