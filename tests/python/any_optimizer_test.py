@@ -99,14 +99,10 @@ class OwnCode(OffloadTest):
         self.offload = self.make_offload(host_budget="6MiB", thresholds={})
         model, optimizer, _, _ = self.pair("RMSprop foreach", layers=32)
         run(model, optimizer, range(3))
-
-        def late_share() -> float:
-            before = self.offload.stats()
-            read, _ = self.traffic(lambda: run(model, optimizer, range(2)))
-            return (self.offload.stats().demand_read_bytes - before.demand_read_bytes) / read
-
-        # Reading ahead needs room, which it lacks while other programs hold up the drive's writes.
-        self.assertLess(min(late_share() for _ in range(8)), 0.1)
+        before = self.offload.stats()
+        read, _ = self.traffic(lambda: run(model, optimizer, range(2)))
+        late = self.offload.stats().demand_read_bytes - before.demand_read_bytes
+        self.assertLess(late, 0.1 * read)
 
     def test_no_form_holds_its_temporaries_for_the_whole_model(self) -> None:
         def resident(key: str) -> int:

@@ -478,20 +478,21 @@ class SharedState(InterleaveTest):
         self.assertIn("they change `kept.scale` in code that Spillway cannot", said.getvalue())
 
     def test_a_result_of_a_later_one_that_a_library_has_kept_is_an_error(self) -> None:
-        model, kept = stack(), ctypes.py_object()
-        self.offload.manage(model)
+        kept = ctypes.py_object()
         keep = functools.partial(setattr, kept, "value")
 
-        def work(index: int) -> float:
+        def work(model: nn.Module, has_graph: bool, index: int) -> float:
             with torch.set_grad_enabled(has_graph):
-                keep(model[0](rows(index)) * 2)
+                keep(model.get_submodule("0")(rows(index)) * 2)
             return backward((model(rows(index)) - kept.value).square().mean())
 
-        for has_graph in (True, False):  # noqa: B007
+        for has_graph in (True, False):
+            model, offload = stack(), self.make_offload()
+            offload.manage(model)
             with self.assertRaisesRegex(
-                RuntimeError, r"micro-batch \d uses a result of micro-batch 3"
+                RuntimeError, "micro-batch 1 uses a result of micro-batch 3"
             ):
-                self.offload.interleave(work, range(COUNT))
+                offload.interleave(functools.partial(work, model, has_graph), range(COUNT))
 
     def test_a_cache_that_a_later_one_has_filled_is_no_error(self) -> None:
         @functools.cache
