@@ -136,14 +136,18 @@ def _code_of(modules: list[torch.nn.Module]) -> Iterator[object]:
                 yield from (getattr(parameter, kind, None) or {}).values()
 
 
+def is_container(value: object) -> bool:
+    is_changeable = hasattr(type(value), "__setitem__") or isinstance(value, MutableSet)
+    return is_changeable and not isinstance(value, torch.nn.Module | torch.Tensor)
+
+
 def _kind_of(value: object) -> Changeable | None:
     # `interleave` keeps the changes of modules and of their parameters in order.
     if isinstance(value, torch.nn.Module | torch.nn.Parameter):
         return None
     if isinstance(value, torch.Tensor):
         return "tensor"
-    has_items = hasattr(type(value), "__setitem__")
-    return "container" if has_items or isinstance(value, MutableSet | Iterator | Queue) else None
+    return "container" if is_container(value) or isinstance(value, Iterator | Queue) else None
 
 
 def _risky_use_of(value: object) -> str | None:
@@ -161,11 +165,9 @@ def _entries(table: Any, names: set[str]) -> list[Named]:
 
 
 def _mentioned_by(function: FunctionType) -> Iterator[Named]:
-    yield from _entries(function.__globals__, effects_of(function.__code__).names)
-    imported, package = (
-        effects_of(function.__code__).imported,
-        function.__globals__.get("__package__"),
-    )
+    effects = effects_of(function.__code__)
+    yield from _entries(function.__globals__, effects.names)
+    imported, package = effects.imported, function.__globals__.get("__package__")
     relative = {f"{package}.{name}".rstrip(".") for name in imported}
     yield from ((name, sys.modules[name]) for name in imported | relative if name in sys.modules)
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from spillway._sharing.interpreter import follow
-from spillway._sharing.objects import parts_of, users_classes_in
+from spillway._sharing.objects import parts_of
 from spillway._sharing.watch import Watch
-from spillway._users_code import reached_by, reason_against_turns, say_no_turns
+from spillway._users_code import is_users, reached_by, reason_against_turns, say_no_turns
 
 _say_once = functools.cache(say_no_turns)
 
@@ -39,10 +39,11 @@ class Sharing:
         parts = [part for batch in batches for part in parts_of(batch)]
         counts = Counter(map(id, parts))
         in_several = (part for part in parts if counts[id(part)] > 1)
-        reached = reached_by(work, *in_several, *users_classes_in(batches))
+        kinds = set(filter(is_users, set(map(type, parts))))
+        reached = reached_by(work, *in_several, *kinds)
         values = [value for _, value in reached]
         self._thread_locals = [(v, vars(v)) for v in values if isinstance(v, threading.local)]
-        places = follow(work, batches, values)
+        places = follow(work, batches, kinds, values)
         if (hazard := places.find_hazard()) is None:
             self._watch = Watch((each for each in reached if counts[id(each[1])] != 1), places)
         return hazard

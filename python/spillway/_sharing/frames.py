@@ -22,6 +22,8 @@ def with_first(first: Sequence[Values], arguments: Arguments) -> Arguments:
 class Frame:
     def __init__(self, function: FunctionType, arguments: Arguments) -> None:
         self.function = function
+        cells = function.__closure__ or ()
+        self._cells = dict(zip(function.__code__.co_freevars, cells, strict=True))
         self.variables: defaultdict[str, Values] = defaultdict(list)
         # Reads that only feed the next assignment, as in `total += loss`, with their turns.
         self.updates: list[tuple[object, Use, int]] = []
@@ -58,8 +60,7 @@ class Frame:
     def start_of(self, path: Path) -> tuple[Values, list[Key]]:
         """A global is an item of a dict, and an outer function's variable is in a cell."""
         keys = list(map(self.place_key, path.keys))
-        code = self.function.__code__
-        cells = dict(zip(code.co_freevars, self.function.__closure__ or (), strict=True))
+        code, cells = self.function.__code__, self._cells
         if path.variable.startswith(SUPER) and "__class__" in cells and code.co_argcount:
             kind = cells["__class__"].cell_contents
             return [Super(each, kind) for each in self.variables[code.co_varnames[0]]], keys

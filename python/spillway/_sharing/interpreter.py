@@ -6,6 +6,7 @@ anything. It counts the turns on the way, and tells `Places` of each read and wr
 
 import functools
 import inspect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -35,11 +36,10 @@ from spillway._sharing.objects import (
     attribute_of,
     distinct,
     has_weights,
-    is_container,
     items_of,
 )
 from spillway._sharing.places import ANY, OWN, Places, Use
-from spillway._users_code import IMPLICIT, LOCKS, is_users, users_code_of
+from spillway._users_code import IMPLICIT, LOCKS, is_container, is_users, users_code_of
 
 _TAKES_AN_ITEM = {"pop", "popleft", "popitem"}
 _CHANGES_ARGUMENT = {
@@ -313,12 +313,16 @@ class _Pass:
         self._turn += called is not None or any(map(has_weights, values))
 
 
-def _unnamed_calls(reached: Sequence[object], heap: Heap) -> Iterator[tuple[Values, Arguments]]:
-    """The methods and hooks that Python or a library calls."""
+def _implicit_calls(heap: Heap) -> Iterator[tuple[Values, Arguments]]:
+    """The methods that Python or a library calls, also of what the code has made by now."""
     for kind, instances in list(heap.instances.items()):
         names = IMPLICIT - _FOLLOWED if is_users(kind) else {"forward"}
         for name in sorted(each for each in names if hasattr(kind, each)):
             yield [attribute_of(each, name) for each in instances], {ANY_SLOT: [FRESH]}
+
+
+def _callbacks(reached: Sequence[object]) -> Iterator[tuple[Values, Arguments]]:
+    """The hooks and autograd functions, which are the same in every pass."""
     for value in reached:
         if isinstance(value, type) and issubclass(value, torch.autograd.Function):
             yield [attribute_of(value, name) for name in ("forward", "backward")], {0: [FRESH]}
@@ -328,16 +332,18 @@ def _unnamed_calls(reached: Sequence[object], heap: Heap) -> Iterator[tuple[Valu
             yield [code], {0: modules}
 
 
-def follow(work: object, batches: Sequence[object], reached: Sequence[object]) -> Places:
-    """`reached` has all that `work` can get at."""
+def follow(
+    work: object, batches: Sequence[object], batch_kinds: set[type], reached: Sequence[object]
+) -> Places:
+    """`batch_kinds` are the user's classes in the batches. `reached` is all `work` can get at."""
     counts = Counter(map(id, batches))
     repeated = [each for each in batches if counts[id(each)] > 1]
-    heap = Heap(reached, objects.users_classes_in(batches))
+    heap, callbacks = Heap(reached, batch_kinds), list(_callbacks(reached))
     while True:
         size, one = heap.size(), _Pass(heap)
         one.call([work], {0: [FRESH, *repeated] if repeated else [BATCH]})
         with one.at_any_time():
-            for callees, arguments in _unnamed_calls(reached, heap):
+            for callees, arguments in itertools.chain(_implicit_calls(heap), callbacks):
                 one.call(callees, arguments)
         if heap.size() == size or one.places.find_hazard():
             return one.places

@@ -4,7 +4,7 @@ import argparse
 import io
 import random
 import threading
-from collections.abc import Iterable, Iterator, MutableSet
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import (
@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spillway._users_code import SCALARS, first_items_of, is_users
+from spillway._users_code import SCALARS, first_items_of, is_container, is_users
 
 # No library reads these of its own accord.
 _PASSIVE = CellType, SimpleNamespace, argparse.Namespace, threading.local, tuple, Tensor
@@ -64,11 +64,6 @@ def classes_of(value: object) -> tuple[type, ...]:
     return (value if isinstance(value, type) else type(value)).__mro__
 
 
-def is_container(value: object) -> bool:
-    is_changeable = hasattr(type(value), "__setitem__") or isinstance(value, MutableSet)
-    return is_changeable and not isinstance(value, nn.Module | Tensor)
-
-
 def has_items(value: object) -> bool:
     return is_container(value) or isinstance(value, tuple | nn.ModuleList | nn.Sequential)
 
@@ -105,10 +100,6 @@ def items_of(value: object) -> Iterable[object]:
 
 def parts_of(batch: object) -> list[object]:
     return distinct((batch, *items_of(batch), *getattr(batch, "__dict__", {}).values()))
-
-
-def users_classes_in(batches: Iterable[object]) -> set[type]:
-    return set(filter(is_users, {type(part) for batch in batches for part in parts_of(batch)}))
 
 
 def attribute_of(value: object, name: str) -> object:
