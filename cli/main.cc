@@ -6,9 +6,9 @@
 
 #include "cli/commands.h"
 #include "cli/terminal.h"
-#include "core/config/setting_table.h"
 #include "core/config/size_text.h"
 #include "core/status.h"
+#include "engine/config/setting_table.h"
 #include "spillway/config_file.h"
 
 namespace spillway::cli {

@@ -1,7 +1,7 @@
 spillway_library(core
   PUBLIC absl::btree absl::flat_hash_map absl::status absl::statusor absl::strings absl::str_format
          Threads::Threads
-  PRIVATE absl::time nlohmann_json::nlohmann_json PkgConfig::spillway_xxhash)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::spillway_xxhash)
 spillway_folders(spillway_core core .)
 spillway_folders(spillway_core documents config telemetry)
 

@@ -4,7 +4,7 @@ spillway_test(engine_test SOURCES ../support/file_calls.cc
 spillway_together(engine_test store
   access/beyond_test.cc access/in_place_test.cc faults_test.cc access/store_test.cc schedule/use_order_test.cc)
 spillway_together(engine_test checkpoints
-  checkpoint/checkpoint_crash_test.cc checkpoint/checkpoint_test.cc ../core/config/config_test.cc platform_test.cc checkpoint/rescue_test.cc
+  checkpoint/checkpoint_crash_test.cc checkpoint/checkpoint_test.cc config/config_test.cc platform_test.cc checkpoint/rescue_test.cc
   simulation_test.cc train/state_access_test.cc tuning_test.cc)
 spillway_together(engine_test logs checkpoint/background_test.cc train/log_test.cc train/lookahead_test.cc)
 spillway_together(engine_test ranks plan/interleaving_test.cc ranks/ranks_test.cc)

@@ -1,4 +1,6 @@
-#include "core/config/config_text.h"
+// Applies settings that are given as text: one by name, a file of them, or the environment's.
+
+#include "spillway/config_file.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
@@ -16,7 +18,7 @@
 #include "core/notice.h"
 #include "core/paths.h"
 #include "core/status.h"
-#include "spillway/config_file.h"
+#include "engine/config/setting_table.h"
 
 namespace spillway {
 namespace {
@@ -39,19 +41,18 @@ absl::StatusOr<const Setting*> find_setting(const std::string& name) {
 }
 
 absl::Status assign(Config& config, const Setting& setting, std::vector<std::string> values,
-                    const Capacities& capacities, const fs::path& base = {}) {
+                    const fs::path& base = {}) {
   if (values.size() == 1 && absl::AsciiStrToLower(values[0]) == "auto") values.clear();
   if (setting.form == Setting::Form::kPath || setting.form == Setting::Form::kPaths) {
     std::erase(values, "");
     for (std::string& value : values) value = (base / expand_home(value)).string();
   }
-  return setting.set(config, values, capacities);
+  return setting.set(config, values);
 }
 
-absl::Status assign_text(Config& config, const Setting& setting, const std::string& text,
-                         const Capacities& capacities) {
-  if (setting.form != Setting::Form::kPaths) return assign(config, setting, {text}, capacities);
-  return assign(config, setting, absl::StrSplit(text, ':'), capacities);
+absl::Status assign_text(Config& config, const Setting& setting, const std::string& text) {
+  if (setting.form != Setting::Form::kPaths) return assign(config, setting, {text});
+  return assign(config, setting, absl::StrSplit(text, ':'));
 }
 
 // Removes what matches `unwanted` outside strings and comments, but for its first group.
@@ -138,13 +139,13 @@ absl::Status collect(const Json& object, const std::string& prefix, Given& given
   return absl::OkStatus();
 }
 
-absl::Status apply_file(const fs::path& path, Config& config, const Capacities& capacities) {
+absl::Status apply_file(const fs::path& path, Config& config) {
   SPILLWAY_ASSIGN_OR_RETURN(const Json document, read_document(path));
   Given given;  // in the order of the table
   SPILLWAY_RETURN_IF_ERROR(collect(document, "", given));
   for (const auto& [setting, values] : given) {
     SPILLWAY_RETURN_IF_ERROR(
-        annotate(assign(config, *setting, values, capacities, path.parent_path()), setting->name));
+        annotate(assign(config, *setting, values, path.parent_path()), setting->name));
   }
   return absl::OkStatus();
 }
@@ -166,22 +167,20 @@ void notice_misspelt_variables() {
 
 }  // namespace
 
-absl::Status set_setting(Config& config, const std::string& name, const std::string& value,
-                         const Capacities& capacities) {
+absl::Status set_setting(Config& config, const std::string& name, const std::string& value) {
   SPILLWAY_ASSIGN_OR_RETURN(const Setting* const setting, find_setting(name));
-  return annotate(assign_text(config, *setting, value, capacities), name);
+  return annotate(assign_text(config, *setting, value), name);
 }
 
-absl::StatusOr<Config> load_config(const fs::path& path, Config base,
-                                   const Capacities& capacities) {
-  SPILLWAY_RETURN_IF_ERROR(annotate(apply_file(expand_home(path), base, capacities),
-                                    "the config '" + path.string() + "'"));
+absl::StatusOr<Config> load_config(const fs::path& path, Config base) {
+  SPILLWAY_RETURN_IF_ERROR(
+      annotate(apply_file(expand_home(path), base), "the config '" + path.string() + "'"));
   return base;
 }
 
-absl::StatusOr<Config> with_environment(Config base, const Capacities& capacities) {
+absl::StatusOr<Config> with_environment(Config base) {
   if (const char* const file = std::getenv("SPILLWAY_CONFIG"); file != nullptr && *file != '\0') {
-    absl::StatusOr<Config> loaded = load_config(file, std::move(base), capacities);
+    absl::StatusOr<Config> loaded = load_config(file, std::move(base));
     SPILLWAY_RETURN_IF_ERROR(annotate(loaded.status(), "SPILLWAY_CONFIG"));
     base = *std::move(loaded);
   }
@@ -189,8 +188,7 @@ absl::StatusOr<Config> with_environment(Config base, const Capacities& capacitie
   for (const Setting& setting : all_settings()) {
     const char* const value = std::getenv(setting.variable().c_str());
     if (value == nullptr || *value == '\0') continue;
-    SPILLWAY_RETURN_IF_ERROR(
-        annotate(assign_text(base, setting, value, capacities), setting.variable()));
+    SPILLWAY_RETURN_IF_ERROR(annotate(assign_text(base, setting, value), setting.variable()));
   }
   return base;
 }

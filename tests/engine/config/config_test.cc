@@ -1,7 +1,7 @@
 // Settings as people write them: in files, in variables and as text.
 
-#include "core/config/setting_table.h"
 #include "core/machine.h"
+#include "engine/config/setting_table.h"
 #include "spillway/config_file.h"
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/io/sandbox.h"

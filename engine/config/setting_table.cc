@@ -1,4 +1,4 @@
-#include "core/config/setting_table.h"
+#include "engine/config/setting_table.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
@@ -14,7 +14,9 @@
 #include "core/config/size_text.h"
 #include "core/machine.h"
 #include "core/status.h"
+#include "io/spill_space.h"
 #include "spillway/config_file.h"
+#include "tier/device/device_tier.h"
 
 namespace spillway {
 namespace {
@@ -22,17 +24,11 @@ namespace {
 using Form = Setting::Form;
 using Values = std::vector<std::string>;
 
-// What the meaning of a value may depend on.
-struct Context {
-  const Config& config;
-  const Capacities& capacities;
-};
-
 // How the values of one type are read and written. A `read` may give nothing, for the default.
 template <typename T>
 struct Codec {
   Form form;
-  std::function<absl::StatusOr<std::optional<T>>(const std::string&, const Context&)> read;
+  std::function<absl::StatusOr<std::optional<T>>(const std::string&, const Config&)> read;
   std::function<std::string(const T&)> write;
 };
 
@@ -41,34 +37,38 @@ absl::Status is_not(const std::string& text, const std::string& what) {
 }
 
 // What a share is of. Nothing where the setting has no meaning.
-using Whole = absl::StatusOr<std::optional<uint64_t>> (*)(const Context&);
+using Whole = absl::StatusOr<std::optional<uint64_t>> (*)(const Config&);
 
-absl::StatusOr<std::optional<uint64_t>> of_memory(const Context& /*context*/) {
+absl::StatusOr<std::optional<uint64_t>> of_memory(const Config& /*config*/) {
   return total_memory_bytes();
 }
 
-absl::StatusOr<std::optional<uint64_t>> of_host_budget(const Context& context) {
-  const Config& config = context.config;
+absl::StatusOr<std::optional<uint64_t>> of_host_budget(const Config& config) {
   if (const auto cap = config.host_budget ? config.host_budget : config.host_limit)
     return cap->count();
   return absl::InvalidArgumentError("a share is of host_budget or host_limit; set one of them too");
 }
 
-absl::StatusOr<std::optional<uint64_t>> of_free_disk(const Context& context) {
-  return context.capacities.free_disk_bytes(context.config);
+absl::StatusOr<std::optional<uint64_t>> of_free_disk(const Config& config) {
+  SPILLWAY_ASSIGN_OR_RETURN(const auto space,
+                            io::SpillSpace::open(config.spill_dirs, io::kAlignment, 0));
+  return space->free_bytes();
 }
 
-absl::StatusOr<std::optional<uint64_t>> of_card(const Context& context) {
-  return context.capacities.card_bytes(context.config);
+absl::StatusOr<std::optional<uint64_t>> of_card(const Config& /*config*/) {
+  const absl::StatusOr<tier::Card> card = tier::open_card(0);
+  if (absl::IsUnavailable(card.status())) return std::nullopt;
+  SPILLWAY_RETURN_IF_ERROR(card.status());
+  return card->bytes;
 }
 
 Codec<Bytes> size(Whole whole = nullptr) {
   const auto read = [whole](const std::string& text,
-                            const Context& context) -> absl::StatusOr<std::optional<Bytes>> {
+                            const Config& config) -> absl::StatusOr<std::optional<Bytes>> {
     const std::optional<Quantity> share = parse_quantity(text);
     if (whole == nullptr || !share || share->unit != "%") return parse_bytes(text);
     if (share->number > 100) return is_not(text, "a share from 0% to 100%");
-    SPILLWAY_ASSIGN_OR_RETURN(const std::optional<uint64_t> all, whole(context));
+    SPILLWAY_ASSIGN_OR_RETURN(const std::optional<uint64_t> all, whole(config));
     if (!all) return std::nullopt;
     return Bytes(static_cast<uint64_t>(static_cast<double>(*all) * share->number / 100));
   };
@@ -77,7 +77,7 @@ Codec<Bytes> size(Whole whole = nullptr) {
 
 Codec<double> share() {
   const auto read = [](const std::string& text,
-                       const Context& /*context*/) -> absl::StatusOr<std::optional<double>> {
+                       const Config& /*config*/) -> absl::StatusOr<std::optional<double>> {
     const std::optional<Quantity> given = parse_quantity(text);
     if (given && given->unit.empty() && given->number <= 1) return given->number;
     if (given && given->unit == "%" && given->number <= 100) return given->number / 100;
@@ -88,7 +88,7 @@ Codec<double> share() {
 
 Codec<int> count() {
   const auto read = [](const std::string& text,
-                       const Context& /*context*/) -> absl::StatusOr<std::optional<int>> {
+                       const Config& /*config*/) -> absl::StatusOr<std::optional<int>> {
     const std::optional<Quantity> given = parse_quantity(text);
     if (given && given->unit.empty() && given->number >= 1 && given->number <= INT32_MAX &&
         given->number == std::floor(given->number)) {
@@ -102,7 +102,7 @@ Codec<int> count() {
 Codec<std::chrono::milliseconds> duration() {
   using Milliseconds = std::chrono::milliseconds;
   const auto read = [](const std::string& text,
-                       const Context& /*context*/) -> absl::StatusOr<std::optional<Milliseconds>> {
+                       const Config& /*config*/) -> absl::StatusOr<std::optional<Milliseconds>> {
     const std::optional<Quantity> given = parse_quantity(text);
     const Quantity time = given.value_or(Quantity{.unit = "none"});
     const std::string symbol =
@@ -119,7 +119,7 @@ Codec<std::chrono::milliseconds> duration() {
 
 Codec<bool> flag() {
   const auto read = [](const std::string& text,
-                       const Context& /*context*/) -> absl::StatusOr<std::optional<bool>> {
+                       const Config& /*config*/) -> absl::StatusOr<std::optional<bool>> {
     const std::string word = absl::AsciiStrToLower(text);
     bool value = word == "on";
     if (value || word == "off" || absl::SimpleAtob(word, &value)) return value;
@@ -131,7 +131,7 @@ Codec<bool> flag() {
 template <typename T>
 Codec<T> choice(const std::vector<std::pair<std::string, T>>& options) {
   const auto read = [options](const std::string& text,
-                              const Context& /*context*/) -> absl::StatusOr<std::optional<T>> {
+                              const Config& /*config*/) -> absl::StatusOr<std::optional<T>> {
     Values words;
     for (const auto& [word, value] : options) {
       if (absl::AsciiStrToLower(text) == word) return value;
@@ -148,7 +148,7 @@ Codec<T> choice(const std::vector<std::pair<std::string, T>>& options) {
 
 Codec<std::filesystem::path> path() {
   return {Form::kPath,
-          [](const std::string& text, const Context& /*context*/) {
+          [](const std::string& text, const Config& /*config*/) {
             return std::optional<std::filesystem::path>(text);
           },
           [](const std::filesystem::path& value) { return value.string(); }};
@@ -157,11 +157,10 @@ Codec<std::filesystem::path> path() {
 // `field` gives a T, or an optional one, of a Config.
 template <typename T, typename Field>
 Setting setting(std::string name, const Codec<T>& codec, Field field) {
-  const auto set = [codec, field](Config& config, std::span<const std::string> values,
-                                  const Capacities& capacities) {
+  const auto set = [codec, field](Config& config, std::span<const std::string> values) {
     std::optional<T> value;
     if (!values.empty()) {
-      SPILLWAY_ASSIGN_OR_RETURN(value, codec.read(values[0], {config, capacities}));
+      SPILLWAY_ASSIGN_OR_RETURN(value, codec.read(values[0], config));
     }
     Config defaults;
     std::invoke(field, config) = std::invoke(field, defaults);
@@ -186,7 +185,7 @@ auto of_thresholds(Member Thresholds::* member) {
 std::vector<Setting> make_settings() {
   std::vector<Setting> settings = {
       {"spill_dirs", Form::kPaths,
-       [](Config& config, std::span<const std::string> values, const Capacities& /*capacities*/) {
+       [](Config& config, std::span<const std::string> values) {
          config.spill_dirs.assign(values.begin(), values.end());
          return absl::OkStatus();
        },

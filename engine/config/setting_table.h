@@ -12,13 +12,6 @@
 
 namespace spillway {
 
-// Measures what a size such as "80%" is a share of. Each gives nothing if the machine lacks it.
-struct Capacities {
-  using Measure = absl::StatusOr<std::optional<uint64_t>> (*)(const Config&);
-  Measure free_disk_bytes;
-  Measure card_bytes;
-};
-
 struct Setting {
   // How it is written in JSON.
   enum class Form { kString, kLiteral, kPath, kPaths };
@@ -29,7 +22,7 @@ struct Setting {
   std::string name;
   Form form;
   // Only kPaths has other than one value. None stands for the default.
-  std::function<absl::Status(Config&, std::span<const std::string>, const Capacities&)> set;
+  std::function<absl::Status(Config&, std::span<const std::string>)> set;
   std::function<std::vector<std::string>(const Config&)> get;
 };
 
