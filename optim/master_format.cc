@@ -28,8 +28,9 @@ float MasterFormat::load(const void* weights, const void* stored, size_t index) 
 }
 
 float MasterFormat::load_last(const void* weights, const void* stored, size_t index) const {
-  return bytes() == sizeof(float) ? static_cast<const float*>(stored)[index]
-                                  : load(weights, stored, index);
+  // A whole master is zero until its first update.
+  const float whole = bytes() == sizeof(float) ? static_cast<const float*>(stored)[index] : 0;
+  return whole != 0 ? whole : load(weights, stored, index);
 }
 
 // A compact remainder is the top byte of the exact one.

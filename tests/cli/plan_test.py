@@ -155,6 +155,7 @@ class Plan(CommandTest):
             self.assertIn("is not a count", self.refusal("plan", f"--params={count}"))
         self.assertIn("--tflops", self.refusal(*SEVEN_B, "--tokens=9"))
         self.assertIn("bench --json", self.refusal(*SEVEN_B, "--rates=absent"))
+        self.assertIn("bench --json", self.refusal(*SEVEN_B, "--rates=."))
 
 
 if __name__ == "__main__":

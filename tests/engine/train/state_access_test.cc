@@ -79,6 +79,25 @@ TEST_F(StateAccessTest, MastersOfOtherWeightsChangeNoWeight) {
   EXPECT_TRUE(run.masters() == before);
 }
 
+TEST_F(StateAccessTest, AWeightThatNoStepHasReachedIsItsOwnLastMaster) {
+  for (const DType dtype : SmallRun::kDTypes) {
+    Engine engine = must(Engine::create(config));
+    const Parameter parameter = must(engine.add_parameter({"weights", dtype, 1}));
+    ByteVector value(size_of(dtype));
+    optim::store_element(dtype, value.data(), 0, 1.5F);
+    must(write_all(engine, parameter.weights, value));
+    const std::function<absl::Status()> step = [&] {
+      SPILLWAY_RETURN_IF_ERROR(
+          engine.accumulate(parameter.gradient, std::as_bytes(std::span(value))));
+      return engine.step({&parameter, 1}, {}).status();
+    };
+    must(engine.plan({&step, 1}));
+    float master = 0;
+    must(engine.read_last_masters(parameter.weights, {&master, 1}));
+    EXPECT_EQ(master, 1.5F) << to_string(dtype);
+  }
+}
+
 TEST_F(StateAccessTest, APartIsWrittenAndTheRestStays) {
   for (const StateFormat format : {StateFormat::kExact, StateFormat::kCompact}) {
     SmallRun run(config_of(format), kElements);
