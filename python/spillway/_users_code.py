@@ -11,6 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableSet
 from contextlib import suppress
+from pathlib import Path
 from queue import Queue
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
@@ -47,20 +48,34 @@ SCALARS = {int, float, bool, str, bytes}
 _MOST_ITEMS, _MOST_NESTED = 256, 32
 
 
-def _is_library(module: str) -> bool:
+@functools.cache
+def _is_installed(package: str, file: str | None) -> bool:
+    """A project may have a `kernels.py` or a folder `datasets` of its own."""
+    if file is None or package in {"spillway", "torch"}:
+        return True
+    folders = Path(file).parents
+    if package in sys.stdlib_module_names:
+        return Path(functools.__file__).parent in folders
+    records = (record for folder in folders for record in folder.glob("*.dist-info"))
+    return any(package.lower() in record.name.lower() for record in records)
+
+
+def _is_library(module: str, variables: dict[str, Any]) -> bool:
     package, last = module.partition(".")[0], module.rpartition(".")[2]
-    is_other_trainer = package == "trl" and "_trainer" in last and last not in _KNOWN_TRL_TRAINERS
-    return package in _LIBRARIES and not is_other_trainer
+    if package == "trl" and "_trainer" in last and last not in _KNOWN_TRL_TRAINERS:
+        return False
+    return package in _LIBRARIES and _is_installed(package, variables.get("__file__"))
 
 
 def is_users(value: object) -> bool:
     """Of a function, a class or an object, whether no known library defines it."""
     if isinstance(value, FunctionType):
         # A decorator copies `__module__` from the function that it wraps.
-        return not _is_library(value.__globals__.get("__name__", ""))
+        return not _is_library(value.__globals__.get("__name__", ""), value.__globals__)
     if isinstance(value, ModuleType):
-        return not _is_library(value.__name__)
-    return not _is_library((value if isinstance(value, type) else type(value)).__module__ or "")
+        return not _is_library(value.__name__, vars(value))
+    module = (value if isinstance(value, type) else type(value)).__module__ or ""
+    return not _is_library(module, getattr(sys.modules.get(module), "__dict__", {}))
 
 
 def definitions_of(owner: object, name: str) -> list[Any]:

@@ -1,6 +1,10 @@
 """Which of a user's code is taken to be safe when micro-batches take turns."""
 
+import sys
+import tempfile
 import unittest
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -159,6 +163,20 @@ class UsersCode(unittest.TestCase):
         self.assertIn("remember changes", hazard_of(layer) or "")
         with mock.patch("torch.nn.functional.relu", variables["relu"]):
             self.assertIn("`TABLE`", hazard_of(variables["nn"].ReLU()) or "")
+
+    def test_it_reads_a_module_of_the_users_that_has_the_name_of_a_library(self) -> None:
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "einops-1.0.dist-info").mkdir()
+        for name, is_read in (("kernels", True), ("code", True), ("einops", False)):
+            module = ModuleType(name)
+            module.__file__ = str(folder / f"{name}.py")
+            exec(MODULE.format(body="remember(x)"), vars(module))
+            vars(module)["keep"] = module.remember
+            caller = load("other.keep(x)")
+            caller["other"] = module
+            with self.subTest(name), mock.patch.dict(sys.modules, {name: module}):
+                self.assertEqual(hazard_of(module.Net()) is not None, is_read)
+                self.assertEqual(hazard_of(caller["Net"]()) is not None, is_read)
 
 
 if __name__ == "__main__":
