@@ -1,4 +1,4 @@
-// The window through which every consumer asks for what it will need next.
+// The window through which a consumer asks for what it will need next.
 #pragma once
 
 #include <absl/functional/function_ref.h>

@@ -117,7 +117,9 @@ def large_lora(runner: Runner) -> Result:
 def kernels(runner: Runner) -> Result:
     if runner.stand_in:
         raise NotRunError("the stand-in cannot run Triton's kernels")
-    return python_tests("kernels_test.py Inductor Triton", runner, allocator=None)
+    liger = " Liger" if importlib.util.find_spec("liger_kernel") else ""
+    text, count = python_tests(f"kernels_test.py Inductor Triton{liger}", runner)
+    return text + ("" if liger else "; Liger is not installed"), count
 
 
 def link(runner: Runner) -> Result:

@@ -15,7 +15,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 GRACE_SECONDS = 3
 # The card has the size of an H100.
-STAND_IN = {"STAND_IN_CARDS": "1", "STAND_IN_CARD_MIB": "81559"}
+# Its kernels run on the CPU, where OpenMP's spinning makes them crawl if the machine is busy.
+STAND_IN = {"STAND_IN_CARDS": "1", "STAND_IN_CARD_MIB": "81559", "OMP_WAIT_POLICY": "passive"}
 
 
 class FailedError(Exception):

@@ -1,5 +1,6 @@
 // What can be done with a tensor or a state that a caller has an id of. Each is local or sharded
-// from the moment that it is made, and nothing above this seam asks which.
+// from the moment that it is made. Above this seam only checkpoints, and the few calls that do not
+// apply to a sharded tensor, ask which.
 #pragma once
 
 #include "engine/train/masters.h"

@@ -14,7 +14,7 @@ struct Blocks {
   uint64_t count = 0;
 };
 
-// The nap of the block in which the slice starts, the whole ones, and the start of the last.
+// The rest of the block in which the slice starts, the whole ones, and the start of the last.
 std::vector<Blocks> blocks_of(const Slice& slice, int owner, int ranks) {
   const BlockCyclic layout = slice.layout(ranks);
   const uint64_t begin = slice.begin_at(owner, ranks);

@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,12 @@ class Job:
     offload: spillway.Offload | None  # None is plain PyTorch
     steps: int = 4
 
+    def building(self) -> AbstractContextManager[object]:
+        """A model that is made within it is never whole in RAM."""
+        return nullcontext() if self.offload is None else self.offload.build()
+
     def load(self) -> Any:
-        if self.offload is None:
-            return hf.AutoModelForCausalLM.from_pretrained(self.model)
-        with self.offload.build():  # optional: the model is never whole in RAM
+        with self.building():
             return hf.AutoModelForCausalLM.from_pretrained(self.model)
 
     def tokenizer(self) -> Any:

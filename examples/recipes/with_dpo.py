@@ -16,9 +16,11 @@ def train(job: Job) -> list[dict[str, Any]]:
         ]
     )
     arguments = trl.DPOConfig(**job.arguments())
-    trainer = trl.DPOTrainer(
-        job.load(), args=arguments, train_dataset=data, processing_class=job.tokenizer()
-    )
+    model, tokenizer = job.load(), job.tokenizer()
+    with job.building():  # the trainer loads the reference model
+        trainer = trl.DPOTrainer(
+            model, args=arguments, train_dataset=data, processing_class=tokenizer
+        )
     if job.offload:
         job.offload.manage(trainer)
     trainer.train()

@@ -17,7 +17,9 @@ def train(job: Job) -> list[dict[str, Any]]:
     arguments = trl.GRPOConfig(
         num_generations=4, max_completion_length=4, beta=0.04, **job.arguments()
     )
-    trainer = trl.GRPOTrainer(job.load(), sevens, arguments, data, processing_class=job.tokenizer())
+    model, tokenizer = job.load(), job.tokenizer()
+    with job.building():  # the trainer loads the reference model
+        trainer = trl.GRPOTrainer(model, sevens, arguments, data, processing_class=tokenizer)
     if job.offload:
         job.offload.manage(trainer)
     trainer.train()

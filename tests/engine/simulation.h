@@ -4,6 +4,8 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include <bit>
+
 #include "engine/checkpoint/background_save.h"
 #include "tests/engine/checkpoint/checkpoint_fixture.h"
 #include "tests/engine/plain_parameter.h"
@@ -147,12 +149,17 @@ class Simulation {
 
   // Ranks sum in another order and precision, which changes no sum of quarters.
   ByteVector values(DType dtype, size_t count) {
-    const uint64_t steps = engine_.ranks() > 1 ? 4 : 1000;
-    ByteVector bytes(count * size_of(dtype));
+    const uint32_t steps = engine_.ranks() > 1 ? 4 : 1000;
+    // One draw serves four values, since a draw for each would take a good part of a run's time.
+    std::vector<std::array<uint16_t, 4>> draws(count / 4 + 1);
+    for (auto& four : draws) four = std::bit_cast<std::array<uint16_t, 4>>(random_());
+    std::vector<float> exact(count);
     for (size_t i = 0; i < count; ++i) {
-      const auto drawn = static_cast<float>(below(2 * steps + 1));
-      optim::store_element(dtype, bytes.data(), i, drawn / static_cast<float>(steps) - 1);
+      const uint32_t drawn = draws[i / 4][i % 4] * (2 * steps + 1) >> 16;
+      exact[i] = static_cast<float>(drawn) / static_cast<float>(steps) - 1;
     }
+    ByteVector bytes(count * size_of(dtype));
+    optim::convert({dtype, bytes.data()}, {DType::kFloat32, exact.data()}, count);
     return bytes;
   }
 

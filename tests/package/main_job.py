@@ -1,4 +1,7 @@
-"""With torch alone, an installed package has to train beyond its budget, save and resume."""
+"""With torch alone, an installed package has to train beyond its budget, save and resume.
+
+Its argument is the kind of device that it has to find.
+"""
 
 import copy
 import subprocess
@@ -19,11 +22,11 @@ def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, steps: range
         optimizer.zero_grad()
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, device: str) -> None:
     offload = spillway.Offload(host_budget="2MiB", spill_dirs=folder)
-    model = torch.nn.Sequential(*[torch.nn.Linear(256, 256) for _ in range(16)]).to(
-        offload.device()
-    )
+    if offload.device().type != device:
+        sys.exit(f"it runs on {offload.device()}")
+    model = torch.nn.Sequential(*[torch.nn.Linear(256, 256) for _ in range(16)]).to(device)
     plain = copy.deepcopy(model)
     optimizer, reference = (
         torch.optim.AdamW(each.parameters(), eps=1e-3) for each in (model, plain)
@@ -44,4 +47,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
-        main(Path(scratch))
+        main(Path(scratch), sys.argv[1])

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -105,20 +104,14 @@ class OwnCode(OffloadTest):
         self.assertLess(late, 0.1 * read)
 
     def test_no_form_holds_its_temporaries_for_the_whole_model(self) -> None:
-        def resident(key: str) -> int:
-            lines = Path("/proc/self/status").read_text().splitlines()
-            return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
-
         self.offload = self.make_offload(host_budget="8MiB", chunk_size="256KiB")
         for name in ("Adam foreach", "Adafactor foreach", "Adagrad", "SGD foreach", "Prodigy"):
             with self.subTest(name):
                 with self.offload.build():
                     model = make_stack(width=512, layers=96)
                 backward(model, 0)
-                Path("/proc/self/clear_refs").write_text("5")
-                before = resident("VmRSS")
-                run(model, make_optimizer(name, model), range(1))
-                self.assertLess(resident("VmHWM") - before, 48 * MIB)
+                with self.assert_adds_less_memory(48 * MIB):
+                    run(model, make_optimizer(name, model), range(1))
 
     def test_a_matrix_beyond_the_budget_goes_by_tiles_in_one_pass(self) -> None:
         for name in ("Adam", "AdamW foreach", "AdamW fused", "RMSprop", "SGD", "Adadelta foreach"):

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import unittest
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -132,10 +133,13 @@ class Triton(Kernels):
         _multiply[(1,)](weight, weight, weight[0], WIDTH)
         self.assertEqual((values_in(weight), is_offloaded(weight)), ({9}, True))
 
-    @unittest.skipIf(DEVICE == "cpu", "there is no GPU")
-    def test_those_of_liger(self) -> None:
-        if importlib.util.find_spec("liger_kernel") is None:
-            self.skipTest("liger_kernel is not installed")
+
+@unittest.skipUnless(importlib.util.find_spec("liger_kernel"), "liger_kernel is not installed")
+class Liger(Kernels):
+    def test_its_kernels_train_like_any_operation(self) -> None:
+        if DEVICE == "cpu":
+            # The interpreter has no libdevice, from which Liger takes this function.
+            self.enterContext(mock.patch("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x)))  # noqa: PLW0108
         norm = importlib.import_module("liger_kernel.transformers").LigerRMSNorm(WIDTH)
         model = nn.Sequential(nn.Linear(WIDTH, WIDTH), norm, nn.Linear(WIDTH, WIDTH)).to(DEVICE)
         self.assert_trains_alike(model, copy.deepcopy(model))

@@ -131,6 +131,19 @@ class Trainers(RecipeTest):
         with self.assertRaisesRegex(ValueError, "different number of parameter groups"):
             self.trainer(self.job(None, 4)).train(saved)
 
+    def test_it_saves_and_resumes_within_the_budget(self) -> None:
+        """The weights take 96 MiB, and Adam's moments twice that."""
+        config = hf.AutoConfig.from_pretrained(self.folder / "model")
+        config.intermediate_size, config.num_hidden_layers = 4096, 16
+        options = {"save_strategy": "steps", "save_steps": 1, "gradient_accumulation_steps": 1}
+        for steps, saved in ((1, None), (2, self.folder / "own/checkpoint-1")):
+            offload = self.make_offload(host_budget="16MiB", chunk_size="256KiB")
+            with offload.build():
+                model = hf.LlamaForCausalLM(config)
+            trainer = self.trainer(self.job(offload, steps), model=model, **options)
+            with self.subTest(saved), self.assert_adds_less_memory(64 * card.MIB):
+                self.assertEqual(trainer.train(saved).global_step, steps)
+
     def test_it_resumes_what_was_saved_last_whatever_is_frozen_now(self) -> None:
         options = {"save_strategy": "steps", "save_steps": 1, "gradient_accumulation_steps": 1}
         saved = self.folder / "own/checkpoint-1"
@@ -358,7 +371,7 @@ class UnderTorchrun(RecipeTest, RanksTest):
         for name, (own, plain) in found.items():
             with self.subTest(name):
                 self.assert_like(own, plain)
-        self.assertEqual(len(found), 7)
+        self.assertEqual(len(found), 9)
 
 
 if __name__ == "__main__":

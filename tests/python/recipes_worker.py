@@ -15,7 +15,9 @@ import torch.distributed as dist
 import spillway
 import with_accelerate
 import with_dpo
+import with_grpo
 import with_lightning
+import with_sft
 import with_trainer
 from common import Job, hf
 
@@ -93,7 +95,9 @@ def main(folder: Path) -> None:
         "trainer": with_trainer.train,
         "restart": with_a_restart,
         "hook": with_a_hook_on_one_rank,
+        "sft": with_sft.train,
         "dpo": with_dpo.train,
+        "grpo": with_grpo.train,
         "accelerate": with_accelerate.train,
         "saving": with_a_save_on_one_rank,
         "lightning": with_two_devices,

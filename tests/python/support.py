@@ -5,7 +5,7 @@ import copy
 import os
 import tempfile
 import unittest
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -121,3 +121,16 @@ class OffloadTest(unittest.TestCase):
     def assert_close(self, found: nn.Module, expected: nn.Module) -> None:
         """To a fiftieth of a step, since Adam magnifies the rounding of tiny gradients."""
         torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=1e-5, atol=2e-5)
+
+    @contextlib.contextmanager
+    def assert_adds_less_memory(self, most_bytes: int) -> Iterator[None]:
+        """To the process's resident memory, at its peak."""
+
+        def resident(key: str) -> int:
+            lines = Path("/proc/self/status").read_text().splitlines()
+            return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
+
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        yield
+        self.assertLess(resident("VmHWM") - before, most_bytes)

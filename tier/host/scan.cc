@@ -30,7 +30,7 @@ class Pinned {
     return piece;
   }
 
-  // Visits a copy of a group that lies in two chunks of a operand with an offset.
+  // Visits a copy of a group that lies in two chunks of an operand with an offset.
   size_t visit_split_group(uint64_t first, Visit visit) const {
     Piece piece{.first = first, .elements = std::min(group_elements(), segment_.end - first)};
     std::array<std::vector<std::byte>, kMaxOperands> copies;

@@ -33,7 +33,7 @@ struct Operand {
 inline constexpr size_t kMaxOperands = kWorkingChunks;
 using Operands = std::array<Operand, kMaxOperands>;
 
-// Elements that are adjacent in every operand. Unless a operand has an offset or the scan starts
+// Elements that are adjacent in every operand. Unless an operand has an offset or the scan starts
 // elsewhere, `first` is a multiple of optim::kSumBlockElements.
 struct Piece {
   uint64_t first = 0;
