@@ -49,22 +49,26 @@ _MOST_ITEMS, _MOST_NESTED = 256, 32
 
 
 @functools.cache
-def _is_installed(package: str, file: str | None) -> bool:
+def _is_installed(package: str, place: str | None) -> bool:
     """A project may have a `kernels.py` or a folder `datasets` of its own."""
-    if file is None or package in {"spillway", "torch"}:
+    if place is None or package in {"spillway", "torch", "triton"}:
         return True
-    folders = Path(file).parents
+    folders = Path(place).parents
     if package in sys.stdlib_module_names:
         return Path(functools.__file__).parent in folders
-    records = (record for folder in folders for record in folder.glob("*.dist-info"))
-    return any(package.lower() in record.name.lower() for record in records)
+    records = (record for folder in folders for record in folder.glob("*.*-info"))
+    return any(record.stem.lower().partition("-")[0] == package.lower() for record in records)
 
 
 def _is_library(module: str, variables: dict[str, Any]) -> bool:
     package, last = module.partition(".")[0], module.rpartition(".")[2]
     if package == "trl" and "_trainer" in last and last not in _KNOWN_TRL_TRAINERS:
         return False
-    return package in _LIBRARIES and _is_installed(package, variables.get("__file__"))
+    if package not in _LIBRARIES:
+        return False
+    # A folder without `__init__.py` has no file.
+    place = variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
+    return _is_installed(package, place)
 
 
 def is_users(value: object) -> bool:

@@ -166,10 +166,14 @@ class UsersCode(unittest.TestCase):
 
     def test_it_reads_a_module_of_the_users_that_has_the_name_of_a_library(self) -> None:
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        (folder / "einops-1.0.dist-info").mkdir()
-        for name, is_read in (("kernels", True), ("code", True), ("einops", False)):
-            module = ModuleType(name)
-            module.__file__ = str(folder / f"{name}.py")
+        for installed in ("einops-1.0.dist-info", "rich.egg-info", "my_kernels-1.0.dist-info"):
+            (folder / installed).mkdir()
+        for name in ("kernels", "datasets", "code", "einops", "rich"):
+            module, is_read = ModuleType(name), name not in {"einops", "rich"}
+            if name == "datasets":
+                module.__path__ = [str(folder / name)]
+            else:
+                module.__file__ = str(folder / f"{name}.py")
             exec(MODULE.format(body="remember(x)"), vars(module))
             vars(module)["keep"] = module.remember
             caller = load("other.keep(x)")
