@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import os
 import shutil
 import sys
 import unittest
@@ -371,7 +372,7 @@ class UnderTorchrun(RecipeTest, RanksTest):
         for name, (own, plain) in found.items():
             with self.subTest(name):
                 self.assert_like(own, plain)
-        self.assertEqual(len(found), 9)
+        self.assertEqual(len(found), 9 if "ALL_RECIPES" in os.environ else 7)
 
 
 if __name__ == "__main__":

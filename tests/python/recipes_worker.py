@@ -1,6 +1,7 @@
 """One rank of recipes_test.py. It writes the logs of each recipe with Spillway and under DDP."""
 
 import json
+import os
 import sys
 import unittest
 from contextlib import nullcontext
@@ -95,13 +96,14 @@ def main(folder: Path) -> None:
         "trainer": with_trainer.train,
         "restart": with_a_restart,
         "hook": with_a_hook_on_one_rank,
-        "sft": with_sft.train,
         "dpo": with_dpo.train,
-        "grpo": with_grpo.train,
         "accelerate": with_accelerate.train,
         "saving": with_a_save_on_one_rank,
         "lightning": with_two_devices,
     }
+    # They take too long for every change, so scripts/long-checks sets this.
+    if "ALL_RECIPES" in os.environ:
+        recipes |= {"sft": with_sft.train, "grpo": with_grpo.train}
     logs = {}
     for name, train in recipes.items():
         offload = spillway.Offload(host_budget="4MiB", spill_dirs=folder)
