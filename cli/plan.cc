@@ -75,7 +75,8 @@ absl::StatusOr<engine::Rates> rates_of(const Config& config, const PlanOptions& 
   if (options.measure) {
     SPILLWAY_ASSIGN_OR_RETURN(const Result result, bench(config, {}));
     measured = result.json;
-  } else if (std::error_code ignored; !std::filesystem::is_directory(options.rates, ignored)) {
+  } else if (std::error_code ignored;
+             !options.rates.empty() && !std::filesystem::is_directory(options.rates, ignored)) {
     measured = Json::parse(std::ifstream(options.rates), nullptr, /*allow_exceptions=*/false);
   }
   if (options.measure || !options.rates.empty()) {

@@ -51,6 +51,10 @@ need_build_tools() {
     libcli11-dev libgtest-dev libgmock-dev libbenchmark-dev
 }
 
+# The first prints a package's line of requirements.txt, and the second only its NAME==VERSION.
+requirement_of() { grep "^$1==" "$root/scripts/requirements.txt"; }
+pin_of() { requirement_of "$1" | cut -d ' ' -f 1; }
+
 # Installs the named packages into the venv, at their versions in requirements.txt.
 need_python_packages() {
   # pip is looked for too, because a creation that was interrupted leaves the interpreter alone.
@@ -61,7 +65,7 @@ need_python_packages() {
   local name pin size site missing=()
   site=$(venv_site_packages)
   for name; do
-    read -r pin _ size < <(grep "^$name==" "$root/scripts/requirements.txt")
+    read -r pin _ size < <(requirement_of "$name")
     [[ -d $site/${pin/==/-}.dist-info ]] && continue
     say "Installing $pin with pip into $venv (about $size)."
     missing+=("$pin")

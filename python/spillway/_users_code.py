@@ -49,6 +49,11 @@ _MOST_ITEMS, _MOST_NESTED = 256, 32
 
 
 @functools.cache
+def _packages_installed_in(folder: Path) -> set[str]:
+    return {record.stem.lower().partition("-")[0] for record in folder.glob("*.*-info")}
+
+
+@functools.cache
 def _is_installed(package: str, place: str | None) -> bool:
     """A project may have a `kernels.py` or a folder `datasets` of its own."""
     if place is None or package in {"spillway", "torch", "triton"}:
@@ -56,8 +61,7 @@ def _is_installed(package: str, place: str | None) -> bool:
     folders = Path(place).parents
     if package in sys.stdlib_module_names:
         return Path(functools.__file__).parent in folders
-    records = (record for folder in folders for record in folder.glob("*.*-info"))
-    return any(record.stem.lower().partition("-")[0] == package.lower() for record in records)
+    return any(package.lower() in _packages_installed_in(folder) for folder in folders)
 
 
 def _is_library(module: str, variables: dict[str, Any]) -> bool:
