@@ -186,6 +186,20 @@ TEST_F(StoreTest, SmallTensorsShareChunks) {
   EXPECT_EQ(copy_of(must(store.lease(ids[1234]))), random_bytes(64, 1234));
 }
 
+TEST_F(StoreTest, AChunkThatSmallTensorsAreFillingIsNotWrittenForEachOfThem) {
+  for (const size_t large_bytes : {0 * kKiB, 16 * kKiB}) {
+    Store store = open();
+    for (int layer = 0; layer < 1000; ++layer) {
+      if (large_bytes > 0) add_several(store, 1, large_bytes);
+      add_several(store, 1, 512);
+    }
+    const Stats stats = store.stats();
+    EXPECT_GT(stats.disk_written_bytes, 0);
+    EXPECT_LE(stats.disk_written_bytes, 1000 * (large_bytes + 512));
+    EXPECT_EQ(stats.disk_read_bytes, 0);
+  }
+}
+
 TEST_F(StoreTest, ACycleKeepsAShareInMemoryPrefetchesTheRestAndWritesItOnce) {
   config.host_budget = Bytes::mib(1);
   Store store = open();

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 #include <random>
@@ -101,6 +102,25 @@ TEST(EvictionOrder, GivesUpWhatIsNeededLastOrLongOverdue) {
   EXPECT_EQ(order.furthest(90), &early);
   order.erase(late);
   EXPECT_EQ(order.furthest(20), &middle);
+}
+
+TEST(EvictionOrder, TiesGoByAgeWhereverTheChunksLieAndTheNewestPackStaysLongest) {
+  // Serials 1 and 3 are packs.
+  std::array<uint64_t, 4> serials = {1, 2, 3, 4};
+  do {
+    std::array<Chunk, 4> chunks;
+    EvictionOrder<Chunk> order;
+    for (size_t i = 0; i < chunks.size(); ++i) {
+      chunks[i] = {.bytes = 4096,
+                   .smallest_tensor_bytes = serials[i] % 2 == 1 ? 2048U : 2049U,
+                   .serial = serials[i]};
+      order.insert(chunks[i]);
+    }
+    for (const uint64_t serial : {4, 2, 1, 3}) {
+      ASSERT_EQ(order.furthest(0)->serial, serial);
+      order.erase(*order.furthest(0));
+    }
+  } while (std::ranges::next_permutation(serials).found);
 }
 
 TEST(Packer, PlacesNeverOverlapAndEveryPackClosesInTheEnd) {
