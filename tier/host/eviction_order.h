@@ -15,17 +15,20 @@ constexpr Tick distance(Tick next_use, Tick now) {
   return next_use > now ? next_use - now : now - next_use;
 }
 
-// Among items whose next use is the same or unknown, the one with the highest number leaves first.
+// Among items whose next use is unknown or equally far ahead, the highest number leaves first.
 template <typename Item>
 int64_t tie_break(const Item& /*item*/) {
   return 0;
 }
 
-// Whole tensors leave first, the newest first, since a pass begins with the oldest. Packs follow,
-// the oldest first: the newest is still being filled, and would be written again for each tenant.
+// Whole tensors leave first, the newest first, since a pass begins with the oldest. Packs and
+// activations follow, the oldest first. The newest pack is still being filled, and would be written
+// again for each tenant, and backward begins with the newest activation.
 inline int64_t tie_break(const Chunk& chunk) {
   const auto serial = static_cast<int64_t>(chunk.serial);
-  return is_packed(chunk.smallest_tensor_bytes, chunk.bytes) ? -serial : serial;
+  const bool oldest_first =
+      chunk.role == Role::kActivation || is_packed(chunk.smallest_tensor_bytes, chunk.bytes);
+  return oldest_first ? -serial : serial;
 }
 
 template <typename Item>

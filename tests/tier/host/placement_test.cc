@@ -123,6 +123,17 @@ TEST(EvictionOrder, TiesGoByAgeWhereverTheChunksLieAndTheNewestPackStaysLongest)
   } while (std::ranges::next_permutation(serials).found);
 }
 
+TEST(EvictionOrder, AmongTiedActivationsTheOldestLeavesFirst) {
+  Chunk newer = {
+      .role = Role::kActivation, .bytes = 4096, .smallest_tensor_bytes = 4096, .serial = 2};
+  Chunk older = newer;
+  older.serial = 1;
+  EvictionOrder<Chunk> order;
+  order.insert(newer);
+  order.insert(older);
+  EXPECT_EQ(order.furthest(0), &older);
+}
+
 TEST(Packer, PlacesNeverOverlapAndEveryPackClosesInTheEnd) {
   constexpr uint64_t kPack = 4096;
   std::mt19937 random(1);
