@@ -57,7 +57,8 @@ struct Stats {
   TierStats disk;
   uint64_t disk_read_bytes = 0;
   uint64_t disk_written_bytes = 0;
-  // Part of disk_read_bytes that no prefetch had asked for by the time it was needed.
+  // Part of disk_read_bytes that no prefetch had asked for, or had found room for, by the time it
+  // was needed. A prefetch that only waits for a busy drive does not count.
   uint64_t demand_read_bytes = 0;
   uint64_t uploaded_bytes = 0;
   // Part of uploaded_bytes that no prefetch had asked for by the time it was needed.

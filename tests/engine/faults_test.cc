@@ -147,6 +147,26 @@ TEST_F(FaultsTest, StepReturnsBeforeTheUpdateAndAReaderWaitsForIt) {
   EXPECT_THAT(reader.get(), ::testing::Each(::testing::FloatNear(-0.5F, 1e-6F)));
 }
 
+TEST_F(FaultsTest, APrefetchThatWaitsForASlowDriveIsNoReadOnDemand) {
+  const auto share_on_demand = [&](Bytes prefetch_depth) {
+    Config config = config_in(dir, Bytes::mib(1));
+    config.queue_depth = 2;
+    config.thresholds.prefetch_depth = prefetch_depth;
+    engine = faulty_engine(config, faults);
+    const auto ids = add_several(engine, 64, 32 << 10);
+    const auto cycles = [&] {
+      for (size_t i = 0; i < 3 * ids.size(); ++i) (void)must(engine.lease(ids[i % ids.size()]));
+      return engine.stats();
+    };
+    const Stats before = cycles();
+    const Stats after = cycles();
+    return static_cast<double>(after.demand_read_bytes - before.demand_read_bytes) /
+           static_cast<double>(after.disk_read_bytes - before.disk_read_bytes);
+  };
+  EXPECT_LT(share_on_demand(Bytes::kib(128)), 0.1);
+  EXPECT_EQ(share_on_demand(Bytes(0)), 1);
+}
+
 TEST_F(FaultsTest, AStalledDriveIsAnErrorUntilItAnswersAgain) {
   Config config = config_in(dir, Bytes::kib(256));
   config.io_timeout = std::chrono::seconds(2);

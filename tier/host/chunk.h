@@ -119,6 +119,7 @@ struct Chunk {
   ChunkState state = ChunkState::kEmpty;
   bool wished = false;      // in the prefetch queue
   bool prefetched = false;  // read ahead, and not used since
+  bool overtaken = false;   // it was needed while its prefetch still waited for the drive
   bool leaving = false;     // being written to free its frame, and nobody has asked for it since
   bool claimed = false;     // wanted by the lease that is being placed: it may move but not leave
   bool filling = false;     // its frame is being filled by a thread that has released the mutex

@@ -163,6 +163,7 @@ void Residency::transfer(Chunk& chunk, Lane lane, std::function<void()> prepare)
 void Residency::finish(const Transfer& transfer) {
   Chunk& chunk = *transfer.chunk;
   const bool write = transfer.lane == Lane::kWriteBack;
+  const bool on_demand = transfer.lane == Lane::kDemand && !std::exchange(chunk.overtaken, false);
   --(write ? writing_ : reading_);
   if (transfer.status.ok()) {
     Traffic& traffic = disk_traffic_[chunk.role];
@@ -176,12 +177,10 @@ void Residency::finish(const Transfer& transfer) {
                   seconds(std::chrono::steady_clock::now()), reading_ + writing_);
     }
     if (trace_ != nullptr) {
-      trace_->span(write                            ? "write"
-                   : transfer.lane == Lane::kDemand ? "read on demand"
-                                                    : "read ahead",
-                   to_string(chunk.role), transfer.started);
+      const char* const read = on_demand ? "read on demand" : "read ahead";
+      trace_->span(write ? "write" : read, to_string(chunk.role), transfer.started);
     }
-    if (transfer.lane == Lane::kDemand) demand_read_bytes_ += transfer.backing.bytes;
+    if (on_demand) demand_read_bytes_ += transfer.backing.bytes;
     if (write || !chunk.backing->checksum) chunk.backing->checksum = transfer.backing.checksum;
     apply(chunk, !write && transfer.summed_elsewhere ? ChunkEvent::kArrive : ChunkEvent::kSucceed);
     // Others may be further away by now, but evicting those instead would cost another write.
@@ -215,7 +214,10 @@ void Residency::forget_write_error() {
   set_thresholds(thresholds_);
 }
 
-void Residency::count_use(const Chunk& chunk, Access access) {
+void Residency::count_use(Chunk& chunk, Access access) {
+  // A wish that only waits for the drive was made in time, and no deeper prefetch would help it.
+  if (chunk.state == ChunkState::kOnDisk)
+    chunk.overtaken = chunk.wished && transferring() && !backed_off_;
   if (valid_on_host(chunk.state)) {
     ++host_hits_[chunk.role];
   } else if (valid_on_disk(chunk.state) && access != Access::kOverwrite) {
@@ -237,6 +239,7 @@ void Residency::forget_wish(Chunk& chunk) {
 // True if a wish is left waiting for a free frame.
 bool Residency::prefetch() {
   const double spare = static_cast<double>(frames_.size()) * (1 - thresholds_.host.low);
+  backed_off_ = false;
   while (!wishes_.empty() && reading_ < lane_depth_) {
     Chunk& chunk = *wishes_.front();
     const Chunk* rival = furthest();
@@ -254,6 +257,7 @@ bool Residency::prefetch() {
         const std::vector<FrameJob> jobs = frames_.take_jobs();
         transfer(chunk, Lane::kPrefetch, jobs.empty() ? FrameJob() : jobs[0]);
       } else if (!has_rival || chunk.next_use >= now_) {
+        backed_off_ = true;
         return false;  // its turn may yet come, unlike that of a wrong guess that is overdue
       }
     }

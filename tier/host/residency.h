@@ -70,7 +70,7 @@ class Residency {
   const absl::Status& write_error() const { return write_error_; }
   // Once the spill space has moved.
   void forget_write_error();
-  void count_use(const Chunk& chunk, Access access);
+  void count_use(Chunk& chunk, Access access);
   void report(Stats& stats) const;
   // The spill folder or the source file.
   std::string place_of(const Backing& backing) const;
@@ -98,6 +98,7 @@ class Residency {
   EvictionOrder<Chunk> spillable_;
   EvictionOrder<Chunk> last_resort_;  // below Thresholds::min_spill_size
   std::deque<Chunk*> wishes_;
+  bool backed_off_ = false;  // the wishes wait for room, and not for the drive
   bool above_watermark_ = false;
 
   uint64_t reading_ = 0;

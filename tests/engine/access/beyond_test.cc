@@ -93,9 +93,8 @@ TEST_F(Beyond, SmallTensorsThatOutgrowTheBudgetAreReadAheadToo) {
   pass();
   const Stats before = pass();
   const Stats after = pass();
-  // A reader that does nothing else overtakes the drive, but some reads must start before it asks.
   EXPECT_LT(after.demand_read_bytes - before.demand_read_bytes,
-            (after.disk_read_bytes - before.disk_read_bytes) * 9 / 10);
+            (after.disk_read_bytes - before.disk_read_bytes) / 10);
 }
 
 TEST_F(Beyond, PartsOfAGradientInAnyOrderGiveTheBitsAndTheNormOfTheWhole) {

@@ -109,9 +109,7 @@ TEST_F(HostActivations, AreReadAheadInReverseAndTheNewestStayInMemory) {
   const uint64_t read = on.stats().disk_read_bytes - before.disk_read_bytes;
   EXPECT_THAT(read, ::testing::AllOf(::testing::Gt(Bytes::mib(11).count()),
                                      ::testing::Lt(Bytes::mib(15).count())));
-  // A prefetch that has not begun by the time of use counts as a demand, and that is up to the
-  // drive.
-  EXPECT_LT(on.stats().demand_read_bytes - before.demand_read_bytes, read * 9 / 10);
+  EXPECT_LT(on.stats().demand_read_bytes - before.demand_read_bytes, read / 10);
 }
 
 TEST_F(HostActivations, ObeyTheLowestTierOfTheirRole) {
