@@ -197,8 +197,8 @@ class Collection {
         part.states.push_back({std::to_string(index), state->id()});
         orders.add(std::to_string(index), state->layout());
       }
-      if (!orders.text().empty())
-        parts_.push_back({.name = part.name + kOrdersPart, .bytes = orders.text()});
+      // Without this part, even an empty one, a load takes each state to be in its weight's order.
+      parts_.push_back({.name = part.name + kOrdersPart, .bytes = orders.text()});
       return;
     }
     const auto saved = unpacked<GroupRecord>(part.bytes);

@@ -228,6 +228,19 @@ class StateDicts(OffloadTest):
             self.assert_same(plain, model)
             self.assertEqual(report.unused, ["optimizer"])
 
+    def test_a_state_keeps_its_order_when_its_frozen_weight_has_another(self) -> None:
+        model: Any = nn.Conv2d(8, 16, 3)
+        optimizer = self.adamw(model)
+        model.weight.grad = torch.randn_like(model.weight)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected = optimizer.state[model.weight]["exp_avg"].clone()
+        model.requires_grad_(False).to(memory_format=torch.channels_last)
+        spillway.save_checkpoint(self.folder / "last", model, optimizer)
+        for parts in ({"model": model}, {}):
+            spillway.load_checkpoint(self.folder / "last", optimizer=optimizer, **parts)
+            self.assert_equal(optimizer.state[model.weight]["exp_avg"], expected)
+
     def test_every_dtype_of_safetensors_works(self) -> None:
         names = "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu uint16"
         names += " uint32 uint64 complex64 float4_e2m1fn_x2"
